@@ -1,0 +1,4 @@
+description: Transformers.js, not quantised
+format: onnx
+bits: 32
+budget: fp32

@@ -1,0 +1,4 @@
+description: torch.export program with its cache inside, for plain torch
+format: pt2
+bits: 32
+budget: fp32

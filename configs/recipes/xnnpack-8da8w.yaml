@@ -1,0 +1,4 @@
+description: ExecuTorch, 8-bit weights and activations
+format: executorch
+bits: 8
+budget: 8bit

@@ -1,0 +1,4 @@
+description: ExecuTorch, not quantised
+format: executorch
+bits: 32
+budget: fp32

@@ -1,0 +1,1 @@
+"""Resolve, validate and load a source model."""

@@ -1,0 +1,73 @@
+"""Which of a checkpoint's files matter. Optimizer state and subfolders never do."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from edgeproof.checkpoint.validate import GGUF_ADVICE, check_not_lfs_pointer
+from edgeproof.errors import InputError
+
+ADAPTER_CONFIG = "adapter_config.json"
+SIDE_FILES = {
+    ADAPTER_CONFIG,
+    "README.md",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+}
+LEGAL_FILE = re.compile(r"(licen[cs]e|notice|use_policy)[\w-]*(\.txt|\.md)?", re.IGNORECASE)
+
+
+def is_side_file(name: str) -> bool:
+    return name in SIDE_FILES or LEGAL_FILE.fullmatch(name) is not None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    check_not_lfs_pointer(path)
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return value
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def weight_files(model: str, folder: Path, names: Collection[str]) -> list[str]:
+    """The files that transformers would load, in its order of preference."""
+    adapter = ADAPTER_CONFIG in names
+    candidates = ("model.safetensors", "pytorch_model.bin")
+    if adapter:
+        candidates = ("adapter_model.safetensors", "adapter_model.bin")
+    for name in candidates:
+        if not adapter and "config.json" not in names:
+            break
+        if name in names:
+            return [name]
+        if f"{name}.index.json" in names:
+            shards = sorted(set(read_json(folder / f"{name}.index.json")["weight_map"].values()))
+            if missing := [shard for shard in shards if shard not in names]:
+                raise InputError(f"{model}: the shard {missing[0]} is missing. Copy it again.")
+            return shards
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise InputError(f"{model}: {GGUF_ADVICE}")
+    lacking = " or ".join(candidates) if adapter or "config.json" in names else "config.json"
+    saved = sorted(path.name for path in folder.glob("checkpoint-*"))
+    advice = (
+        f"Choose one of its {', '.join(saved)}." if saved else "Save it with save_pretrained()."
+    )
+    raise InputError(f"{model} has no {lacking}. {advice}")

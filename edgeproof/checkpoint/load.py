@@ -1,0 +1,161 @@
+"""Load a checkpoint with stock transformers, and refuse one that does not load exactly."""
+
+import pickle
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+from transformers.modeling_utils import load_state_dict
+
+from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.errors import InputError
+from edgeproof.matmul import widened_matmul
+
+TEXT_HALF = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
+VISION_HALF = ("vision_tower.", "multi_modal_projector.")
+WIDEN_UP_TO_BYTES = 2.5e9
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    settings = checkpoint.full.json_file("config.json")
+    kind = settings["model_type"]
+    if kind not in CONFIG_MAPPING:
+        cause = "needs remote code, which is never run" if "auto_map" in settings else "is unknown"
+        raise InputError(
+            f"{checkpoint.name}: the model type {kind} {cause}. "
+            "Use a checkpoint of an architecture that transformers includes."
+        )
+    try:
+        config = CONFIG_MAPPING[kind].from_dict(settings).get_text_config()
+    except Exception as error:  # Each config class raises its own kinds.
+        raise InputError(f"{checkpoint.name}: config.json is not valid: {error}") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{checkpoint.name}: {kind} is not a decoder language model.")
+    return config
+
+
+def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
+    """The text model, computing in fp32 with eager attention.
+
+    Linear weights stay memory-mapped in their stored type and are widened for each use, which is
+    exact. That is slow token by token, so `generating` widens a small model once instead.
+    """
+    model = _from_pretrained(checkpoint)
+    if checkpoint.base:
+        model = _merge(model, checkpoint)
+    model.eval().requires_grad_(False)
+    widen_all = generating and 4 * model.num_parameters() <= WIDEN_UP_TO_BYTES
+    head = model.get_output_embeddings()
+    for module in model.modules():
+        if widen_all or (generating and module is head):
+            module.float()
+        elif type(module) is nn.Linear:
+            module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Embedding):
+            module.forward = partial(_widened_embedding, module)  # type: ignore[method-assign]
+        else:
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.float()
+    return model
+
+
+def check_finite(name: str, model: Any) -> None:
+    for key, tensor in model.named_parameters():
+        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise InputError(
+                f"{name}: {key} holds NaN or infinite values. "
+                "Training diverged or overflowed; use an earlier checkpoint."
+            )
+
+
+def _from_pretrained(checkpoint: Checkpoint) -> Any:
+    config, full = load_config(checkpoint), checkpoint.full
+    multimodal = "text_config" in full.json_file("config.json")
+    try:
+        model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            full.folder,
+            config=config,
+            dtype=torch.float32 if checkpoint.base else _stored_type(full),
+            attn_implementation="eager",
+            key_mapping=TEXT_HALF if multimodal else None,
+            generation_config=GenerationConfig(),
+            weights_only=True,
+            ignore_mismatched_sizes=True,  # So that they are reported, by name, below.
+            output_loading_info=True,
+        )
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{full.name}: its .bin file holds more than tensors, and pickled code is never run. "
+            "Save the model as safetensors."
+        ) from None
+    faults = {
+        "lacks": list(report["missing_keys"]),
+        "has the wrong shape for": [key for key, *_ in report["mismatched_keys"]],
+        "has no place for": [
+            key for key in report["unexpected_keys"] if not any(p in key for p in VISION_HALF)
+        ],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise InputError(
+                f"{full.name} {fault} {len(keys)} tensor(s), first {min(keys)}. "
+                "config.json and the weights must come from the same save."
+            )
+    # Buffers such as Gemma's embedding scale must not keep a 16-bit rounding.
+    for module in model.modules():
+        if hasattr(module, "scalar_embed_scale"):
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
+    return model
+
+
+def _stored_type(checkpoint: Checkpoint) -> torch.dtype:
+    """The type in the files, whatever the config claims; fp32 holds any mixture exactly."""
+    types = {
+        tensor.dtype
+        for name in checkpoint.weights
+        for tensor in load_state_dict(str(checkpoint.folder / name), "meta").values()
+        if tensor.is_floating_point()
+    }
+    return types.pop() if len(types) == 1 else torch.float32
+
+
+def _merge(model: Any, adapter: Checkpoint) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    config = PeftConfig.from_pretrained(str(adapter.folder))
+    wrapped = PeftModel(model, config)
+    try:
+        report = wrapped.load_adapter(str(adapter.folder), "default", key_mapping=TEXT_HALF)
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        raise InputError(f"{adapter.name} does not fit {adapter.full.name}: {error}") from None
+    unused = [key for key in report.unexpected_keys if not any(p in key for p in VISION_HALF)]
+    if keys := report.missing_keys + unused:
+        raise InputError(
+            f"{adapter.name} does not fit {adapter.full.name}: {keys[0]} is in only one of them. "
+            "Check base_model_name_or_path."
+        )
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if any(hasattr(module, "base_layer") for module in (head, table)):
+        # The two uses of a tied table are adapted apart, so each needs its own copy to merge into.
+        inner = getattr(head, "base_layer", head)
+        inner.weight = nn.Parameter(inner.weight.clone())
+    return wrapped.merge_and_unload()
+
+
+def _widened_linear(module: nn.Linear, x: Tensor) -> Tensor:
+    y = widened_matmul(x, module.weight)
+    return y if module.bias is None else y + module.bias.float()
+
+
+def _widened_embedding(module: nn.Embedding, tokens: Tensor) -> Tensor:
+    """Run the module's own forward, which may scale its rows, on an fp32 table of the rows used."""
+    table, padding = module.weight, module.padding_idx
+    module.weight = nn.Parameter(table[tokens.flatten()].float(), requires_grad=False)
+    module.padding_idx = None
+    try:
+        rows: Tensor = type(module).forward(module, torch.arange(tokens.numel()).view_as(tokens))
+        return rows
+    finally:
+        module.weight, module.padding_idx = table, padding

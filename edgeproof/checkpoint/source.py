@@ -1,0 +1,166 @@
+"""Turn a Hub id or a folder into a `Checkpoint`, without torch and without fetching weights."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from edgeproof.checkpoint import hub, validate
+from edgeproof.checkpoint.files import ADAPTER_CONFIG, is_side_file, read_json, weight_files
+from edgeproof.errors import InputError
+from edgeproof.names import folder_name
+from edgeproof.record import Record, fingerprint
+from edgeproof.workspace import Workspace
+
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", re.ASCII)
+
+
+class Checkpoint(Record):
+    name: str
+    """The Hub id, or the folder's name. Never a path, since it is published."""
+    revision: str | None
+    """The Hub commit, or None for a folder."""
+    folder: Path
+    digests: dict[str, str]
+    """SHA-256 of every file that is read."""
+    weights: dict[str, int]
+    """The weight files and their sizes."""
+    base: "Checkpoint | None" = None
+    """The model that this LoRA adapter is merged into."""
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.digests, self.base and self.base.key)
+
+    @property
+    def full(self) -> "Checkpoint":
+        """The checkpoint that has the architecture and all of the weights."""
+        return self.base or self
+
+    def file(self, name: str) -> Path | None:
+        """An adapter's own files take the place of its base's."""
+        if name in self.digests:
+            return self.folder / name
+        return self.base.file(name) if self.base else None
+
+    def json_file(self, name: str) -> dict[str, Any]:
+        path = self.file(name)
+        return read_json(path) if path else {}
+
+    def text_config(self) -> dict[str, Any]:
+        config = self.full.json_file("config.json")
+        return {**config, **(config.get("text_config") or {})}
+
+
+def resolve(model: str, workspace: Workspace) -> Checkpoint:
+    checkpoint = _resolve_one(model, workspace)
+    if ADAPTER_CONFIG in checkpoint.digests:
+        base = _resolve_one(_base_of(checkpoint), workspace)
+        if ADAPTER_CONFIG in base.digests:
+            raise InputError(
+                f"{model}: its base, {base.name}, is an adapter too. Merge that first."
+            )
+        checkpoint = checkpoint.but(base=base)
+    validate.check_config(checkpoint.name, checkpoint.full.json_file("config.json"))
+    if not (checkpoint.file("tokenizer.json") or checkpoint.file("tokenizer.model")):
+        raise InputError(
+            f"{model} has no tokenizer.json or tokenizer.model. "
+            "Save the tokenizer beside the weights with tokenizer.save_pretrained()."
+        )
+    return checkpoint
+
+
+def download(checkpoint: Checkpoint, workspace: Workspace) -> None:
+    """Fetch the weights, and confirm that they are the files that were resolved."""
+    if checkpoint.base:
+        download(checkpoint.base, workspace)
+    if checkpoint.revision:
+        hub.fetch(checkpoint.name, checkpoint.revision, list(checkpoint.weights))
+        for name in checkpoint.weights:
+            validate.check_weight_file(checkpoint.folder / name)
+    confirm_unchanged(checkpoint, workspace)
+
+
+def confirm_unchanged(checkpoint: Checkpoint, workspace: Workspace) -> None:
+    for part in filter(None, (checkpoint, checkpoint.base)):
+        for name, digest in part.digests.items():
+            path = part.folder / name
+            if not path.exists() or workspace.digest(path) != digest:
+                raise InputError(
+                    f"{part.name}: {name} changed during the run, or its download is damaged. "
+                    "Run again when nothing is writing to it."
+                )
+
+
+def _resolve_one(model: str, workspace: Workspace) -> Checkpoint:
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        return _from_folder(path.absolute(), workspace)
+    if path.suffix.lower() == ".gguf":
+        raise InputError(f"{model}: {validate.GGUF_ADVICE}")
+    if path.is_file():
+        raise InputError(f"{model} is a file. Give the folder that holds config.json.")
+    if not HUB_ID.fullmatch(model):
+        raise InputError(f"{model!r} is not a folder, nor a Hub id such as owner/name.")
+    return _from_hub(model, workspace)
+
+
+def _from_folder(folder: Path, workspace: Workspace) -> Checkpoint:
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    weights = weight_files(str(folder), folder, names)
+    for name in weights:
+        validate.check_weight_file(folder / name)
+    return Checkpoint(
+        name=folder_name(folder),
+        revision=None,
+        folder=folder,
+        digests=_digests(folder, [*filter(is_side_file, names), *weights], workspace),
+        weights={name: (folder / name).stat().st_size for name in weights},
+    )
+
+
+def _from_hub(model: str, workspace: Workspace) -> Checkpoint:
+    repo, _, revision = model.partition("@")
+    listing = hub.list_files(repo, revision or None)
+    side_files = [name for name in listing.names if is_side_file(name)]
+    if listing.online:
+        hub.fetch(repo, revision or None, side_files, expected=listing.commit)
+    folder = hub.snapshot_folder(repo, listing.commit)
+    digests, sizes = _digests(folder, side_files, workspace), {}
+    for name in weight_files(model, folder, listing.names):
+        remote = None if (folder / name).exists() else hub.describe(repo, listing.commit, name)
+        digests[name], sizes[name] = remote or (
+            workspace.digest(folder / name),
+            (folder / name).stat().st_size,
+        )
+    return Checkpoint(
+        name=repo, revision=listing.commit, folder=folder, digests=digests, weights=sizes
+    )
+
+
+def _digests(folder: Path, names: Collection[str], workspace: Workspace) -> dict[str, str]:
+    return {name: workspace.digest(folder / name) for name in sorted(names)}
+
+
+def _base_of(adapter: Checkpoint) -> str:
+    config = adapter.json_file(ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise InputError(
+            f"{adapter.name} is a {config.get('peft_type')} adapter, and only LoRA is merged here. "
+            "Merge it with peft and convert the result."
+        )
+    base = config.get("base_model_name_or_path")
+    if not base:
+        raise InputError(f"{adapter.name}: set base_model_name_or_path in {ADAPTER_CONFIG}.")
+    if adapter.revision is None:
+        if (adapter.folder / base).is_dir():
+            return str(adapter.folder / base)
+        if Path(base).expanduser().is_dir():
+            return str(base)
+    # A Hub repo is somebody else's text: it may not point at a folder on this machine.
+    if not HUB_ID.fullmatch(base) or Path(base).exists():
+        raise InputError(
+            f"{adapter.name}: its base model, {base}, cannot be found. Set "
+            f"base_model_name_or_path in {ADAPTER_CONFIG} to a Hub id or to the base's folder."
+        )
+    return f"{base}@{config['revision']}" if config.get("revision") else str(base)

@@ -1,0 +1,1 @@
+"""Judge any Runner against the reference. Nothing here knows a file format."""

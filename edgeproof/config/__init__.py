@@ -1,0 +1,1 @@
+"""Recipes, gates and pipelines, as users write them."""

@@ -1,0 +1,61 @@
+"""The limits that an artifact must stay within."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from edgeproof.config.settings import AnyCase, OneOrMany, Settings
+
+Budget = Literal["fp32", "8bit", "4bit", "awq-gemm"]
+
+
+class Gates(Settings):
+    """A limit that is left out comes from the recipe's budget."""
+
+    max_kl: float | None = Field(None, gt=0)
+    """Mean KL(original ‖ artifact), in nats."""
+    min_top1: float | None = Field(None, ge=0, le=1)
+    max_perplexity_ratio: float | None = Field(None, ge=1)
+    identical_greedy: bool | None = None
+    max_late_ratio: float | None = Field(None, ge=1)
+    """A passage's KL at the end of the context, over its KL at the start."""
+    late_floor: float | None = Field(None, ge=0)
+    """A late KL below this passes whatever the ratio."""
+    min_recall_ratio: float | None = Field(None, ge=0, le=1)
+    min_stop_ratio: float | None = Field(None, ge=0, le=1)
+    max_state_difference: float | None = Field(None, ge=0)
+    max_runtime_kl: float | None = Field(None, gt=0)
+    """Between two runtimes, or two batch rows, on the same file."""
+    min_fp16_headroom: float | None = Field(None, ge=1)
+    require: Annotated[
+        tuple[Annotated[Literal["node", "browser"], AnyCase], ...] | None, OneOrMany
+    ] = None
+    """Runtimes whose absence stops the run, rather than being recorded as `not run`."""
+
+    def over(self, defaults: "Gates") -> "Gates":
+        return defaults.but(**self.model_dump(exclude_none=True))
+
+
+def _budget(kl: float, top1: float, perplexity: float) -> Gates:
+    return Gates(
+        max_kl=kl,
+        min_top1=top1,
+        max_perplexity_ratio=perplexity,
+        identical_greedy=False,
+        max_late_ratio=2,
+        late_floor=kl / 5,
+        min_recall_ratio=0.5,
+        min_stop_ratio=0.5,
+        max_state_difference=1e-3,
+        max_runtime_kl=min(kl, 0.05),
+        min_fp16_headroom=4,
+        require=(),
+    )
+
+
+BUDGETS: dict[str, Gates] = {
+    "fp32": _budget(1e-5, 0.99, 1.001).but(identical_greedy=True),
+    "8bit": _budget(0.05, 0.88, 1.10),
+    "4bit": _budget(0.20, 0.76, 1.35),
+    "awq-gemm": _budget(0.30, 0.70, 1.50),
+}

@@ -1,0 +1,86 @@
+"""A recipe says which format to write, and how to quantise for it."""
+
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, model_validator
+from ruamel.yaml import YAML
+
+from edgeproof.config import document
+from edgeproof.config.gates import Budget, Gates
+from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of, suggestion
+
+Method = Literal["search", "awq", "gptq"]
+FormatName = Literal["executorch", "pt2", "onnx", "awq", "awq-gemm"]
+BITS = {"executorch": (4, 8, 32), "pt2": (32,), "onnx": (4, 8, 32), "awq": (4,), "awq-gemm": (4,)}
+
+
+@cache
+def built_in() -> dict[str, dict[str, Any]]:
+    paths = sorted((files("edgeproof.configs") / "recipes").iterdir(), key=lambda path: path.name)
+    return {
+        path.name.removesuffix(".yaml"): YAML(typ="safe").load(path.read_text()) for path in paths
+    }
+
+
+class Recipe(Settings):
+    name: Annotated[str, AnyCase] = Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,63}$")
+    description: str = ""
+    format: Annotated[FormatName, AnyCase]
+    bits: Literal[4, 8, 32]
+    budget: Annotated[Budget, AnyCase]
+    gates: Gates = Gates()
+    methods: Annotated[tuple[Annotated[Method, AnyCase], ...], OneOrMany] = ()
+    """With none, weights are rounded to nearest."""
+    group_size: int | None = Field(None, ge=32, multiple_of=32)
+    bits_per_weight: float = Field(5.25, ge=4, le=9)
+    """What a 4-bit recipe may spend on each block weight, scales included."""
+    max_kl: float | None = Field(None, gt=0)
+    max_size: float | None = Field(None, gt=0)
+    """In MB."""
+    head_bits: Literal[4, 8] = 8
+    half: bool = False
+    """Compute in fp16 wherever that cannot overflow (ONNX)."""
+    calibration: LocalPath | None = None
+    calibration_tokens: int = Field(12_288, ge=512, le=2**20)
+    seed: int = Field(0, ge=0, lt=2**32)
+    prefill_chunk: int = Field(128, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any, info: ValidationInfo) -> Any:
+        """Accept a built-in's name, a file, or keys on top of a `base`."""
+        if isinstance(value, str | Path):
+            path = folder_of(info) / Path(value).expanduser()
+            named = str(value).strip().lower() in built_in()
+            if not named and (path.is_file() or path.suffix.lower() in (".yaml", ".yml")):
+                return document.read(path, cls).model_dump()
+            value = {"base": str(value)}
+        if not isinstance(value, dict) or "base" not in value:
+            return value
+        name = str(value["base"]).strip().lower()
+        if name not in built_in():
+            raise ValueError(
+                f"no recipe is called {value['base']}. {suggestion(name, list(built_in()))}"
+            )
+        return {"name": name, **built_in()[name], **{k: v for k, v in value.items() if k != "base"}}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.bits not in BITS[self.format]:
+            raise ValueError(f"bits: {self.format} takes {BITS[self.format]}, not {self.bits}.")
+        if self.bits != 4 and (self.max_kl or self.max_size or self.group_size):
+            raise ValueError(
+                f"max_kl, max_size and group_size are for 4-bit recipes, not {self.name}."
+            )
+        if self.bits == 32 and (self.methods or self.calibration):
+            raise ValueError(
+                f"{self.name} does not quantise, so it takes no methods or calibration."
+            )
+        if self.half and (self.format, self.bits) != ("onnx", 4):
+            raise ValueError("half is for 4-bit ONNX recipes.")
+        if self.head_bits == 4 and (self.format, self.bits) != ("executorch", 4):
+            raise ValueError("head_bits: 4 is for 4-bit ExecuTorch recipes.")
+        return self

@@ -1,0 +1,61 @@
+"""What the checks measure. No limit is applied here, so a changed gate measures nothing again."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from edgeproof.record import Record
+
+Figure = Annotated[
+    float | None, BeforeValidator(lambda x: x if x is None or math.isfinite(x) else None)
+]
+"""None stands for NaN and infinity, which JSON lacks. It fails every limit."""
+Gate = Literal["parity", "long-context", "generation", "runtime"]
+Status = Literal["passed", "failed", "not applicable", "not run"]
+
+
+class Measurement(Record):
+    gate: Gate
+    name: str
+    value: Figure = None
+    limit: str | None = None
+    """The field of `Gates` that bounds the value."""
+    status: Status | None = None
+    """Set where no limit decides: a yes-or-no check, or one that did not run."""
+    detail: str = ""
+    kl: tuple[tuple[int, Figure], ...] = ()
+    """(position, KL) behind a mean, from which a failure's start is found."""
+    position: int | None = None
+
+
+class Sample(Record):
+    prompt: str
+    original: str | None
+    artifact: str
+
+
+class Evidence(Record):
+    measurements: tuple[Measurement, ...] = ()
+    metrics: dict[str, Figure] = {}  # noqa: RUF012
+    samples: tuple[Sample, ...] = ()
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        return Evidence(
+            measurements=self.measurements + other.measurements,
+            metrics=self.metrics | other.metrics,
+            samples=self.samples + other.samples,
+        )
+
+
+def confirm(
+    gate: Gate, name: str, holds: bool, fault: str, position: int | None = None
+) -> Measurement:
+    """A yes-or-no check. `fault` says what is wrong if it does not hold."""
+    if holds:
+        return Measurement(gate=gate, name=name, status="passed")
+    return Measurement(gate=gate, name=name, status="failed", detail=fault, position=position)
+
+
+def not_applicable(gate: Gate, name: str, why: str) -> Measurement:
+    return Measurement(gate=gate, name=name, status="not applicable", detail=why)

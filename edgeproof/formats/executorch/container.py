@@ -1,0 +1,119 @@
+"""The bytes of a `.pte`: ExecuTorch's published schemas, its own `flatc`, and the data segments."""
+
+import hashlib
+import json
+import shutil
+import struct
+import subprocess
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+Table = dict[str, Any]
+ALIGNMENT = 128
+
+
+def union(field: str, kind: str, **table: Any) -> Table:
+    return {f"{field}_type": kind, field: table}
+
+
+def flatbuffer(schema: str, table: Table) -> bytes:
+    package = Path(str(files("executorch") / "data")).parent
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "table.json").write_text(json.dumps(table))
+        flatc = package / "data/bin/flatc"
+        command = [flatc, "--binary", "-o", folder / "out", package / schema, folder / "table.json"]
+        subprocess.run(command, check=True, stdout=2)
+        return next((folder / "out").iterdir()).read_bytes()
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def raw(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().flatten().view(torch.uint8).numpy().data
+
+
+class Container:
+    """Collects a program's data in two scratch files, so that weights are never all in memory.
+
+    Kernels read constants from the first segment, and delegates read segments by name. A name may
+    cover a part of the first segment: that is how the embedding and a tied head share one table.
+    """
+
+    def __init__(self, constants: IO[bytes], others: IO[bytes]) -> None:
+        self.constants, self.others = constants, others
+        self.constant_offsets = [0]  # Index 0 is reserved for tensors without data.
+        self.constant_indices: dict[str, int] = {}
+        self.segments: list[tuple[IO[bytes], int, int]] = []
+        self.names: dict[str, int] = {}
+
+    def add_constant(self, tensor: Tensor) -> int:
+        name = _name(tensor)
+        if name not in self.constant_indices:
+            self.constant_indices[name] = len(self.constant_offsets)
+            self.constant_offsets.append(_append(self.constants, raw(tensor)))
+        return self.constant_indices[name]
+
+    def add_segment(self, data: bytes | memoryview) -> int:
+        self.segments.append((self.others, _append(self.others, data), len(data)))
+        return len(self.segments)
+
+    def add_named(self, tensor: Tensor) -> str:
+        name = _name(tensor)
+        if name in self.names:
+            return name
+        if name in self.constant_indices:
+            offset = self.constant_offsets[self.constant_indices[name]]
+            self.segments.append((self.constants, offset, tensor.nbytes))
+        else:
+            self.add_segment(raw(tensor))
+        self.names[name] = len(self.segments)
+        return name
+
+    def write(self, path: Path, methods: list[Table]) -> None:
+        constants_size = self.constants.tell()
+        segments = [{"offset": 0, "size": constants_size}] + [
+            {"offset": offset + (constants_size if file is self.others else 0), "size": size}
+            for file, offset, size in self.segments
+        ]
+        program = flatbuffer(
+            "exir/_serialize/program.fbs",
+            {
+                "execution_plan": methods,
+                "constant_buffer": [],
+                "backend_delegate_data": [],
+                "segments": segments,
+                "constant_segment": {"segment_index": 0, "offsets": self.constant_offsets},
+                "named_data": [{"key": k, "segment_index": i} for k, i in self.names.items()],
+            },
+        )
+        # The 32-byte extended header goes after the root offset and the magic, and moves the root.
+        size, data_size = len(program) + 32, constants_size + self.others.tell()
+        root = int.from_bytes(program[:4], "little") + 32
+        header = struct.pack(
+            "<I4s4sIQQQ", root, program[4:8], b"eh00", 32, size, aligned(size), data_size
+        )
+        with path.open("wb") as out:
+            _append(out, header + program[8:])
+            for file in (self.constants, self.others):
+                file.seek(0)
+                shutil.copyfileobj(file, out)
+
+
+def _name(tensor: Tensor) -> str:
+    """Named by content, since a runtime shares packed weights by name between loaded programs."""
+    return hashlib.sha256(raw(tensor)).hexdigest()
+
+
+def _append(file: IO[bytes], data: bytes | memoryview) -> int:
+    offset = file.tell()
+    file.write(data)
+    file.write(bytes(aligned(len(data)) - len(data)))
+    return offset

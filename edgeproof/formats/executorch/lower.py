@@ -1,0 +1,97 @@
+"""A graph and its weights as a `.pte` with the signature that ExecuTorch's LLM runners call.
+
+`forward(tokens[1, S], positions[S]) -> logits[1, 1, V]` takes any S up to the context. It loops
+over chunks inside the program, so scratch memory does not grow with S, and a sliding layer never
+reads more than its window and one chunk.
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from edgeproof.formats.executorch.attention import Ring, Step
+from edgeproof.formats.executorch.blocks import Blocks, rotation_tables
+from edgeproof.formats.executorch.container import Container, Table
+from edgeproof.formats.executorch.method import Method
+from edgeproof.formats.executorch.table import embed
+from edgeproof.graph.nodes import Attention, Graph
+from edgeproof.quantize.store import Weights
+
+
+def write_pte(
+    path: Path,
+    graph: Graph,
+    weights: Weights,
+    context: int,
+    chunk: int,
+    bos_id: int | None,
+    stop_ids: list[int],
+) -> None:
+    facts: dict[str, list[int]] = {
+        "get_max_seq_len": [context],
+        "get_max_context_len": [context],
+        "get_vocab_size": [graph.vocabulary],
+        "get_bos_id": [] if bos_id is None else [bos_id],
+        "get_eos_id": stop_ids[:1],
+        "get_eos_ids": stop_ids,
+        "use_kv_cache": [True],
+        "use_sdpa_with_kv_cache": [True],
+        "enable_dynamic_shape": [True],
+    }
+    with (
+        tempfile.TemporaryFile(dir=path.parent) as constants,
+        tempfile.TemporaryFile(dir=path.parent) as others,
+    ):
+        container = Container(constants, others)
+        methods = [_forward(container, graph, weights, context, min(chunk, context))]
+        for name, answer in facts.items():
+            if answer:
+                method = Method(name, container)
+                methods.append(method.finish([], [method.value(each) for each in answer]))
+        container.write(path, methods)
+
+
+def _forward(
+    container: Container, graph: Graph, weights: Weights, context: int, chunk: int
+) -> Table:
+    m = Method("forward", container)
+    tokens = m.tensor(1, context, dtype=torch.int64, kept=True)
+    positions = m.tensor(context, dtype=torch.int64, kept=True)
+    total = m.number("aten::sym_size.int", tokens, 1)
+    head = m.call(
+        "slice_copy.Tensor_out", positions, 0, 0, 1, 1, out=m.tensor(1, dtype=torch.int64)
+    )
+    first = m.number("aten::_local_scalar_dense", head)
+    done = m.number("add", 0, 0)
+
+    loop = len(m.instructions)
+    count = m.number("sym_min", m.number("sub", total, done), chunk)
+    start = m.number("add", first, done)
+    end, upto = m.number("add", start, count), m.number("add", done, count)
+    fed = m.call(
+        "slice_copy.Tensor_out", tokens, 1, done, upto, 1, out=m.tensor(1, chunk, dtype=torch.int64)
+    )
+    step = Step(start, count, end, m.call("arange.start_out", start, end, 1, out=m.tensor(chunk)))
+    tables = [rotation_tables(m, rotation, step.positions, count) for rotation in graph.rotations]
+    kinds = sorted({(node.reach(context), node.cap is not None) for node in graph.attentions})
+    rings = {(reach, capped): Ring(m, step, reach, context, capped) for reach, capped in kinds}
+
+    blocks = Blocks(m, graph, weights, tables)
+    values = {graph.embedding.name: embed(m, graph, weights, fed)}
+    lowered = 1
+    for index, node in enumerate(graph.nodes):
+        if isinstance(node, Attention):
+            blocks.lower(lowered, index, values)
+            ring = rings[node.reach(context), node.cap is not None]
+            values[node.name] = ring.attend(node, *(values[name] for name in node.inputs))
+            lowered = index + 1
+    m.number("add", upto, 0, out=done)
+    m.jump_unless(m.number("ge", done, total), loop)
+
+    last = m.number("sub", count, 1)
+    for name in graph.live_at(lowered):
+        row = m.tensor(1, 1, *values[name].shape[2:])
+        values[name] = m.call("slice_copy.Tensor_out", values[name], 1, last, count, 1, out=row)
+    blocks.lower(lowered, len(graph.nodes), values)
+    return m.finish([tokens, positions], [values[graph.nodes[-1].name]])

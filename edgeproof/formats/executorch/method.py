@@ -1,0 +1,182 @@
+"""Assemble one ExecuTorch method: values, kernel calls, jumps, and a plan for their memory."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgeproof.formats.executorch.container import Container, Table, aligned, union
+
+SCALAR_TYPES = {
+    torch.uint8: "BYTE",
+    torch.int8: "CHAR",
+    torch.int64: "LONG",
+    torch.float32: "FLOAT",
+    torch.bfloat16: "BFLOAT16",
+    torch.bool: "BOOL",
+}
+OVERREAD = 128
+"""XNNPACK's kernels may read this far past the end of a tensor."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """A slot in the method: a number, or a tensor with its largest shape."""
+
+    index: int
+    shape: tuple[int, ...] = ()
+
+
+class Method:
+    def __init__(self, name: str, container: Container) -> None:
+        self.name, self.container = name, container
+        self.values: list[Table] = []
+        self.instructions: list[Table] = []
+        self.operators: list[str] = []
+        self.delegates: list[Table] = []
+        self.sizes: dict[int, int] = {}
+        self.spans: dict[int, tuple[float, float]] = {}
+        self.viewed: dict[int, int] = {}
+
+    def value(self, item: Any) -> Value:
+        match item:
+            case Value():
+                return item
+            case None:
+                return self._add("Null")
+            case bool():
+                return self._add("Bool", bool_val=item)
+            case int():
+                return self._add("Int", int_val=item)
+            case float():
+                return self._add("Double", double_val=item)
+            case Tensor():
+                return self.constant(item)
+        items = [self.value(each) for each in item]
+        self._use(items)
+        return self._add(
+            "TensorList" if items[0].shape else "IntList", items=[v.index for v in items]
+        )
+
+    def constant(self, tensor: Tensor) -> Value:
+        index = self.container.add_constant(tensor)
+        return self._tensor(tuple(tensor.shape), tensor.dtype, data_buffer_idx=index)
+
+    def tensor(self, *shape: int, dtype: torch.dtype = torch.float32, kept: bool = False) -> Value:
+        """A tensor up to this shape. A kept one is never overwritten, within a call or between."""
+        value = self._tensor(shape, dtype, shape_dynamism="DYNAMIC_BOUND")
+        self.sizes[value.index] = aligned(math.prod(shape) * dtype.itemsize + OVERREAD)
+        if kept:
+            self.spans[value.index] = (0, math.inf)
+        return value
+
+    def view(
+        self, x: Value, *shape: int, sizes: Any = None, dtype: torch.dtype = torch.float32
+    ) -> Value:
+        """`x` in another shape, without a copy. `sizes` is the shape at run time."""
+        out = self._tensor(shape, dtype, shape_dynamism="DYNAMIC_BOUND")
+        self.viewed[out.index] = self.viewed.get(x.index, x.index)
+        self._kernel("executorch_prim::et_view.default", [x, sizes or shape, out])
+        return out
+
+    def call(self, operator: str, *args: Any, out: Value) -> Value:
+        name = operator if "::" in operator else f"aten::{operator}"
+        self._kernel(name, [*args, out, out])  # Once as the out argument, once as the result.
+        return out
+
+    def topk(self, x: Value, k: int) -> tuple[Value, Value]:
+        values, indices = self.tensor(k), self.tensor(k, dtype=torch.int64)
+        self._kernel(
+            "aten::topk.values", [x, k, 0, True, False, values, indices, [values, indices]]
+        )
+        return values, indices
+
+    def number(self, operator: str, *args: Any, out: Value | None = None) -> Value:
+        """Integer arithmetic, such as `add` or `sym_min`, or a number read from a tensor."""
+        out = out or self.value(0)
+        name = operator if "::" in operator else f"executorch_prim::{operator}.Scalar"
+        self._kernel(name, [*args, out])
+        return out
+
+    def delegate(self, blob: bytes, args: list[Value]) -> None:
+        data = {"location": "SEGMENT", "index": self.container.add_segment(blob)}
+        self.delegates.append({"id": "XnnpackBackend", "processed": data, "compile_specs": []})
+        self._use(args)
+        indices = [value.index for value in args]
+        self._instruct("DelegateCall", delegate_index=len(self.delegates) - 1, args=indices)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        jump = self.jump_unless(condition, 0)
+        yield
+        jump["destination_instruction"] = len(self.instructions)
+
+    def jump_unless(self, condition: Value, destination: int) -> Table:
+        return self._instruct(
+            "JumpFalseCall", cond_value_index=condition.index, destination_instruction=destination
+        )
+
+    def finish(self, inputs: list[Value], outputs: list[Value]) -> Table:
+        self._use(outputs)
+        ends = {"inputs": [v.index for v in inputs], "outputs": [v.index for v in outputs]}
+        names = [name.partition(".") for name in self.operators]
+        return {
+            "name": self.name,
+            "container_meta_type": {"encoded_inp_str": "", "encoded_out_str": ""},
+            "values": self.values,
+            **ends,
+            "chains": [{**ends, "instructions": self.instructions}],
+            "operators": [{"name": name, "overload": overload} for name, _, overload in names],
+            "delegates": self.delegates,
+            "non_const_buffer_sizes": [0, self._plan_memory()] if self.sizes else [0],
+        }
+
+    def _plan_memory(self) -> int:
+        """Place the largest tensors first, each in the lowest gap that is free for its lifetime."""
+        placed: list[tuple[int, int, float, float]] = []
+        for index, size in sorted(self.sizes.items(), key=lambda item: -item[1]):
+            first, last = self.spans.get(index, (0, 0))
+            offset = 0
+            for start, end, _, _ in sorted(p for p in placed if p[2] <= last and first <= p[3]):
+                if offset + size <= start:
+                    break
+                offset = max(offset, end)
+            placed.append((offset, offset + size, first, last))
+            high, low = divmod(offset, 2**32)
+            allocation = {"memory_id": 1, "memory_offset_low": low, "memory_offset_high": high}
+            self.values[index]["val"]["allocation_info"] = allocation
+        return max(end for _, end, _, _ in placed)
+
+    def _add(self, kind: str, **table: Any) -> Value:
+        self.values.append(union("val", kind, **table))
+        return Value(len(self.values) - 1, tuple(table.get("sizes", ())))
+
+    def _tensor(self, shape: tuple[int, ...], dtype: torch.dtype, **table: Any) -> Value:
+        order = list(range(len(shape)))
+        return self._add(
+            "Tensor", scalar_type=SCALAR_TYPES[dtype], sizes=shape, dim_order=order, **table
+        )
+
+    def _use(self, values: list[Value]) -> None:
+        now = len(self.instructions)
+        for value in values:
+            index = self.viewed.get(value.index, value.index)
+            first, last = self.spans.get(index, (now, now))
+            self.spans[index] = (first, max(last, now))
+
+    def _kernel(self, name: str, args: list[Any]) -> None:
+        if name not in self.operators:
+            self.operators.append(name)
+        values = [self.value(arg) for arg in args]
+        self._use(values)
+        indices = [value.index for value in values]
+        self._instruct("KernelCall", op_index=self.operators.index(name), args=indices)
+
+    def _instruct(self, kind: str, **table: Any) -> Table:
+        self.instructions.append(union("instr_args", kind, **table))
+        added: Table = self.instructions[-1]["instr_args"]
+        return added

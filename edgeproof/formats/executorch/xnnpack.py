@@ -1,0 +1,161 @@
+"""Assemble one call of the XNNPACK delegate."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgeproof.formats.executorch.container import Table, aligned, flatbuffer, union
+from edgeproof.formats.executorch.method import Method, Value
+from edgeproof.quantize.rounding import Quantized
+
+INVALID_ID = 2**32 - 1
+BY_NAME = 2**64 - 1
+EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
+
+
+class Subgraph:
+    """Tensors are integer ids. Shapes are upper bounds; the runtime infers the real ones."""
+
+    def __init__(self, method: Method) -> None:
+        self.method = method
+        self.tensors: list[Table] = []
+        self.values: list[Table] = []
+        self.nodes: list[Table] = []
+        self.data: list[Table] = [{"offset": 0, "size": 0}]
+        self.inputs: dict[Value, int] = {}
+
+    def shape(self, x: int) -> tuple[int, ...]:
+        return tuple(self.tensors[x]["dims"])
+
+    def input(self, value: Value) -> int:
+        if value not in self.inputs:
+            self.inputs[value] = self._tensor(value.shape)
+        return self.inputs[value]
+
+    def constant(self, values: Tensor | float) -> int:
+        tensor = torch.atleast_1d(torch.as_tensor(values)).float()
+        return self._tensor(tensor.shape, constant_buffer_idx=self._data(tensor))
+
+    def unary(self, kind: str, x: int) -> int:
+        return self._node(kind, self.shape(x), input_id=x)
+
+    def binary(self, kind: str, x: int, y: int) -> int:
+        shape = torch.broadcast_shapes(self.shape(x), self.shape(y))
+        return self._node(kind, shape, input1_id=x, input2_id=y)
+
+    def add(self, x: int, y: int) -> int:
+        return self.binary("Add", x, y)
+
+    def mul(self, x: int, y: int) -> int:
+        return self.binary("Multiply", x, y)
+
+    def matmul(self, x: int, y: int) -> int:
+        shape = (*self.shape(x)[:-1], self.shape(y)[-1])
+        return self._node("BatchMatrixMultiply", shape, input1_id=x, input2_id=y)
+
+    def reshape(self, x: int, shape: Sequence[int], free: int = 1) -> int:
+        """The axis `free` takes whatever size is left, which XNNPACK writes as 0."""
+        sizes = [0 if axis == free else size for axis, size in enumerate(shape)]
+        return self._node("StaticReshape", shape, input_id=x, num_dims=len(shape), new_shape=sizes)
+
+    def transpose(self, x: int, *order: int) -> int:
+        shape = [self.shape(x)[axis] for axis in order]
+        return self._node("StaticTranspose", shape, input_id=x, num_dims=len(order), perm=order)
+
+    def slice(self, x: int, start: int, size: int) -> int:
+        """A part of the last axis. A size of 0 keeps a whole axis."""
+        *outer, _ = self.shape(x)
+        whole = [0] * len(outer)
+        bounds = {"num_dims": len(outer) + 1, "offsets": [*whole, start], "sizes": [*whole, size]}
+        return self._node("StaticSlice", (*outer, size), input_id=x, **bounds)
+
+    def concat(self, x: int, y: int) -> int:
+        *outer, size = self.shape(x)
+        shape = (*outer, size + self.shape(y)[-1])
+        unused = {f"input{index}_id": INVALID_ID for index in (3, 4, 5)}
+        return self._node(
+            "Concatenate2", shape, axis=len(outer), input1_id=x, input2_id=y, **unused
+        )
+
+    def linear(self, x: int, weight: Tensor | Quantized, bias: Tensor | None = None) -> int:
+        if isinstance(weight, Quantized):
+            # Each layer converts its own input: on Arm, the packing depends on the weights' type.
+            dynamic = union("quant_params", "PerTokenDynamicQuant", num_nonbatch_dims=1)
+            converted = self._tensor(self.shape(x), "qdint8", dynamic)
+            self._emit("Convert", input_id=x, output_id=converted)
+            x, matrix = converted, self._quantized(weight)
+        else:
+            matrix = self.constant(weight)
+        bias_id = INVALID_ID if bias is None else self.constant(bias)
+        shape = (*self.shape(x)[:-1], self.shape(matrix)[0])
+        return self._node("FullyConnected", shape, input1_id=x, filter_id=matrix, bias_id=bias_id)
+
+    def call(self, outputs: dict[int, Value]) -> None:
+        """Finish the subgraph, and add its call to the method."""
+        inputs = list(self.inputs.values())
+        for external_id, x in enumerate([*inputs, *outputs]):
+            flags = EXTERNAL_OUTPUT if x in outputs else EXTERNAL_INPUT
+            self.tensors[x].update(external_id=external_id, flags=flags)
+        graph = {
+            "version": "0",
+            "xnodes": self.nodes,
+            "xvalues": self.values,
+            "num_externs": len(inputs) + len(outputs),
+            "input_ids": inputs,
+            "output_ids": list(outputs),
+            "constant_data": self.data,
+        }
+        body = flatbuffer("backends/xnnpack/serialization/schema.fbs", graph)
+        start, end = aligned(30), aligned(30) + aligned(len(body))
+        header = struct.pack("<4x4sHIIIQ", b"XH00", 30, start, len(body), end, 0)
+        blob = (header.ljust(start, b"\0") + body).ljust(end, b"\0")
+        self.method.delegate(blob, [*self.inputs, *outputs.values()])
+
+    def _quantized(self, weight: Quantized) -> int:
+        scales = {
+            "scale": [],
+            "scale_buffer_idx": self._data(weight.scales),
+            "num_scales": weight.scales.numel(),
+        }
+        if weight.bits == 8:
+            kind, data = "qcint8", weight.values
+            layout = union("quant_params", "PerChannelQuant", **scales)
+        else:
+            kind, data = "qbint4", weight.nibbles()
+            layout = union(
+                "quant_params", "PerChannelGroupQuant", group_size=weight.group, **scales
+            )
+        return self._tensor(weight.values.shape, kind, layout, constant_buffer_idx=self._data(data))
+
+    def _data(self, tensor: Tensor) -> int:
+        name = self.method.container.add_named(tensor)
+        self.data.append({"offset": BY_NAME, "size": tensor.nbytes, "named_key": name})
+        return len(self.data) - 1
+
+    def _tensor(
+        self, shape: Sequence[int], kind: str = "fp32", layout: Table | None = None, **fields: Any
+    ) -> int:
+        tensor = {
+            "datatype": f"xnn_datatype_{kind}",
+            "num_dims": len(shape),
+            "dims": list(shape),
+            "external_id": INVALID_ID,
+            "id_out": len(self.tensors),
+            **fields,
+        }
+        self.tensors.append(tensor)
+        value = {"tensor_value": tensor, **layout} if layout else tensor
+        value_kind = "XNNQuantizedTensorValue" if layout else "XNNTensorValue"
+        self.values.append({"xvalue_union_type": value_kind, "xvalue_union": value})
+        return len(self.tensors) - 1
+
+    def _node(self, kind: str, shape: Sequence[int], **fields: Any) -> int:
+        output = self._tensor(shape)
+        self._emit(kind, output_id=output, **fields)
+        return output
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        self.nodes.append(union("xnode_union", f"XNN{kind}", **fields))

@@ -1,0 +1,1 @@
+"""A model as a short list of operations, recorded from transformers and written by each format."""

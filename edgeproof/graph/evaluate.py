@@ -1,0 +1,116 @@
+"""What each operation means, in torch. Values are [batch, tokens, *node.shape]."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgeproof.graph import nodes as n
+from edgeproof.matmul import widened_matmul
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "tanh": torch.tanh,
+}
+
+
+def normalize(x: Tensor, eps: float, centred: bool) -> Tensor:
+    if centred:
+        x = x - x.mean(-1, keepdim=True)
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def rotate(x: Tensor, rotation: n.Rotation, positions: Tensor) -> Tensor:
+    angles = positions[:, None, None].float() * torch.tensor(rotation.frequencies)  # [S, 1, D/2]
+    cos, sin = angles.cos() * rotation.amplitude, angles.sin() * rotation.amplitude
+    a, b = (x[..., 0::2], x[..., 1::2]) if rotation.interleaved else x.chunk(2, -1)
+    pairs = (a * cos - b * sin, b * cos + a * sin)
+    return torch.stack(pairs, -1 if rotation.interleaved else -2).flatten(-2)
+
+
+def attend(node: n.Attention, q: Tensor, k: Tensor, v: Tensor, distance: Tensor) -> Tensor:
+    """`distance[i, j]` is query i's position minus key j's."""
+    visible = (distance >= 0) & (distance < node.window) if node.window else distance >= 0
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [B, heads, tokens, D]
+    if node.cap is None:
+        y = F.scaled_dot_product_attention(q, k, v, visible, scale=node.scale, enable_gqa=True)
+        return y.transpose(1, 2)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.tanh(q @ k.mT * (node.scale / node.cap)) * node.cap
+    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v).transpose(1, 2)
+
+
+class Evaluator:
+    """Runs a graph without a cache. Subclasses change how it embeds, multiplies or attends."""
+
+    def __init__(self, graph: n.Graph, weight: Callable[[str], Tensor]) -> None:
+        self.graph = graph
+        self.weight = weight
+
+    def run(
+        self, tokens: Tensor, positions: Tensor | None = None, stop: int | None = None
+    ) -> Tensor:
+        """The logits, or the value of the node before `stop`."""
+        values = {"tokens": tokens}
+        self.advance(values, 0, stop, positions)
+        return values[self.graph.nodes[:stop][-1].name]
+
+    def advance(
+        self,
+        values: dict[str, Tensor],
+        start: int,
+        stop: int | None,
+        positions: Tensor | None = None,
+    ) -> None:
+        """Run some of the nodes, adding their values and dropping those that are finished with."""
+        if positions is None:
+            positions = torch.arange(next(iter(values.values())).shape[1])
+        for index, node in enumerate(self.graph.nodes[start:stop], start):
+            values[node.name] = self.apply(node, [values[name] for name in node.inputs], positions)
+            for name in node.inputs:
+                if self.graph.last_use[name] == index:
+                    values.pop(name, None)
+
+    def apply(self, node: n.Node, inputs: list[Tensor], positions: Tensor) -> Tensor:
+        x = inputs[0]
+        match node:
+            case n.Embed():
+                return self.embed(node, x)
+            case n.Linear():
+                return self.biased(node, self.linear(node, x))
+            case n.Norm():
+                gain = self.weight(node.weight).float() + node.offset
+                return self.biased(node, normalize(x, node.eps, node.centred) * gain)
+            case n.Rope():
+                return rotate(x, self.graph.rotations[node.rotation], positions)
+            case n.Attention():
+                return self.attention(node, x, inputs[1], inputs[2], positions)
+            case n.Activation():
+                return ACTIVATIONS[node.kind](x)
+            case n.Add():
+                return x + inputs[1]
+            case n.Mul():
+                return x * inputs[1]
+            case n.Scale():
+                return x * node.factor
+            case n.Reshape():
+                return x.reshape(*x.shape[:2], *node.shape)
+            case n.Slice():
+                return x.narrow(-1, node.start, node.shape[-1])
+
+    def biased(self, node: n.Linear | n.Norm, y: Tensor) -> Tensor:
+        return y + self.weight(node.bias).float() if node.bias else y
+
+    def embed(self, node: n.Embed, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight(node.weight)).float()
+
+    def linear(self, node: n.Linear, x: Tensor) -> Tensor:
+        return widened_matmul(x, self.weight(node.weight))
+
+    def attention(
+        self, node: n.Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor
+    ) -> Tensor:
+        return attend(node, q, k, v, positions[:, None] - positions)

@@ -1,0 +1,56 @@
+"""How a job ended: in full for the pipeline, and in brief for its caller."""
+
+from pathlib import Path
+from typing import Literal
+
+from edgeproof.config.pipeline import Job
+from edgeproof.manifest import Manifest
+from edgeproof.record import Record
+from edgeproof.workspace import Usage
+
+Status = Literal["passed", "failed", "error"]
+
+
+class Result(Record):
+    """One row of `--json`, and what the Python API returns."""
+
+    model: str
+    recipe: str
+    status: Status
+    path: Path | None
+    cached: bool
+    reason: str | None
+    metrics: dict[str, float | int | None]
+
+
+class Outcome(Record):
+    job: Job
+    folder: Path | None = None
+    manifest: Manifest | None = None
+    """Present, with the folder, whenever the checks came to a verdict."""
+    error: str | None = None
+    refused: bool = False
+    """The error is in what the user gave."""
+    cached: bool = False
+    usage: dict[str, Usage] = {}  # noqa: RUF012
+    """Time and peak memory by stage, from when each really ran."""
+    published: tuple[str, ...] = ()
+    """The locations that now hold this artifact."""
+
+    @property
+    def status(self) -> Status:
+        return "error" if self.error or not self.manifest else self.manifest.status
+
+    def result(self) -> Result:
+        metrics = dict(self.manifest.metrics) if self.manifest else {}
+        for stage, usage in self.usage.items():
+            metrics |= {f"{stage}_seconds": usage.seconds, f"{stage}_peak_mb": usage.peak_mb}
+        return Result(
+            model=self.job.model,
+            recipe=self.job.recipe.name,
+            status=self.status,
+            path=self.folder,
+            cached=self.cached,
+            reason=self.error or (self.manifest.reason if self.manifest else None),
+            metrics=metrics,
+        )

@@ -1,0 +1,1 @@
+"""Weights in, integers and scales out. Nothing here knows a file format."""

@@ -1,0 +1,47 @@
+"""A quantised model on disk, a file to a layer, so that no stage holds all of it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from edgeproof.quantize.rounding import Quantized
+
+EMBEDDING = "embedding"
+"""The name of the input table, where the head's matrix does not serve for it."""
+REMAINDER = "remainder"
+"""The name of what a 4-bit head lacks of the tied embedding."""
+
+
+class Weights:
+    """The source's tensors, overlaid with whatever the quantiser wrote into `folder`."""
+
+    def __init__(self, source: Callable[[str], Tensor], folder: Path) -> None:
+        self.source, self.folder = source, folder
+
+    def tensor(self, name: str) -> Tensor:
+        path = self.folder / f"{name}.float.safetensors"
+        return load_file(path)["tensor"] if path.exists() else self.source(name)
+
+    def put_tensor(self, name: str, tensor: Tensor) -> None:
+        self._save(f"{name}.float", {"tensor": tensor})
+
+    def matrix(self, name: str) -> Quantized | None:
+        for bits in (4, 8):
+            path = self.folder / f"{name}.int{bits}.safetensors"
+            if path.exists():
+                return Quantized(**load_file(path), bits=bits)
+        return None
+
+    def put_matrix(self, name: str, matrix: Quantized) -> None:
+        self._save(f"{name}.int{matrix.bits}", {"values": matrix.values, "scales": matrix.scales})
+
+    def clear(self) -> None:
+        for path in self.folder.glob("*.safetensors"):
+            path.unlink()
+
+    def _save(self, stem: str, tensors: dict[str, Tensor]) -> None:
+        path = self.folder / f"{stem}.safetensors"
+        path.unlink(missing_ok=True)  # A tensor that is still in use may be mapped from it.
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)

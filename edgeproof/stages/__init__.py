@@ -1,0 +1,1 @@
+"""Run a job's stages in child processes, and keep what they make."""
