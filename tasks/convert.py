@@ -1,0 +1,25 @@
+"""From a checkpoint to a folder with a verdict."""
+
+from edgeproof.checkpoint import source
+from edgeproof.outcome import Outcome
+from edgeproof.stages import execute
+from edgeproof.stages.plan import JobPlan
+from edgeproof.tasks import step
+from edgeproof.workspace import Entry, Workspace
+
+JOB = "{plan.job.name} · {plan.job.recipe.name}"
+
+
+@step(task_run_name=f"download · {JOB}")
+def download(plan: JobPlan, workspace: Workspace) -> None:
+    source.download(plan.checkpoint, workspace)
+
+
+@step(task_run_name=f"{{stage}} · {JOB}")
+def run_stage(stage: str, plan: JobPlan, workspace: Workspace) -> Entry:
+    return execute.run_stage(stage, plan, workspace)
+
+
+@step(task_run_name=f"package · {JOB}")
+def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcome:
+    return execute.package(plan, workspace, entries)
