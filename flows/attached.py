@@ -25,7 +25,7 @@ RECORD_SECONDS = 30
 
 def run_attached(matrix: Matrix, server: Server | None) -> None:
     # Parameters are stored and have a size limit, so the plans stay out of them.
-    @flow(name="edgeproof-run", flow_run_name=matrix.pipeline.name, persist_result=False)
+    @flow(name="edgeproof-run", flow_run_name=matrix.name, persist_result=False)
     def run(models: list[str], recipes: list[str]) -> State[Any]:
         return run_matrix(matrix)
 

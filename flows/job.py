@@ -12,6 +12,7 @@ from edgeproof.stages.admission import Capacity, admitted
 from edgeproof.stages.plan import JobPlan, check_disk, is_cached
 from edgeproof.tasks.convert import download, package, run_stage
 from edgeproof.tasks.publish import publish
+from edgeproof.tracking.redact import redact
 from edgeproof.workspace import Entry, Workspace
 
 OnStage = Callable[[Job, str], None]
@@ -76,5 +77,6 @@ def failed(outcome: Outcome, error: Exception) -> Outcome:
         )
     else:
         message = f"{type(error).__name__}: {error}"
+    message = redact(message)
     earlier = outcome.result().reason or ""
     return outcome.but(error=earlier if message in earlier else f"{earlier} {message}".strip())

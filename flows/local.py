@@ -2,11 +2,11 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from edgeproof.config.pipeline import Job, Pipeline
-from edgeproof.flows.servers import Server, listen, prefect_environment, start_prefect
+from edgeproof.flows.servers import Server, listen, prefect_home, start_prefect
 from edgeproof.outcome import Outcome
 from edgeproof.stages.plan import JobPlan
 from edgeproof.workspace import Workspace
@@ -22,8 +22,8 @@ def run_pipeline(
     """Convert, check, publish and track. The outcomes are in the order of `planned`."""
     workspace = Workspace.open()
     server = None if os.environ.get("PREFECT_API_URL") else _embedded_server(workspace)
-    # Prefect reads its home and profile as it is imported, which the server does meanwhile too.
-    with _environment(prefect_environment(workspace) if server else dict(os.environ)):
+    # The server starts while this process imports Prefect and MLflow.
+    with prefect_home(workspace) if server else nullcontext():
         from edgeproof.flows.attached import run_attached
         from edgeproof.flows.matrix import Matrix
 
@@ -48,22 +48,3 @@ def _embedded_server(workspace: Workspace) -> Server:
 def _stop_embedded() -> None:
     while _embedded:
         _embedded.popitem()[1].child.stop()
-
-
-@contextmanager
-def _environment(wanted: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    changed = {name for name in before | dict(wanted) if before.get(name) != wanted.get(name)}
-
-    def apply(values: Mapping[str, str]) -> None:
-        for name in changed:
-            if name in values:
-                os.environ[name] = values[name]
-            else:
-                del os.environ[name]
-
-    apply(wanted)
-    try:
-        yield
-    finally:
-        apply(before)

@@ -1,31 +1,31 @@
-"""The body of every flow: fan out over models × recipes, collect, report."""
+"""The body of every flow: fan out over models and recipes, collect, report."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, as_completed, wait
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 from prefect import get_run_logger
-from prefect.runtime import flow_run
 from prefect.states import State
 
 from edgeproof.config.pipeline import Pipeline
+from edgeproof.errors import EdgeproofError
 from edgeproof.flows import summary
+from edgeproof.flows.cluster import Cluster
 from edgeproof.flows.job import Machine, OnStage, convert, failed, release
 from edgeproof.flows.threads import DaemonTaskRunner
+from edgeproof.flows.tracking import Tracking
 from edgeproof.outcome import Outcome
 from edgeproof.stages.admission import Capacity
 from edgeproof.stages.plan import JobPlan, is_cached
 from edgeproof.stages.worker import stop_workers, warm_up
 from edgeproof.tasks import step
-from edgeproof.tasks.track import compare, track
-from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Workspace
 
 SPARE_THREADS = 2
 """For the jobs that publish and track while others convert."""
+RAY_THREADS = 64
 STOP_SECONDS = 5
 
 
@@ -38,20 +38,19 @@ class Matrix:
         planned: Sequence[JobPlan | Outcome],
         on_stage: OnStage | None = None,
     ) -> None:
-        self.pipeline, self.planned = pipeline, planned
-        self.machine = Machine(Workspace.open(), Capacity.of(pipeline), on_stage)
-        self.uncached = {
-            index
-            for index, item in enumerate(planned)
-            if isinstance(item, JobPlan) and not is_cached(item, self.machine.workspace)
-        }
-        if self.uncached and not pipeline.ray:
+        workspace = Workspace.open()
+        self.name, self.planned = pipeline.name, planned
+        self.machine = Machine(workspace, Capacity.of(pipeline), on_stage)
+        self.cluster = Cluster(pipeline.ray, self.machine) if pipeline.ray else None
+        self.uncached = [isinstance(p, JobPlan) and not is_cached(p, workspace) for p in planned]
+        if any(self.uncached) and not self.cluster:
             warm_up()
-        self.convert: Callable[[JobPlan], Outcome] = partial(convert, machine=self.machine)
-        self.tracker = Tracker(self.machine.workspace)
-        self.parent: str | Exception = ""
+        self.tracking = Tracking(workspace)
         self.finished: dict[int, Outcome] = {}
-        self.links: dict[int, str | None] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Prefect sends Ray the enclosing task's parameters. A node has no use for this one."""
+        return {}
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -60,15 +59,19 @@ class Matrix:
 
 @step(name="job", task_run_name="{item.job.name} · {item.job.recipe.name}")
 def run_job(matrix: Matrix, index: int, item: JobPlan | Outcome) -> State[Any]:
-    run_id = _open_child(matrix, item)
-    outcome = matrix.convert(item) if isinstance(item, JobPlan) else item
+    unrecorded = matrix.tracking.start_job(index, item.job)
+    if isinstance(item, Outcome):
+        outcome = item
+    elif matrix.cluster and matrix.uncached[index]:
+        outcome = matrix.cluster.convert(item)
+    else:
+        outcome = convert(item, matrix.machine)
     try:
-        if isinstance(run_id, Exception):
-            raise run_id  # The conversion is kept, but nothing goes out unrecorded.
+        if unrecorded:
+            raise unrecorded  # The conversion is kept, but nothing goes out without a record.
         outcome = release(outcome, matrix.machine)
-        matrix.machine.begin(outcome.job, "track")
-        track(matrix.tracker, run_id, outcome)
-        matrix.links[index] = matrix.tracker.url(run_id)
+        matrix.machine.begin(item.job, "track")
+        matrix.tracking.finish_job(index, outcome)
     except Exception as error:
         outcome = failed(outcome, error)
     matrix.finished[index] = outcome
@@ -77,24 +80,27 @@ def run_job(matrix: Matrix, index: int, item: JobPlan | Outcome) -> State[Any]:
 
 def run_matrix(matrix: Matrix) -> State[Any]:
     """Run every job inside the current flow run. Its state is Failed unless all of them passed."""
+    indices = range(len(matrix.planned))
     futures: dict[Future[Any], int] = {}
-    with matrix.machine.workspace.in_use():
+    with matrix.machine.workspace.in_use(), ExitStack() as stack:
         try:
-            _open_parent(matrix)
-            runner = DaemonTaskRunner(matrix.machine.capacity.parallel + SPARE_THREADS)
-            progress = summary.Progress(len(matrix.planned))
-            for index in sorted(range(len(matrix.planned)), key=matrix.uncached.__contains__):
+            matrix.tracking.start(matrix.name)
+            threads = matrix.machine.capacity.parallel + SPARE_THREADS
+            if matrix.cluster:
+                threads = RAY_THREADS
+                stack.enter_context(matrix.cluster.connected(matrix.planned))
+            runner, progress = DaemonTaskRunner(threads), summary.Progress(len(indices))
+            for index in sorted(indices, key=matrix.uncached.__getitem__):
                 parameters = {"matrix": matrix, "index": index, "item": matrix.planned[index]}
                 futures[runner.submit(run_job, parameters).wrapped_future] = index
             for future in as_completed(futures):
                 _collect(matrix, futures[future], future)
                 progress.advance()
-            _close_parent(matrix)
+            _compare(matrix)
         except BaseException:
             _stop(matrix, list(futures))
             raise
-    link = matrix.tracker.url(matrix.parent) if isinstance(matrix.parent, str) else None
-    summary.show(matrix.outcomes, matrix.links, link)
+    summary.show(matrix.outcomes, list(map(matrix.tracking.url, indices)), matrix.tracking.url())
     return summary.state(matrix.outcomes)
 
 
@@ -105,29 +111,12 @@ def _collect(matrix: Matrix, index: int, future: Future[Any]) -> None:
     get_run_logger().info("%s", summary.line(matrix.finished[index]))
 
 
-def _open_parent(matrix: Matrix) -> None:
-    tags = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_name": flow_run.name}
+def _compare(matrix: Matrix) -> None:
     try:
-        matrix.parent = matrix.tracker.start(matrix.pipeline.name, tags)
-    except Exception as error:
-        matrix.parent = error
-
-
-def _open_child(matrix: Matrix, item: JobPlan | Outcome) -> str | Exception:
-    if isinstance(matrix.parent, Exception):
-        return matrix.parent
-    try:
-        return matrix.tracker.start_job(matrix.parent, item.job)
-    except Exception as error:
-        return error
-
-
-def _close_parent(matrix: Matrix) -> None:
-    if isinstance(matrix.parent, str):
-        try:
-            compare(matrix.tracker, matrix.parent, matrix.outcomes)
-        except Exception as error:
-            matrix.finished = {index: failed(o, error) for index, o in matrix.finished.items()}
+        matrix.tracking.finish(matrix.outcomes)
+    except EdgeproofError as error:
+        for index, outcome in matrix.finished.items():
+            matrix.finished[index] = outcome if outcome.error else failed(outcome, error)
 
 
 def _stop(matrix: Matrix, futures: list[Future[Any]]) -> None:
@@ -138,6 +127,4 @@ def _stop(matrix: Matrix, futures: list[Future[Any]]) -> None:
     stop_workers()
     while (running := wait(running, timeout=0.2).not_done) and time.monotonic() < deadline:
         stop_workers()  # A stage may have been just about to start.
-    if isinstance(matrix.parent, str) and matrix.parent:
-        with suppress(Exception):  # The reason for stopping is the one to report.
-            matrix.tracker.abandon(matrix.parent)
+    matrix.tracking.abandon()

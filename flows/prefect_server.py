@@ -14,7 +14,7 @@ from edgeproof.flows.tether import follow_parent
 
 
 def main(descriptor: int, mode: str) -> None:
-    follow_parent()
+    follow_parent(grace_seconds=10)
     gc.disable()  # Importing the server makes a great many objects, and no garbage.
     import uvicorn
     from prefect.server.api.server import create_app

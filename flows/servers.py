@@ -3,10 +3,14 @@
 import http.client
 import os
 import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.flows.tether import Tethered
+from edgeproof.tracking.connection import artifact_root, tracking_uri
 from edgeproof.workspace import Workspace
 
 HOST = "127.0.0.1"
@@ -25,17 +29,15 @@ class Server:
         return f"http://{HOST}:{self.port}"
 
     def wait(self) -> None:
-        """The socket was listening before the child began, so one request waits out its start."""
-        connection = http.client.HTTPConnection(HOST, self.port, timeout=START_SECONDS)
-        try:
-            connection.request("GET", self.health)
-            ready = connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            ready = False
-        finally:
-            connection.close()
-        if not ready:
-            raise EdgeproofError(f"The {self.name} server did not start. See {self.child.log}.")
+        deadline = time.monotonic() + START_SECONDS
+        while self.child.alive and time.monotonic() < deadline:
+            connection = http.client.HTTPConnection(HOST, self.port, timeout=START_SECONDS)
+            with closing(connection), suppress(OSError, http.client.HTTPException):
+                connection.request("GET", self.health)
+                if connection.getresponse().status == 200:
+                    return
+            time.sleep(0.2)
+        raise EdgeproofError(f"The {self.name} server did not start. See {self.child.log}.")
 
 
 def listen(port: int, name: str) -> socket.socket:
@@ -62,6 +64,24 @@ def prefect_environment(workspace: Workspace) -> dict[str, str]:
     }
 
 
+@contextmanager
+def prefect_home(workspace: Workspace) -> Iterator[None]:
+    """For importing Prefect, which reads its profile and makes its home folder as it loads."""
+    before, during = dict(os.environ), prefect_environment(workspace)
+    changed = [name for name in before | during if before.get(name) != during.get(name)]
+
+    def apply(values: Mapping[str, str]) -> None:
+        for name in changed:
+            os.environ.pop(name, None)
+        os.environ.update({name: values[name] for name in changed if name in values})
+
+    apply(during)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
 def start_prefect(workspace: Workspace, listener: socket.socket, embedded: bool) -> Server:
     """An embedded server has no UI and no scheduler. Any number can share the database."""
     port = listener.getsockname()[1]
@@ -85,3 +105,21 @@ def start_prefect(workspace: Workspace, listener: socket.socket, embedded: bool)
             [listener.fileno()],
         )
     return Server("Prefect", port, "/api/health", child)
+
+
+def start_mlflow(workspace: Workspace, port: int) -> Server:
+    from edgeproof.tracking.runs import Tracker
+
+    with listen(port, "MLflow") as listener:
+        port = listener.getsockname()[1]
+    Tracker(workspace)  # Makes the database, under the lock that runs take to do the same.
+    # In the environment, since a database's URI can hold a password.
+    environment = os.environ | {
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri(workspace),
+        "MLFLOW_DEFAULT_ARTIFACT_ROOT": str(artifact_root(workspace)),
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    arguments = ["--host", HOST, "--port", port, "--workers", 1, "--no-serve-artifacts"]
+    log = workspace.folder("logs") / "mlflow.log"
+    child = Tethered("edgeproof.flows.mlflow_server", arguments, environment, log)
+    return Server("MLflow", port, "/health", child)

@@ -3,7 +3,6 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -49,13 +48,13 @@ def state(outcomes: list[Outcome]) -> State[Any]:
 
 
 @step(task_run_name=LAST_TASK)
-def show(outcomes: list[Outcome], links: Mapping[int, str | None], parent: str | None) -> None:
+def show(outcomes: list[Outcome], links: list[str | None], parent: str | None) -> None:
     create_markdown_artifact(table(outcomes, links), key="edgeproof-results", description="Results")
     if parent:
         create_link_artifact(parent, "This run in MLflow", key="edgeproof-mlflow")
 
 
-def table(outcomes: list[Outcome], links: Mapping[int, str | None]) -> str:
+def table(outcomes: list[Outcome], links: list[str | None]) -> str:
     environment = Environment(trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = _as_text
     template = (files("edgeproof.flows") / "results.md.jinja").read_text(encoding="utf-8")

@@ -7,9 +7,8 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-
-GRACE_SECONDS = 10
 
 
 class Tethered:
@@ -22,14 +21,16 @@ class Tethered:
         environment: Mapping[str, str],
         log: Path,
         descriptors: Sequence[int] = (),
+        cwd: Path | None = None,
     ) -> None:
         self.log = log
-        with log.open("ab") as output:
+        reader, self.pipe = os.pipe()
+        with log.open("ab") as output, open(reader, "rb") as lifeline:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *map(str, arguments)],
                 env=environment,
-                cwd=log.parent,
-                stdin=subprocess.PIPE,
+                cwd=cwd or log.parent,
+                stdin=lifeline,
                 stdout=output,
                 stderr=output,
                 pass_fds=descriptors,
@@ -41,18 +42,24 @@ class Tethered:
         return self.process.poll() is None
 
     def stop(self) -> None:
-        self.process.communicate()
+        running = self.alive
+        os.close(self.pipe)
+        self.process.wait()
+        if running:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
 
 
-def follow_parent(grace_seconds: float = GRACE_SECONDS) -> None:
+def follow_parent(grace_seconds: float) -> None:
     """In a tethered child: when the pipe closes, ask to stop, and then kill the whole group."""
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def watch() -> None:
         os.read(pipe, 1)
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(grace_seconds)
+        if grace_seconds:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(grace_seconds)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()

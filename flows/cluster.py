@@ -1,0 +1,144 @@
+"""Whole jobs on a Ray cluster whose nodes share no disk."""
+
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from prefect.events.worker import EventsWorker
+
+from edgeproof.config.pipeline import MAX_JOBS, Ray
+from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.flows.exchange import Exchange, Inputs, Parcel
+from edgeproof.flows.job import Machine, convert, failed
+from edgeproof.outcome import Outcome
+from edgeproof.record import Record
+from edgeproof.stages.admission import Capacity, machine_memory
+from edgeproof.stages.plan import JobPlan, plan_job
+from edgeproof.tasks import step
+from edgeproof.workspace import Usage, Workspace, files_in
+
+STAGE, RETURNED = "returned", "returned.json"
+CONNECT_SECONDS = 10
+
+
+class Returned(Record):
+    """What a node sends back."""
+
+    outcome: Outcome
+    folder: Parcel
+
+
+@step(name="node", task_run_name="on Ray · {inputs.job.name} · {inputs.job.recipe.name}")
+def convert_on_node(inputs: Inputs, location: str) -> Returned:
+    workspace = Workspace.open()
+    exchange = Exchange(location, workspace)
+    # Ray has counted the cores. Admission still guards against runs that are not Ray's.
+    machine = Machine(workspace, Capacity(memory_bytes=machine_memory(), parallel=MAX_JOBS))
+    try:
+        with workspace.in_use():
+            outcome = convert(plan_job(*exchange.receive_inputs(inputs), workspace), machine)
+            folder = exchange.send(files_in(outcome.folder)) if outcome.folder else {}
+    except Exception as error:
+        outcome, folder = failed(Outcome(job=inputs.job), error), {}
+    EventsWorker.drain_all(timeout=CONNECT_SECONDS)  # Ray may end this process once we return.
+    return Returned(outcome=outcome, folder=folder)
+
+
+class Cluster:
+    def __init__(self, settings: Ray, machine: Machine) -> None:
+        self.settings, self.machine = settings, machine
+        self.exchange = Exchange(settings.exchange, machine.workspace)
+        self.runner: Any = None
+        self.outage = EdgeproofError("A cached job was removed during the run. Run again.")
+
+    @contextmanager
+    def connected(self, planned: Sequence[JobPlan | Outcome]) -> Iterator[None]:
+        """Connect only if some job has to be converted."""
+        with ExitStack() as stack:
+            plans = [item for item in planned if isinstance(item, JobPlan)]
+            if not all(self.machine.workspace.find(STAGE, _key(plan)) for plan in plans):
+                try:
+                    self.runner = self._connect(stack)
+                except EdgeproofError as error:
+                    self.outage = error
+            yield
+
+    def convert(self, plan: JobPlan) -> Outcome:
+        def keep(folder: Path) -> Usage:
+            returned = self._run(plan)
+            if returned.outcome.error:
+                raise (InputError if returned.outcome.refused else EdgeproofError)(
+                    returned.outcome.error
+                )
+            self.exchange.receive(returned.folder)
+            returned.write(folder / RETURNED)
+            return Usage()
+
+        try:
+            entry = self.machine.workspace.make(STAGE, _key(plan), keep)
+            returned = Returned.read(entry.folder / RETURNED)
+            folder = self.exchange.receive(returned.folder)
+        except Exception as error:
+            return failed(Outcome(job=plan.job, refused=isinstance(error, InputError)), error)
+        cached = entry.cached or returned.outcome.cached
+        return returned.outcome.but(job=plan.job, folder=folder, cached=cached)
+
+    def _run(self, plan: JobPlan) -> Returned:
+        if self.runner is None:
+            raise self.outage
+        import ray
+        from prefect_ray.context import remote_options
+
+        cpus, memory = self.settings.cpus, plan.memory_bytes
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not any(n.get("CPU", 0) >= cpus and n.get("memory", 0) >= memory for n in nodes):
+            raise InputError(
+                f"No Ray node has the {cpus} CPUs and {memory / 1e9:.3g} GB that this job needs. "
+                "Add a larger node, or lower ray.cpus or the context."
+            )
+        self.machine.begin(plan.job, "ray")
+        inputs = self.exchange.send_inputs(plan.job, plan.checkpoint)
+        with remote_options(num_cpus=cpus, memory=memory):
+            parameters = {"inputs": inputs, "location": self.settings.exchange}
+            future = self.runner.submit(convert_on_node, parameters)
+        while not ray.wait([future.wrapped_future], timeout=0.5)[0]:
+            if self.machine.stopping.is_set():
+                ray.cancel(future.wrapped_future, force=True)
+                raise EdgeproofError("The run was stopped.")
+        returned: Returned = future.result()
+        return returned
+
+    def _connect(self, stack: ExitStack) -> Any:
+        address = self.settings.address
+        try:
+            from prefect_ray import RayTaskRunner
+        except ImportError:
+            raise InputError(
+                "ray: install edgeproof with its [ray] extra to use a cluster."
+            ) from None
+        # As an argument of its own, "auto" would start a new cluster when it finds none.
+        options = {"address": address, "log_to_driver": False, "logging_level": "critical"}
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            if address != "auto":  # Ray itself retries for many minutes.
+                head = urlsplit(address if "://" in address else f"//{address}")
+                socket.create_connection((head.hostname, head.port or 0), CONNECT_SECONDS).close()
+            return stack.enter_context(RayTaskRunner(init_kwargs=options))
+        except (OSError, ValueError, RuntimeError) as error:
+            raise EdgeproofError(
+                f"ray.address: cannot join a cluster at {address}: {error}. "
+                "Start one with `ray start --head`, and give its host:port."
+            ) from None
+        finally:
+            # Ray takes SIGTERM over, and that is how Prefect cancels a run.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _key(plan: JobPlan) -> str:
+    return plan.key

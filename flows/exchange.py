@@ -1,0 +1,109 @@
+"""Files that cross between machines, stored on S3 under their SHA-256."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from edgeproof.checkpoint.source import Checkpoint, confirm_unchanged, resolve
+from edgeproof.config.pipeline import Job
+from edgeproof.errors import EdgeproofError
+from edgeproof.record import Record, fingerprint, sha256
+from edgeproof.workspace import Usage, Workspace
+
+Parcel = dict[str, str]
+"""Relative paths and their digests."""
+
+
+class Inputs(Record):
+    """A job as another machine can run it. Its paths mean nothing there."""
+
+    job: Job
+    checkpoint: Checkpoint
+    calibration: Parcel
+    evaluation: Parcel
+
+
+class Exchange:
+    def __init__(self, location: str, workspace: Workspace) -> None:
+        self.location, self.workspace = location, workspace
+        self.bucket, _, self.prefix = location.removeprefix("s3://").partition("/")
+
+    def send_inputs(self, job: Job, checkpoint: Checkpoint) -> Inputs:
+        for part in filter(None, (checkpoint, checkpoint.base)):
+            if part.revision is None:
+                confirm_unchanged(part.but(base=None), self.workspace)
+                self.send({name: part.folder / name for name in part.digests})
+        calibration, evaluation = (
+            self.send({path.name: path}) if path else {}
+            for path in (job.recipe.calibration, job.evaluation)
+        )
+        return Inputs(
+            job=job, checkpoint=checkpoint, calibration=calibration, evaluation=evaluation
+        )
+
+    def receive_inputs(self, inputs: Inputs) -> tuple[Job, Checkpoint]:
+        calibration, evaluation = (
+            self.receive(parcel) / next(iter(parcel)) if parcel else None
+            for parcel in (inputs.calibration, inputs.evaluation)
+        )
+        recipe = inputs.job.recipe.but(calibration=calibration)
+        return inputs.job.but(recipe=recipe, evaluation=evaluation), self._here(inputs.checkpoint)
+
+    def send(self, files: Mapping[str, Path]) -> Parcel:
+        parcel = {name: self.workspace.digest(path) for name, path in files.items()}
+        with self._client() as client:
+            for name, digest in parcel.items():
+                key = self._key(digest)
+                with self.workspace.lock(f"send-{digest}"):  # A model's jobs all send its weights.
+                    if not client.list_objects_v2(Bucket=self.bucket, Prefix=key).get("Contents"):
+                        client.upload_file(str(files[name]), self.bucket, key)
+        return parcel
+
+    def receive(self, parcel: Parcel) -> Path:
+        def fetch(folder: Path) -> Usage:
+            with self._client() as client:
+                for name, digest in parcel.items():
+                    path = folder / name
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    client.download_file(self.bucket, self._key(digest), str(path))
+                    if sha256(path) != digest:
+                        client.delete_object(Bucket=self.bucket, Key=self._key(digest))
+                        raise EdgeproofError(
+                            f"{name} was damaged in {self.location}, and has been removed there. "
+                            "Run again."
+                        )
+            return Usage()
+
+        return self.workspace.make("received", fingerprint(parcel), fetch).folder
+
+    def _here(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Each machine fetches a Hub model for itself, at the commit that was resolved."""
+        if checkpoint.revision:
+            return resolve(f"{checkpoint.name}@{checkpoint.revision}", self.workspace)
+        base = checkpoint.base and self._here(checkpoint.base)
+        return checkpoint.but(folder=self.receive(checkpoint.digests), base=base)
+
+    def _key(self, digest: str) -> str:
+        return f"{self.prefix.strip('/')}/sha256/{digest}".lstrip("/")
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        import boto3
+        from boto3.exceptions import Boto3Error
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        # Stores other than AWS reject the checksums that boto3 sends by default.
+        config = Config(
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            retries={"mode": "standard", "max_attempts": 4},
+        )
+        try:
+            yield boto3.Session().client("s3", config=config)
+        except (Boto3Error, BotoCoreError, ClientError) as error:
+            raise EdgeproofError(
+                f"ray.exchange: cannot use {self.location}: {error}. Every machine needs "
+                "credentials that can list, read and write it."
+            ) from None
