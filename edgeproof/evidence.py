@@ -19,6 +19,8 @@ class Measurement(Record):
     gate: Gate
     name: str
     value: Figure = None
+    baseline: Figure = None
+    """What the value is divided by, where the limit is on a ratio of two KLs."""
     limit: str | None = None
     """The field of `Gates` that bounds the value."""
     status: Status | None = None

@@ -12,10 +12,10 @@ from transformers.modeling_utils import load_state_dict
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.errors import InputError
 from edgeproof.matmul import widened_matmul
+from edgeproof.memory import WIDEN_UP_TO_BYTES
 
 TEXT_HALF = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 VISION_HALF = ("vision_tower.", "multi_modal_projector.")
-WIDEN_UP_TO_BYTES = 2.5e9
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -59,6 +59,13 @@ def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.float()
     return model
+
+
+def window_of(config: Any, context: int) -> int | None:
+    """The sliding window, if any layer has one that the context goes past."""
+    window: int | None = getattr(config, "sliding_window", None)
+    sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return window if sliding and window and window < context else None
 
 
 def check_finite(name: str, model: Any) -> None:

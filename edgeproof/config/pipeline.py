@@ -139,4 +139,4 @@ class Pipeline(Overrides):
 
 
 def _gates_of(recipe: Recipe) -> Gates:
-    return recipe.gates.over(BUDGETS[recipe.budget])
+    return recipe.gates.over(Gates(max_kl=recipe.max_kl).over(BUDGETS[recipe.budget]))

@@ -35,8 +35,8 @@ class Recipe(Settings):
     methods: Annotated[tuple[Annotated[Method, AnyCase], ...], OneOrMany] = ()
     """With none, weights are rounded to nearest."""
     group_size: int | None = Field(None, ge=32, multiple_of=32)
-    bits_per_weight: float = Field(5.25, ge=4, le=9)
-    """What a 4-bit recipe may spend on each block weight, scales included."""
+    bits_per_weight: float | None = Field(None, ge=4, le=9)
+    """The most for each block weight, scales included. Unset, 5.25 unless the budget needs more."""
     max_kl: float | None = Field(None, gt=0)
     max_size: float | None = Field(None, gt=0)
     """In MB."""
@@ -47,6 +47,10 @@ class Recipe(Settings):
     calibration_tokens: int = Field(12_288, ge=512, le=2**20)
     seed: int = Field(0, ge=0, lt=2**32)
     prefill_chunk: int = Field(128, ge=1)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.bits == 4 or bool(self.methods)
 
     @model_validator(mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from edgeproof.checkpoint.files import read_json
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 
@@ -88,3 +89,51 @@ def check_installed(name: str) -> None:
 
 def get(name: str) -> Format:
     return cast(Format, import_module(f"{__name__}.{FORMATS[name].package}.format"))
+
+
+def model_files(folder: Path, name: str) -> list[Path]:
+    return sorted(folder.glob(FORMATS[name].pattern))
+
+
+def _weight_files(path: Path, name: str) -> list[Path]:
+    """A model file with its shards or external data; for a folder, those of its one model."""
+    file = model_files(path, name)[0] if path.is_dir() else path
+    if name.startswith("awq"):
+        return model_files(file.parent, name)
+    return sorted(each for each in file.parent.iterdir() if each.name.startswith(file.name))
+
+
+def model_bytes(path: Path, name: str) -> int:
+    return sum(each.stat().st_size for each in _weight_files(path, name))
+
+
+def files_read(file: Path, folder: Path, name: str) -> list[Path]:
+    """Everything that a runtime may read when it is given this model."""
+    sidecars = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+    return _weight_files(file, name) + [
+        folder / each for each in sidecars if (folder / each).is_file()
+    ]
+
+
+def locate(path: Path) -> tuple[str, Path, Path]:
+    """The format, model file and folder of an artifact that is given as either."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    path = path.absolute()
+    for name, registration in FORMATS.items():
+        is_file = path.is_file() and path.suffix.lower() == Path(registration.pattern).suffix
+        if files := [path] if is_file else model_files(path, name):
+            break
+    else:
+        raise InputError(f"{path} is not a .pte, .pt2, .onnx or AWQ model, nor a folder with one.")
+    folder = files[0].parent
+    if name == "awq":
+        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        method = (config.get("quantization_config") or {}).get("quant_method")
+        if method is None:
+            raise InputError(f"{path} is an unquantised checkpoint. Run `edgeproof convert` on it.")
+        return "awq-gemm" if method == "awq" else name, files[0], folder
+    if len(files) > 1:
+        names = ", ".join(str(file.relative_to(path)) for file in files)
+        raise InputError(f"{path} holds several models ({names}). Give the path of one.")
+    return name, files[0], folder.parent if name == "onnx" and folder.name == "onnx" else folder

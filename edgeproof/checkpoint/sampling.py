@@ -1,0 +1,38 @@
+"""Text that a model writes itself, for calibration and for probes longer than the shipped text."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+BATCH = 96
+BLOCK = 256
+
+
+def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """One token for each row. Choosing a block first is far quicker over a large vocabulary."""
+    weights = torch.nn.functional.pad(logits.softmax(-1), (0, -logits.shape[-1] % BLOCK))
+    blocks = weights.unflatten(-1, (-1, BLOCK))
+    block = torch.multinomial(blocks.sum(-1), 1, generator=generator)[:, 0]
+    within = torch.multinomial(blocks[torch.arange(len(block)), block], 1, generator=generator)
+    return block * BLOCK + within[:, 0]
+
+
+@torch.inference_mode()
+def continue_texts(
+    model: Any, prompts: list[list[int]], length: int, seed: int, temperature: float = 0.9
+) -> Tensor:
+    """Extend each prompt to `length` tokens. Returns [prompts, length]."""
+    generator = torch.Generator().manual_seed(seed)
+    texts = torch.full((len(prompts), length), -1)
+    for row, prompt in zip(texts, prompts, strict=True):
+        row[: len(prompt)] = torch.tensor(prompt[:length])
+    for batch in texts.split(BATCH):
+        # Rows advance together, with no padding: one still in its prompt ignores what was drawn.
+        cache = DynamicCache(config=model.config)
+        for position in range(1, length):
+            logits = model(batch[:, position - 1 : position], cache=cache).logits[:, 0]
+            given = batch[:, position]
+            given.copy_(torch.where(given < 0, draw(logits.div_(temperature), generator), given))
+    return texts

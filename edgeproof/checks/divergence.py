@@ -1,0 +1,57 @@
+"""How far one model's next-token probabilities are from another's."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgeproof.errors import RunnerError
+from edgeproof.evidence import Gate, Measurement, not_applicable
+
+
+@dataclass(frozen=True)
+class Score:
+    """The comparison of the logits at one position."""
+
+    position: int
+    kl: float
+    same_top: bool
+    loss_gap: float
+    """How much less log-probability the artifact gives to the token that really follows."""
+
+
+def compare(expected: Tensor, actual: Tensor, position: int, following: int | None) -> Score:
+    if actual.shape != expected.shape:
+        raise RunnerError(f"it gives {len(actual)} logits where the original gives {len(expected)}")
+    p, q = expected.log_softmax(-1), actual.log_softmax(-1)
+    gap = p - q
+    kl = float(torch.dot(p.exp(), gap).abs())  # Rounding can leave it just under zero.
+    same_top = bool(expected.numpy().argmax() == actual.numpy().argmax()) and math.isfinite(kl)
+    return Score(position, kl, same_top, 0.0 if following is None else float(gap[following]))
+
+
+def mean_kl(scores: list[Score]) -> float:
+    return sum(score.kl for score in scores) / len(scores)
+
+
+def summary(scores: list[Score]) -> dict[str, float]:
+    kl = np.array([score.kl for score in scores])
+    with np.errstate(all="ignore"):
+        return {
+            "kl": float(kl.mean()),
+            "kl_error": float(kl.std() / math.sqrt(len(kl))),
+            "kl_median": float(np.median(kl)),
+            "kl_p99": float(np.percentile(kl, 99)),
+            "kl_max": float(kl.max()),
+            "top1": float(np.mean([score.same_top for score in scores])),
+            "perplexity_ratio": float(np.exp(np.mean([score.loss_gap for score in scores]))),
+        }
+
+
+def kl_measurement(gate: Gate, name: str, scores: list[Score], why_none: str = "") -> Measurement:
+    if not scores:
+        return not_applicable(gate, name, why_none)
+    series = tuple(sorted(((score.position, score.kl) for score in scores), key=lambda x: x[0]))
+    return Measurement(gate=gate, name=name, value=mean_kl(scores), limit="max_kl", kl=series)

@@ -1,0 +1,117 @@
+"""Gate 3: what the artifact writes by itself is text the original would accept, and it stops.
+
+Free-running text departs from the original's by chance even in a good artifact, so nothing here
+compares texts. Probabilities are compared, on the same prefix.
+"""
+
+from collections.abc import Callable
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from edgeproof.checkpoint.sampling import draw
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.divergence import kl_measurement
+from edgeproof.checks.probes import LONG_QUESTION
+from edgeproof.checks.reference import Probes, Reference
+from edgeproof.checks.runner import Runner
+from edgeproof.checks.scoring import expected_for, score, stepwise
+from edgeproof.errors import RunnerError
+from edgeproof.evidence import Evidence, Measurement, Sample, confirm, not_applicable
+
+GATE: Final = "generation"
+SCORED = 128
+SHORTEST, TEMPERATURE = 384, 0.8
+STOPS = 0.3
+
+
+def check_generation(
+    load: Callable[[], Runner], reference: Reference, tokenizer: Tokenizer
+) -> Evidence:
+    probes, runner = reference.probes, load()
+    fresh = _conversation(runner, probes)
+    tokens, logits = _long_answer(runner, probes)
+    stopping = _stop_probability(runner, reference)
+    differences = (_conversation(runner, probes) - fresh).abs().amax(-1)
+    missing = [token for token in probes.stop_ids if token not in runner.stop_ids]
+    del runner  # The original's layers are about to be needed.
+
+    scores = score(iter(logits.items()), expected_for(reference.model, tokens), tokens)
+    past = [each for each in scores if probes.window and each.position >= probes.window]
+    answer = tokens[len(probes.long_prompt) :]
+    grams = [tuple(answer[index : index + 4]) for index in range(len(answer) - 3)]
+    names = ", ".join(f"{token} ({tokenizer.decode([token], special=True)})" for token in missing)
+    return Evidence(
+        measurements=(
+            kl_measurement(GATE, "KL of its own long answer", scores),
+            kl_measurement(
+                GATE,
+                "KL of that answer past the window",
+                past,
+                "there is no window within the context",
+            ),
+            confirm(GATE, "stop tokens", not missing, f"it does not stop at token {names}"),
+            stopping,
+            Measurement(
+                gate=GATE,
+                name="largest logit change from a fresh to a later conversation",
+                value=float(differences.max()),
+                limit="max_state_difference",
+                position=len(probes.answers[0].prompt) - 1 + int((differences != 0).int().argmax()),
+            ),
+        ),
+        metrics={"repetition": 1 - len(set(grams)) / len(grams)},
+        samples=(Sample(prompt=LONG_QUESTION, original=None, artifact=tokenizer.decode(answer)),),
+    )
+
+
+def _conversation(runner: Runner, probes: Probes) -> Tensor:
+    answer = probes.answers[0]
+    tokens = answer.prompt + answer.tokens[:8]
+    steps = stepwise(runner, tokens, range(len(answer.prompt) - 1, len(tokens)))
+    return torch.stack([logits for _, logits in steps])
+
+
+def _long_answer(runner: Runner, probes: Probes) -> tuple[list[int], dict[int, Tensor]]:
+    """Sampled, since a greedy loop is easy to predict, and not allowed to stop."""
+    length = min(probes.context, max(SHORTEST, (probes.window or 0) + SCORED))
+    tokens, first = list(probes.long_prompt), len(probes.long_prompt) - 1
+    spread = range(first, length, max(1, (length - first) // SCORED + 1))
+    generator, kept = torch.Generator().manual_seed(0), {}
+    runner.reset()
+    fed = list(tokens)
+    for position in range(first, length):
+        logits = runner.feed(fed)[-1]
+        if not logits.isfinite().all():
+            raise RunnerError(f"its logits are NaN or infinite at position {position}", position)
+        if position in spread or position >= length - SCORED:
+            kept[position] = logits
+        tempered = logits / TEMPERATURE
+        tempered[[token for token in probes.stop_ids if token < len(logits)]] = -torch.inf
+        fed = draw(tempered[None], generator).tolist()
+        tokens += fed
+    return tokens[:length], kept
+
+
+def _stop_probability(runner: Runner, reference: Reference) -> Measurement:
+    probes, name = reference.probes, "probability of stopping, over the original's"
+    pairs = []
+    for index, turn in enumerate(probes.finished_turns):
+        runner.reset()
+        both = (reference.logits(f"turn{index}", [len(turn) - 1]), runner.feed(turn))
+        original, artifact = (float(each[-1].softmax(-1)[probes.stop_ids].sum()) for each in both)
+        if original >= STOPS:
+            pairs.append((original, artifact, len(turn) - 1))
+    if not pairs:
+        why = (
+            "the original does not stop on the probes"
+            if probes.finished_turns
+            else "there is no chat template"
+        )
+        return not_applicable(GATE, name, why)
+    originals, artifacts, positions = zip(*pairs, strict=True)
+    ratio = sum(artifacts) / sum(originals)
+    return Measurement(
+        gate=GATE, name=name, value=ratio, limit="min_stop_ratio", position=min(positions)
+    )

@@ -1,0 +1,113 @@
+"""Gate 2: the artifact stays right up to the last position, however the text is fed to it."""
+
+import math
+from functools import partial
+from itertools import accumulate, cycle, islice
+from typing import Final
+
+from edgeproof.checks.divergence import Score, kl_measurement, mean_kl
+from edgeproof.checks.reference import Probes, Reference
+from edgeproof.checks.runner import Runner
+from edgeproof.checks.scoring import everywhere, score, stepwise
+from edgeproof.errors import RunnerError
+from edgeproof.evidence import Evidence, Measurement, confirm, not_applicable
+
+GATE: Final = "long-context"
+SAMPLES = 128
+"""Positions behind each mean. With fewer, a good quantised file would sometimes fail by chance."""
+RECALLED = 0.2
+NO_WINDOW = "the model has no sliding window within the context"
+
+
+def check_long_context(runner: Runner, reference: Reference) -> Evidence:
+    probes = reference.probes
+    tokens, window, last = probes.long, probes.window, probes.context - 1
+    expected = partial(reference.logits, "long")
+    mean = partial(kl_measurement, GATE, why_none=NO_WINDOW)
+
+    early = score(
+        everywhere(runner, probes.early), partial(reference.logits, "prose"), probes.early
+    )
+    late_span = range(probes.late_start + 1, probes.late_start + len(probes.early))
+    boundary = _within(probes, (window or 0) - SAMPLES // 4, SAMPLES) if window else range(0)
+    ends = {*_uneven(last, 2 * SAMPLES), *boundary, *late_span, last}
+    answered = [*tokens, probes.recall_answer or 0]
+    scores = score(stepwise(runner, tokens, ends), expected, answered)
+    late = [each for each in scores if each.position in late_span]
+    before = [each for each in early + scores if window and each.position < window]
+    after = [each for each in scores if window and each.position >= window]
+
+    measurements = [
+        mean("KL over the whole context", scores),
+        mean("KL before the window", before),
+        mean("KL after the window", after),
+        mean("KL token by token across the window", [s for s in scores if s.position in boundary]),
+        Measurement(
+            gate=GATE,
+            name="KL of a passage placed late, over its KL placed early",
+            value=mean_kl(late),
+            baseline=mean_kl(early[1:]),
+            limit="max_late_ratio",
+            position=late_span.start,
+        ),
+        _recall(probes, reference, scores[-1]),
+    ]
+    feeds = {
+        "KL after one long prompt": _long_prompt(probes),
+        "KL in chunks that straddle a cache wrap": _straddling(probes),
+    }
+    for name, steps in feeds.items():
+        try:
+            measurements.append(
+                mean(name, score(stepwise(runner, tokens, steps), expected, tokens))
+            )
+        except RunnerError as error:
+            measurements.append(confirm(GATE, name, False, str(error), error.position))
+    metrics = (
+        {"kl_before_window": mean_kl(before), "kl_after_window": mean_kl(after)} if window else {}
+    )
+    return Evidence(measurements=tuple(measurements), metrics=dict(metrics))
+
+
+def _within(probes: Probes, start: int, count: int) -> range:
+    start = max(0, min(start, probes.context - count))
+    return range(start, min(start + count, probes.context))
+
+
+def _uneven(last: int, count: int) -> list[int]:
+    """About `count` step ends up to `last`, with steps of many sizes."""
+    unit = last / count / 4
+    sizes = (max(1, round(unit * weight)) for weight in cycle((1, 7, 2, 5, 3, 6)))
+    return [end for end in islice(accumulate(sizes), 2 * count) if end <= last]
+
+
+def _long_prompt(probes: Probes) -> range:
+    """One step of three quarters of the context, and past the window; then token by token."""
+    length = max(probes.context * 3 // 4, (probes.window or 0) + 1)
+    start = max(min(length, probes.context - SAMPLES), probes.context // 2, probes.window or 0)
+    return range(start, min(start + SAMPLES, probes.context))
+
+
+def _straddling(probes: Probes) -> list[int]:
+    """Steps over the first multiples of the window, the second longer than a window itself."""
+    window = probes.window
+    if not window:
+        return []
+    second = 2 * window + window // 3 + 7 + SAMPLES // 2
+    ends = {*range(window + 7, window + 7 + SAMPLES // 2), *range(second, second + SAMPLES // 2)}
+    ends = {end for end in ends if end < probes.context}
+    lead_in = range(max(0, window - 6 - (SAMPLES - len(ends))), max(1, window - 5))
+    return sorted({*lead_in, *ends, probes.context - 1})
+
+
+def _recall(probes: Probes, reference: Reference, last: Score) -> Measurement:
+    name = "probability of an early fact, over the original's"
+    if probes.recall_answer is None:
+        return not_applicable(GATE, name, "the context is too short to hold the fact and its cue")
+    original = float(reference.logits("long", [last.position])[0].softmax(-1)[probes.recall_answer])
+    if original < RECALLED:
+        return not_applicable(GATE, name, f"the original does not recall it (p = {original:.2g})")
+    value = math.exp(-last.loss_gap)
+    return Measurement(
+        gate=GATE, name=name, value=value, limit="min_recall_ratio", position=last.position
+    )

@@ -1,0 +1,74 @@
+"""Hold measurements against limits. Needs no torch, so a changed gate is judged at once."""
+
+from edgeproof.config.gates import Gates
+from edgeproof.evidence import Figure, Measurement
+from edgeproof.manifest import Check
+
+
+def judge(measurement: Measurement, gates: Gates) -> Check:
+    check = Check(
+        gate=measurement.gate,
+        name=measurement.name,
+        status=measurement.status or "failed",
+        value=measurement.value,
+        detail=measurement.detail,
+    )
+    if measurement.limit is None:
+        return check.but(
+            first_bad_position=measurement.position if check.status == "failed" else None
+        )
+    value, limit = measurement.value, getattr(gates, measurement.limit)
+    if measurement.limit == "identical_greedy":
+        if not limit:
+            return check.but(status="not applicable", detail="only fp32 must give the same text")
+        limit = 0
+    if measurement.limit == "max_late_ratio":
+        value = _late_ratio(measurement, (gates.late_floor or 0) / limit)
+    if value is not None and (
+        value >= limit if measurement.limit.startswith("min_") else value <= limit
+    ):
+        return check.but(status="passed", value=value, limit=float(limit))
+    position = _onset(measurement.kl, limit) if measurement.kl else measurement.position
+    return check.but(value=value, limit=float(limit), first_bad_position=position)
+
+
+def _late_ratio(measurement: Measurement, least_baseline: float) -> float | None:
+    if measurement.value is None or measurement.baseline is None:
+        return None
+    return measurement.value / max(measurement.baseline, least_baseline, 1e-12)
+
+
+def _onset(series: tuple[tuple[int, Figure], ...], limit: float) -> int:
+    """Where the stretch of positions that is most clearly over the limit begins."""
+    best, onset, excess, start = 0.0, series[0][0], 0.0, series[0][0]
+    for position, kl in series:
+        if excess <= 0:
+            excess, start = 0, position
+        # Capped, so that one unlucky position does not outweigh a run of good ones.
+        excess += min(3 * limit, 3 * limit if kl is None else kl) - limit
+        if excess > best:
+            best, onset = excess, start
+    return onset
+
+
+def explain(checks: list[Check]) -> str | None:
+    """The first failure of each gate: its figure, its limit and where it starts."""
+    firsts = {check.gate: check for check in reversed(checks) if check.status == "failed"}
+    return "; ".join(map(_sentence, reversed(firsts.values()))) or None
+
+
+def _sentence(check: Check) -> str:
+    where = (
+        "" if check.first_bad_position is None else f", from position {check.first_bad_position}"
+    )
+    if check.limit is None:
+        return f"{check.gate}: {check.name}: {check.detail}{where}"
+    figure = "not a number" if check.value is None else f"{check.value:.4g}"
+    return f"{check.gate}: {check.name} is {figure} against a limit of {check.limit:g}{where}"
+
+
+def first_bad_position(checks: list[Check]) -> int | None:
+    """Where the logits go wrong. A failure with no KL series behind it places that less exactly."""
+    placed = [check for check in checks if check.first_bad_position is not None]
+    by_kl = [check for check in placed if check.name.startswith(("KL", "mean KL"))]
+    return min((check.first_bad_position or 0 for check in by_kl or placed), default=None)

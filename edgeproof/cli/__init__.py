@@ -1,0 +1,15 @@
+"""The `edgeproof` command. Each command imports what it needs, so that `--help` is instant."""
+
+import sys
+
+from edgeproof.cli.commands import app
+from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.names import printable
+
+
+def main() -> None:
+    try:
+        app()
+    except (EdgeproofError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

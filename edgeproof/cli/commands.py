@@ -1,0 +1,194 @@
+"""Commands and their options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import edgeproof
+from edgeproof.cli import display
+
+app = typer.Typer(
+    help="Convert language models for phones, browsers and servers. Publish only what passes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Json = Annotated[bool, Option("--json", help="Print one JSON list, and no progress.")]
+PipelineFile = Annotated[Path, Argument(metavar="PIPELINE.yaml")]
+TARGET_HELP = "A folder, s3://bucket/prefix or hf://owner/repo."
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("edgeproof"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def convert(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="Hub id[@revision], or folder.")
+    ],
+    recipe: Annotated[
+        list[str] | None, Option(help="A name or a file; repeatable. [default: xnnpack-8da8w]")
+    ] = None,
+    context: Annotated[int | None, Option(help="Tokens that it can hold. [default: 2048]")] = None,
+    to: Annotated[list[str] | None, Option(metavar="TARGET", help=TARGET_HELP)] = None,
+    max_kl: Annotated[float | None, Option(help="4-bit: the smallest file within this KL.")] = None,
+    max_size: Annotated[
+        float | None, Option(metavar="MB", help="4-bit: the lowest KL within this size.")
+    ] = None,
+    calibration: Annotated[Path | None, Option(help="Text or JSONL to calibrate on.")] = None,
+    evaluation: Annotated[Path | None, Option(help="Text or JSONL to report KL on.")] = None,
+    json: Json = False,
+) -> None:
+    """Convert models, check them, and publish what passes."""
+    from edgeproof.config.pipeline import DEFAULT_RECIPE
+
+    with display.progress(quiet=json) as progress:
+        results = edgeproof.convert(
+            models,
+            recipe or DEFAULT_RECIPE,
+            context=context,
+            to=to or (),
+            max_kl=max_kl,
+            max_size=max_size,
+            calibration=calibration,
+            evaluation=evaluation,
+            progress=progress,
+        )
+    raise typer.Exit(display.results(results, json))
+
+
+@app.command()
+def run(pipeline: PipelineFile, json: Json = False) -> None:
+    """Run a pipeline file: models × recipes."""
+    with display.progress(quiet=json) as progress:
+        results = edgeproof.run(pipeline, progress=progress)
+    raise typer.Exit(display.results(results, json))
+
+
+@app.command()
+def plan(pipeline: PipelineFile, json: Json = False) -> None:
+    """Validate a pipeline file, and list its jobs."""
+    raise typer.Exit(display.planned(edgeproof.plan(pipeline), json))
+
+
+@app.command()
+def verify(
+    path: Annotated[Path, Argument(help="An artifact's folder, or a model file from any tool.")],
+    reference: Annotated[str, Option(metavar="MODEL", help="The model that it was made from.")],
+    budget: Annotated[
+        str | None, Option(help="fp32, 8bit or 4bit, if it has no manifest. [default: 4bit]")
+    ] = None,
+    context: Annotated[int | None, Option(help="[default: what it declares, or 2048]")] = None,
+    json: Json = False,
+) -> None:
+    """Check an artifact against its original."""
+    with display.progress(quiet=json) as progress:
+        result = edgeproof.verify(
+            path, reference, budget=budget, context=context, progress=progress
+        )
+    raise typer.Exit(display.results([result], json))
+
+
+@app.command()
+def chat(
+    folder: Path,
+    prompt: Annotated[str | None, Option(help="Answer this and exit.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 512,
+    browser: Annotated[
+        bool, Option("--browser", help="Serve a chat page for an ONNX folder.")
+    ] = False,
+) -> None:
+    """Stream answers from an artifact."""
+    from edgeproof.cli.chat import in_browser, in_terminal
+
+    if browser:
+        in_browser(folder)
+    else:
+        in_terminal(folder, prompt, max_tokens)
+
+
+@app.command()
+def recipes() -> None:
+    """List the built-in recipes."""
+    from edgeproof.config.recipe import built_in
+
+    rows = [(name, keys["budget"], keys["description"]) for name, keys in built_in().items()]
+    display.table(("recipe", "budget", "makes"), rows)
+
+
+@app.command()
+def publish(
+    folder: Path,
+    to: Annotated[str, Option(metavar="TARGET", help=TARGET_HELP)],
+    public: Annotated[bool, Option("--public", help="Make a new Hub repo public.")] = False,
+    max_regression: Annotated[
+        float | None, Option(help="Refuse a KL this fraction above the current one.")
+    ] = None,
+) -> None:
+    """Publish a folder that passed its checks."""
+    location = edgeproof.publish_folder(
+        folder, to, private=not public, max_regression=max_regression
+    )
+    display.line(f"Published at {location}")
+
+
+@app.command()
+def rollback(
+    target: Annotated[str, Argument(help="Where the release was published.")],
+    recipe: Annotated[str | None, Option(help="Which one, where several share the place.")] = None,
+) -> None:
+    """Restore the previous release."""
+    display.line(f"Restored the previous release at {edgeproof.rollback(target, recipe=recipe)}")
+
+
+@app.command()
+def up(pipeline: PipelineFile, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
+    """Serve a pipeline, with the Prefect and MLflow UIs."""
+    from edgeproof.flows import service
+
+    service.up(pipeline, prefect_port, mlflow_port)
+
+
+@app.command()
+def deploy(
+    pipeline: PipelineFile, work_pool: Annotated[str, Option(help="An existing work pool.")]
+) -> None:
+    """Register a pipeline on the server at PREFECT_API_URL."""
+    from edgeproof.flows import service
+
+    service.deploy(pipeline, work_pool)
+
+
+@app.command()
+def gc(
+    max_age: Annotated[
+        float | None, Option(metavar="DAYS", min=0, help="Remove what was unused this long.")
+    ] = None,
+    max_size: Annotated[
+        float | None, Option(metavar="GB", min=0, help="Remove the oldest, down to this.")
+    ] = None,
+) -> None:
+    """Free workspace space. By default, what was unused for 30 days."""
+    from edgeproof.workspace import Workspace
+
+    days = 30 if max_age is None and max_size is None else max_age
+    removed, freed = Workspace.open().collect(days and days * 86_400, max_size and max_size * 1e9)
+    display.line(f"Removed {removed} entries, and freed {freed / 1e6:.1f} MB.")

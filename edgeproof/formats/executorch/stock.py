@@ -1,0 +1,105 @@
+"""Run prompts through ExecuTorch's own `TextLLMRunner`, as `python -m`.
+
+It needs a process to itself: it prints tokens to C's stdout, its Python callback raises on a part
+of a UTF-8 character, and it aborts on some faults.
+"""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from edgeproof.errors import RunnerError
+from edgeproof.memory import own_peak_mb
+from edgeproof.record import Record
+
+
+class Reply(Record):
+    error: str | None = None
+    text: str = ""
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    prefill_tok_s: float = 0
+    decode_tok_s: float = 0
+
+
+class Session(Record):
+    ids: list[list[int]]
+    """What the runner's tokenizer makes of each of the texts."""
+    replies: list[Reply]
+    load_seconds: float
+    peak_mb: float
+
+
+def run_stock(
+    model: Path, tokenizer: Path, texts: list[str], prompts: list[tuple[str, int]]
+) -> Session:
+    """Each prompt comes with the number of tokens to generate, greedily."""
+    with tempfile.TemporaryDirectory() as name:
+        result = Path(name) / "session.json"
+        request = json.dumps([str(model), str(tokenizer), texts, prompts, str(result)])
+        command = [sys.executable, "-P", "-m", __name__]
+        done = subprocess.run(command, input=request.encode(), capture_output=True, check=False)
+        if done.returncode:
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise RunnerError(f"TextLLMRunner ended with status {done.returncode}: {last}")
+        return Session.read(result)
+
+
+def _generate(runner: Any, prompt: str, count: int) -> Reply:
+    from executorch.extension.llm.runner import GenerationConfig
+
+    reports: list[dict[str, Any]] = []
+    runner.reset()
+    with tempfile.TemporaryFile() as printed:
+        os.dup2(printed.fileno(), 1)
+        try:
+            config = GenerationConfig(echo=False, max_new_tokens=count, temperature=0.0)
+            runner.generate(
+                prompt, config, None, lambda s: reports.append(json.loads(s.to_json_string()))
+            )
+        except RuntimeError as error:
+            return Reply(error=str(error))
+        ctypes.CDLL(None).fflush(None)
+        printed.seek(0)
+        text = printed.read().decode(errors="replace").rpartition("\nPyTorchObserver")[0]
+    (stats,) = reports
+    prefill = stats["prompt_eval_end_ms"] - stats["inference_start_ms"]
+    decode = stats["inference_end_ms"] - stats["prompt_eval_end_ms"]
+    return Reply(
+        text=text,
+        prompt_tokens=stats["prompt_tokens"],
+        new_tokens=stats["generated_tokens"] + 1,
+        prefill_tok_s=1000 * stats["prompt_tokens"] / max(prefill, 1),
+        decode_tok_s=1000 * stats["generated_tokens"] / max(decode, 1),
+    )
+
+
+def _serve(model: str, tokenizer: str, texts: list[str], prompts: list[Any], result: str) -> None:
+    from edgeproof.formats.executorch.runner import load_runtime
+
+    load_runtime()
+    from executorch.extension.llm.runner import TextLLMRunner
+    from pytorch_tokenizers import CppHFTokenizer
+
+    ids = []
+    if texts:
+        native = CppHFTokenizer()
+        native.load(tokenizer)
+        ids = [native.encode(text, 0, 0) for text in texts]
+    started = time.perf_counter()
+    runner = TextLLMRunner(model, tokenizer)
+    _generate(runner, prompts[0][0][:1], 1)  # The model is loaded on first use.
+    loaded = time.perf_counter() - started
+    replies = [_generate(runner, prompt, count) for prompt, count in prompts]
+    peak = own_peak_mb()
+    Session(ids=ids, replies=replies, load_seconds=loaded, peak_mb=peak).write(Path(result))
+
+
+if __name__ == "__main__":
+    _serve(*json.load(sys.stdin))

@@ -1,0 +1,109 @@
+"""A saved `torch.export` program: `forward(tokens[1, S], positions[S]) -> logits[1, 1, V]`."""
+
+import json
+import subprocess
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from edgeproof.checks.decoding import greedy
+from edgeproof.checks.probes import passage
+from edgeproof.config.recipe import Recipe
+from edgeproof.errors import InputError, RunnerError
+from edgeproof.evidence import Evidence, confirm
+from edgeproof.formats import Export, Subject
+from edgeproof.formats.pt2.program import Program
+from edgeproof.quantize.layout import Scheme
+
+NEW_TOKENS = 16
+
+
+def scheme(recipe: Recipe) -> Scheme:
+    raise InputError("pt2 programs are not quantised.")
+
+
+def write(export: Export, folder: Path) -> None:
+    length = torch.export.Dim("length", min=1, max=export.context)
+    program = torch.export.export(
+        Program(export.graph, export.weights, export.context),
+        (torch.zeros(1, 3, dtype=torch.int64), torch.arange(3)),
+        dynamic_shapes=({1: length}, {0: length}),
+    )
+    program.example_inputs = None  # They would be saved as a pickle.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It names paths on this machine.
+    facts = {"context": export.context, "stop_ids": export.tokenizer.stop_ids}
+    torch.export.save(
+        program, folder / "model.pt2", extra_files={"edgeproof.json": json.dumps(facts)}
+    )
+
+
+class Pt2Runner:
+    keeps_all = False
+
+    def __init__(self, file: Path, context: int) -> None:
+        extra = {"edgeproof.json": ""}
+        try:
+            _refuse_pickles(file)
+            self.module = torch.export.load(file, extra_files=extra).module()
+        except (RuntimeError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            raise RunnerError(f"torch cannot load {file.name}: {error}") from None
+        facts = json.loads(extra["edgeproof.json"] or "{}")
+        self.context: int = facts.get("context", context)
+        self.stop_ids: list[int] = facts.get("stop_ids", [])
+        self.position = 0
+
+    def reset(self) -> None:
+        self.position = 0
+
+    @torch.no_grad()
+    def feed(self, tokens: Sequence[int], keep: int = 1) -> Tensor:
+        positions = torch.arange(len(tokens)) + self.position
+        try:
+            logits: Tensor = self.module(torch.tensor([tokens]), positions)
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+            raise RunnerError(f"the program rejected a step: {error}", self.position) from None
+        self.position += len(tokens)
+        return logits[0, -1:]
+
+
+def _refuse_pickles(file: Path) -> None:
+    """torch.export.load unpickles sample inputs and any weight that its archive marks for it."""
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            name = member.filename
+            marked = name.endswith("_config.json") and any(
+                entry["use_pickle"] for entry in json.loads(archive.read(member))["config"].values()
+            )
+            if marked or (name.endswith((".pt", ".so")) and member.file_size):
+                raise RunnerError(f"{file.name} holds pickled or compiled code, which is never run")
+
+
+def load(file: Path, context: int) -> Pt2Runner:
+    return Pt2Runner(file, context)
+
+
+def check_runtime(subject: Subject) -> Evidence:
+    prompt = subject.tokenizer.plain(passage("filler"))[: min(400, subject.context // 2)]
+    expected = greedy(load(subject.file, subject.context), prompt, (), NEW_TOKENS)
+    script = Path(__file__).with_name("plain_torch.py")
+    command = [
+        sys.executable,
+        "-P",
+        str(script),
+        str(subject.file),
+        json.dumps(prompt),
+        str(NEW_TOKENS),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RunnerError(f"plain torch cannot run it: {done.stderr.strip().splitlines()[-1:]}")
+    reply = json.loads(done.stdout)
+    tokens = reply.pop("tokens")
+    fault = f"it wrote {tokens}, not {expected}"
+    check = confirm("runtime", "plain torch gives the checked answer", tokens == expected, fault)
+    return Evidence(measurements=(check,), metrics=reply)

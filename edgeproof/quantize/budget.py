@@ -1,0 +1,75 @@
+"""Choose which units get 8 bits, and count what the choice costs."""
+
+from collections.abc import Collection
+
+from edgeproof.graph.nodes import Graph, Linear, Norm
+from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.quantize.units import Unit, units_of
+
+DEFAULT_BITS_PER_WEIGHT = 5.25
+BYTES_PER_NODE = 1200
+"""Room for the graph itself, and for the padding between its tensors."""
+
+
+def remainder_layout(head: Layout) -> Layout:
+    return head.but(groups=())
+
+
+class Budget:
+    def __init__(self, graph: Graph, scheme: Scheme) -> None:
+        self.graph, self.scheme = graph, scheme
+        *self.units, self.head = units_of(graph)
+        self.weights = sum(unit.size for unit in self.units)
+
+    def layout(self, unit: Unit, promoted: Collection[Unit]) -> Layout:
+        return self.scheme.high if self.scheme.high and unit in promoted else self.scheme.low
+
+    def block_bits(self, promoted: Collection[Unit]) -> float:
+        return sum(_bits(unit, self.layout(unit, promoted)) for unit in self.units)
+
+    def sizes_mb(self, promoted: Collection[Unit]) -> dict[str, float]:
+        scheme, graph = self.scheme, self.graph
+        float_bits = 32 if scheme.float_type == "float32" else 16
+        table = _bits(self.head, scheme.table) if scheme.table else self.head.size * float_bits
+        head = _bits(self.head, scheme.head) if scheme.head else table
+        weighted = [node for node in graph.nodes if isinstance(node, Linear | Norm)]
+        floats = sum(
+            node.shape[-1] * (isinstance(node, Norm) + bool(node.bias)) for node in weighted
+        )
+        bits = {"blocks": self.block_bits(promoted)}
+        if not graph.tied:
+            bits |= {"embedding": table, "head": head}
+        else:
+            remainder = _bits(self.head, remainder_layout(scheme.head)) if scheme.head else 0
+            bits["embedding and head, tied"] = head + remainder
+        bits["rest"] = floats * float_bits + 8 * BYTES_PER_NODE * len(graph.nodes)
+        return {name: count / 8e6 for name, count in bits.items()}
+
+    def ranked(self, costs: dict[Unit, float]) -> list[Unit]:
+        """The units that gain most for each extra bit come first."""
+        return sorted(costs, key=lambda unit: -costs[unit] / self._extra_bits(unit))
+
+    def within(self, costs: dict[Unit, float], block_bits: float) -> set[Unit]:
+        promoted, spare = set(), block_bits - self.block_bits(())
+        for unit in self.ranked(costs):
+            if self._extra_bits(unit) <= spare:
+                promoted.add(unit)
+                spare -= self._extra_bits(unit)
+        return promoted
+
+    def reducing(self, costs: dict[Unit, float], promoted: set[Unit], ratio: float) -> set[Unit]:
+        """Promote more, until what the 4-bit units cost is `ratio` of what it is now."""
+        rest = [unit for unit in self.ranked(costs) if unit not in promoted]
+        excess, more = (1 - ratio) * sum(costs[unit] for unit in rest), set(promoted)
+        for unit in rest:
+            more.add(unit)
+            if (excess := excess - costs[unit]) <= 0:
+                break
+        return more
+
+    def _extra_bits(self, unit: Unit) -> float:
+        return _bits(unit, self.layout(unit, [unit])) - _bits(unit, self.scheme.low)
+
+
+def _bits(unit: Unit, layout: Layout) -> float:
+    return unit.size * layout.bits_per_weight(unit.width)

@@ -1,0 +1,77 @@
+"""GPTQ: round one input column at a time, and move its error into the columns still to come."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from edgeproof.matmul import ROWS
+from edgeproof.quantize.layout import Layout
+from edgeproof.quantize.rounding import Quantized, choose_scales, limits, stack
+
+DAMPING = 0.02
+BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The damped Hessian's inverse as UᵀU, with its columns in the order of rounding."""
+
+    order: Tensor
+    upper: Tensor
+
+    @classmethod
+    def of(cls, hessian: Tensor) -> "Factor":
+        energy = hessian.diagonal()
+        order = energy.argsort(descending=True, stable=True)
+        # Damping each column by its own energy makes the factor indifferent to AWQ's scales.
+        spread = (energy + 0.1 * energy.median() + 1e-12).sqrt()[order]
+        unit = hessian[order][:, order] / spread / spread[:, None]
+        unit.diagonal().fill_(1 + DAMPING)
+        # Reversed, one Cholesky factor and one inversion give U without forming the inverse.
+        lower = torch.linalg.cholesky(unit.flip(0, 1))
+        inverse = torch.linalg.solve_triangular(lower, torch.eye(len(order)), upper=False)
+        return cls(order, inverse.flip(0, 1) / spread)
+
+    def scaled(self, scale: Tensor) -> "Factor":
+        """The factor for inputs divided by `scale`."""
+        return Factor(self.order, self.upper * scale[self.order])
+
+    @property
+    def importance(self) -> Tensor:
+        """What a unit of rounding error in each column costs, once later columns have made up for it."""
+        return self.upper.diagonal().pow(-2)[self.order.argsort()]
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """`rows` times the inverse Hessian."""
+        return (rows[:, self.order] @ self.upper.T @ self.upper)[:, self.order.argsort()]
+
+
+def gptq(weight: Tensor, factor: Factor, layout: Layout, search: bool) -> Quantized:
+    return stack(
+        _round_rows(rows.float(), factor, layout, search) for rows in weight.split(2 * ROWS)
+    )
+
+
+def _round_rows(weight: Tensor, factor: Factor, layout: Layout, search: bool) -> Quantized:
+    width, group = weight.shape[1], layout.group_for(weight.shape[1])
+    importance = factor.importance.view(-1, group) if search else None
+    parts = weight.unflatten(1, (-1, group)).split(256)
+    scales = torch.cat([choose_scales(part, layout, importance) for part in parts])
+    steps = scales.float().T.contiguous()  # [groups, rows]
+    groups = (factor.order // group).tolist()
+    feedback = factor.upper / factor.upper.diagonal()[:, None]
+    columns = weight.T[factor.order].contiguous()  # [width, rows]; each becomes its own error.
+    values = torch.empty_like(columns)
+    low, high = limits(layout.bits)
+    for start in range(0, width, BLOCK):
+        stop = min(start + BLOCK, width)
+        for index in range(start, stop):
+            column, step = columns[index], steps[groups[index]]
+            column.addmv_(columns[start:index].T, feedback[start:index, index], alpha=-1)
+            rounded = torch.div(column, step, out=values[index]).round_().clamp_(low, high)
+            column.addcmul_(rounded, step, value=-1)
+        columns[stop:].addmm_(feedback[start:stop, stop:].T, columns[start:stop], alpha=-1)
+    return Quantized(
+        values.to(torch.int8)[factor.order.argsort()].T.contiguous(), scales, layout.bits
+    )

@@ -1,0 +1,144 @@
+"""Quantise a whole model within a recipe's budget."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from edgeproof.config.gates import BUDGETS
+from edgeproof.config.recipe import Recipe
+from edgeproof.errors import InputError
+from edgeproof.graph.nodes import Graph
+from edgeproof.manifest import Layer, Quantization
+from edgeproof.matmul import ROWS
+from edgeproof.quantize.budget import DEFAULT_BITS_PER_WEIGHT, Budget, remainder_layout
+from edgeproof.quantize.calibration import split
+from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.quantize.rounding import round_to, stack
+from edgeproof.quantize.sensitivity import sensitivities
+from edgeproof.quantize.sequential import Sequential
+from edgeproof.quantize.simulate import divergence
+from edgeproof.quantize.store import EMBEDDING, REMAINDER, Weights
+from edgeproof.quantize.units import Unit
+
+MARGIN = 0.7
+"""The search aims this far below a limit, since the gates use other text than calibration does."""
+SENSITIVITY_ROWS = 12
+
+
+@torch.no_grad()
+def quantize_model(
+    graph: Graph, weights: Weights, scheme: Scheme, recipe: Recipe, rows: Tensor | None
+) -> Quantization:
+    """Fill `weights` with integers. Without calibration rows, every layer is plainly rounded."""
+    budget = Budget(graph, scheme)
+    ceiling = _ceiling(budget, recipe)
+    promoted: set[Unit] = set()
+    costs: dict[Unit, float] = {}
+    if rows is not None and recipe.bits == 4 and scheme.high:
+        found = sensitivities(
+            graph, weights, scheme.low, split(rows)[0][:SENSITIVITY_ROWS], recipe.seed
+        )
+        costs = {unit: sum(found[layer.name] for layer in unit.layers) for unit in budget.units}
+        if not recipe.max_kl:
+            default = DEFAULT_BITS_PER_WEIGHT * budget.weights
+            promoted = budget.within(costs, ceiling if ceiling < math.inf else default)
+
+    gates = BUDGETS[recipe.budget]
+    aim, misses = MARGIN * (recipe.max_kl or gates.max_kl or 0), 1 - (gates.min_top1 or 0)
+    while True:
+        layers = _quantize_once(budget, weights, recipe, promoted, rows)
+        if rows is None:
+            kl = None
+            break
+        kl, top1 = divergence(graph, weights, scheme, split(rows)[1])
+        # Top-1 misses grow about as the square root of KL.
+        ratio = min(aim / max(kl, 1e-12), (0.9 * misses / max(1 - top1, 1e-12)) ** 2)
+        more = budget.reducing(costs, promoted, 0.85 * ratio)
+        if budget.block_bits(more) > ceiling:
+            more = promoted | budget.within(costs, ceiling)
+        if ratio >= 1 or more == promoted or budget.block_bits(more) > ceiling:
+            break
+        promoted = more
+
+    sizes = budget.sizes_mb(promoted)
+    if recipe.max_kl and kl is not None and not kl <= recipe.max_kl:
+        raise InputError(
+            f"max_kl: {recipe.max_kl:g} cannot be met. The lowest KL within this recipe is {kl:.2g}, "
+            f"at {sum(sizes.values()):.4g} MB. Allow about {kl / MARGIN:.2g}, or use more bits."
+        )
+    source = recipe.calibration.name if recipe.calibration else "the model's own samples"
+    return Quantization(
+        bits_per_weight=budget.block_bits(promoted) / budget.weights,
+        layers=tuple(layers),
+        sizes_mb=sizes,
+        calibration=None if rows is None else f"{rows.numel()} tokens of {source}",
+        held_out_kl=kl,
+    )
+
+
+def _ceiling(budget: Budget, recipe: Recipe) -> float:
+    """The most bits that the recipe lets the blocks take."""
+    least, smallest = budget.block_bits(()), sum(budget.sizes_mb(()).values())
+    ceiling = (recipe.bits_per_weight or math.inf) * budget.weights
+    if ceiling < least:
+        raise InputError(
+            f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. "
+            f"With every layer at 4 bits, scales bring it to {least / budget.weights:.3g}."
+        )
+    if recipe.max_size is None:
+        return ceiling
+    if recipe.max_size < smallest:
+        parts = ", ".join(f"{name} {size:.3g}" for name, size in budget.sizes_mb(()).items())
+        raise InputError(
+            f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits the model "
+            f"takes {smallest * 1.001:.4g} MB ({parts})."
+        )
+    return min(ceiling, least + (recipe.max_size - smallest) * 8e6)
+
+
+def _quantize_once(
+    budget: Budget, weights: Weights, recipe: Recipe, promoted: set[Unit], rows: Tensor | None
+) -> list[Layer]:
+    graph, scheme = budget.graph, budget.scheme
+    weights.clear()
+    if scheme.table and not graph.tied:
+        weights.put_matrix(
+            EMBEDDING, round_to(weights.source(graph.embedding.weight), scheme.table)
+        )
+    if scheme.table and not scheme.head:
+        weights.put_matrix(
+            graph.head.name, round_to(weights.source(graph.head.weight), scheme.table)
+        )
+    plan = [(unit, budget.layout(unit, promoted)) for unit in budget.units]
+    plan += [(budget.head, scheme.head)] if scheme.head else []
+
+    fitter = None
+    if rows is not None and recipe.methods:
+        fitter = Sequential(graph, weights, scheme, recipe.methods, *split(rows))
+    layers = []
+    for unit, layout in plan:
+        method = fitter.quantize(unit, layout) if fitter else _round(unit, layout, weights)
+        group = layout.group_for(unit.width)
+        layers += [
+            Layer(name=each.name, bits=layout.bits, group_size=group, method=method)
+            for each in unit.layers
+        ]
+    if scheme.head and graph.tied:
+        _store_remainder(graph, weights, remainder_layout(scheme.head))
+    return layers
+
+
+def _round(unit: Unit, layout: Layout, weights: Weights) -> str:
+    for layer in unit.layers:
+        weights.put_matrix(layer.name, round_to(weights.source(layer.weight), layout))
+    return "rounding"
+
+
+def _store_remainder(graph: Graph, weights: Weights, layout: Layout) -> None:
+    table, head = weights.source(graph.head.weight), weights.matrix(graph.head.name)
+    assert head
+    parts = (slice(at, at + ROWS) for at in range(0, len(table), ROWS))
+    weights.put_matrix(
+        REMAINDER, stack(round_to(table[p] - head.rows(p).dequantize(), layout) for p in parts)
+    )

@@ -1,0 +1,56 @@
+"""Run one stage of a job, unless the workspace has its output already."""
+
+from pathlib import Path
+
+from edgeproof.checkpoint.source import confirm_unchanged
+from edgeproof.errors import EdgeproofError
+from edgeproof.evidence import Evidence, confirm
+from edgeproof.record import Record
+from edgeproof.stages import worker
+from edgeproof.stages.package import EVIDENCE, package
+from edgeproof.stages.plan import CHECKS, JobPlan
+from edgeproof.workspace import Entry, Usage, Workspace
+
+__all__ = ["package", "run_stage"]
+
+
+class Work(Record):
+    """A stage, with the folders of the stages before it."""
+
+    stage: str
+    plan: JobPlan
+    inputs: dict[str, Path]
+    tools: Path
+    artifact: Path | None
+    """A model file from elsewhere, to check in place of the one that `lower` makes."""
+
+
+def run_stage(
+    stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None
+) -> Entry:
+    inputs = {name: workspace.root / "stages" / name / key for name, key in plan.keys.items()}
+    work = Work(
+        stage=stage, plan=plan, inputs=inputs, tools=workspace.folder("tools"), artifact=artifact
+    )
+    log = workspace.folder("logs") / f"{stage}-{plan.keys[stage]}.log"
+
+    def build(folder: Path) -> Usage:
+        try:
+            usage = worker.call(stage, work, folder, log, plan.job.timeout_minutes)
+        except worker.Crash as crash:
+            if stage not in CHECKS:
+                raise
+            # A file that aborts its runtime has failed its check.
+            failure = confirm(stage, "runs", False, str(crash))  # type: ignore[arg-type]
+            Evidence(measurements=(failure,)).write(folder / EVIDENCE)
+            return Usage()
+        confirm_unchanged(plan.checkpoint, workspace)
+        log.unlink(missing_ok=True)
+        return usage
+
+    try:
+        return workspace.make(stage, plan.keys[stage], build)
+    except OSError as error:
+        raise EdgeproofError(
+            f"{stage} cannot write to {workspace.root}: {error.strerror}."
+        ) from None

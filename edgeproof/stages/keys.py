@@ -1,0 +1,35 @@
+"""What each stage's output depends on: its inputs, our code, and the libraries' versions."""
+
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import edgeproof
+from edgeproof.record import fingerprint, sha256
+from edgeproof.workspace import files_in
+
+BASE_LIBRARIES = ("torch", "transformers", "tokenizers")
+LIBRARIES = {
+    "executorch": ("executorch", "pytorch-tokenizers"),
+    "pt2": (),
+    "onnx": ("onnx", "onnxruntime"),
+    "awq": ("compressed-tensors",),
+    "awq-gemm": ("gptqmodel",),
+}
+
+
+@cache
+def versions(format_name: str | None = None) -> dict[str, str]:
+    return {
+        name: version(name) for name in (*BASE_LIBRARIES, *LIBRARIES.get(format_name or "", ()))
+    }
+
+
+@cache
+def code(*names: str) -> str:
+    """A digest of some of this package's modules and folders, data files included."""
+    root, digests = Path(edgeproof.__file__).parent, []
+    for name in names:
+        paths = files_in(root / name).values() if (root / name).is_dir() else [root / name]
+        digests += [sha256(path) for path in paths if "__pycache__" not in path.parts]
+    return fingerprint(digests)

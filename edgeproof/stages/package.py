@@ -1,0 +1,117 @@
+"""Judge a job's evidence, and bind the verdict to the artifact's files."""
+
+import os
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+
+from edgeproof import formats
+from edgeproof.checkpoint.files import read_json
+from edgeproof.checkpoint.licence import licence_of
+from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checks.verdict import explain, first_bad_position, judge
+from edgeproof.errors import EdgeproofError
+from edgeproof.evidence import Evidence, confirm
+from edgeproof.manifest import MANIFEST, File, Manifest, Quantization, Source, read_manifest
+from edgeproof.outcome import Outcome
+from edgeproof.publish.card import write_card
+from edgeproof.record import fingerprint
+from edgeproof.stages.keys import code, versions
+from edgeproof.stages.plan import CHECKS, JobPlan
+from edgeproof.workspace import Entry, Usage, Workspace, files_in
+
+EVIDENCE = "evidence.json"
+QUANTIZATION = "quantization.json"
+
+
+def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcome:
+    """With no entries given, those in the workspace are used."""
+    entries = entries or [workspace.make(stage, key, _gone) for stage, key in plan.keys.items()]
+    folders = {entry.stage: entry.folder for entry in entries}
+    size = formats.model_bytes(folders["lower"], plan.job.recipe.format)
+    manifest = verdict(plan, folders, size)
+
+    def build(folder: Path) -> Usage:
+        for name, path in files_in(folders["lower"]).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            # Users edit small files, and the card may add to a notice. Only the weights are shared.
+            (os.link if path.stat().st_size > 2**26 else shutil.copyfile)(path, folder / name)
+        write_card(folder, manifest)
+        files = {
+            name: File(sha256=workspace.digest(path), size=path.stat().st_size)
+            for name, path in files_in(folder).items()
+        }
+        manifest.but(files=files).write(folder / MANIFEST)
+        return Usage()
+
+    key = fingerprint(plan.keys, manifest, workspace.digests(folders["lower"]), code("publish"))
+    folder = workspace.make("package", key, build).folder
+    return Outcome(
+        job=plan.job,
+        folder=folder,
+        manifest=read_manifest(folder),
+        cached=all(entry.cached for entry in entries),
+        usage={entry.stage: entry.usage for entry in entries},
+    )
+
+
+def verdict(
+    plan: JobPlan, folders: dict[str, Path], size: int, more: Evidence | None = None
+) -> Manifest:
+    """The manifest, but for its files."""
+    job, recipe, size_mb = plan.job, plan.job.recipe, size / 1e6
+    evidence = sum(
+        (Evidence.read(folders[stage] / EVIDENCE) for stage in CHECKS), more or Evidence()
+    )
+    if recipe.max_size:
+        fault = f"{size_mb:.4g} MB is over the max_size of {recipe.max_size:g}"
+        evidence += Evidence(
+            measurements=(confirm("runtime", "size", size_mb <= recipe.max_size, fault),)
+        )
+    checks = [judge(measurement, job.gates) for measurement in evidence.measurements]
+    reason = explain(checks)
+    metrics: dict[str, float | int | None] = {**evidence.metrics, "size_mb": size_mb}
+    metrics["first_bad_position"] = first_bad_position(checks)
+    metrics["checks_not_run"] = sum(check.status == "not run" for check in checks)
+    quantization = (
+        Quantization.read(folders["quantize"] / QUANTIZATION) if "quantize" in folders else None
+    )
+    if quantization:
+        metrics["bits_per_weight"] = quantization.bits_per_weight
+    series = [each.kl for each in evidence.measurements if each.gate == "long-context" and each.kl]
+    return Manifest(
+        name=job.name,
+        source=_source(plan.checkpoint),
+        recipe=recipe.model_dump(mode="json", exclude={"gates"})
+        | {"calibration": recipe.calibration and recipe.calibration.name},
+        context=plan.context,
+        window=read_json(folders["reference"] / "probes.json")["window"],
+        versions={"edgeproof": version("edgeproof"), **versions(recipe.format)},
+        gates=job.gates.model_dump(mode="json"),
+        status="failed" if reason else "passed",
+        reason=reason,
+        checks=tuple(checks),
+        metrics=metrics,
+        kl_by_position=series[0] if series else (),
+        samples=evidence.samples,
+        quantization=quantization,
+        files={},
+    )
+
+
+def _source(checkpoint: Checkpoint) -> Source:
+    base = _source(checkpoint.base) if checkpoint.base else None
+    return Source(
+        name=checkpoint.name,
+        revision=checkpoint.revision,
+        digests=checkpoint.digests,
+        model_type=checkpoint.text_config()["model_type"],
+        license=licence_of(checkpoint) or (base.license if base else None),
+        base=base,
+    )
+
+
+def _gone(folder: Path) -> Usage:
+    raise EdgeproofError(
+        f"The cached {folder.parent.name} stage was removed during the run. Run again."
+    )

@@ -1,0 +1,140 @@
+"""Work out a job's stages and their keys, and refuse bad input, before any heavy work."""
+
+import shutil
+
+from edgeproof import formats
+from edgeproof.checkpoint.source import Checkpoint, resolve
+from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
+from edgeproof.corpus import read_documents
+from edgeproof.errors import InputError
+from edgeproof.outcome import Outcome
+from edgeproof.record import Record, fingerprint
+from edgeproof.stages.footprint import disk_bytes, peak_memory
+from edgeproof.stages.keys import code, versions
+from edgeproof.workspace import Workspace
+
+CHECKS = ("parity", "long-context", "generation", "runtime")
+NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration", "prefill_chunk"}
+
+
+class JobPlan(Record):
+    job: Job
+    checkpoint: Checkpoint
+    context: int
+    keys: dict[str, str]
+    """Each stage's key in the workspace, in the order that they run."""
+    memory_bytes: int
+
+    @property
+    def stages(self) -> list[str]:
+        return list(self.keys)
+
+
+def plan_job(
+    job: Job, checkpoint: Checkpoint, workspace: Workspace, artifact: str | None = None
+) -> JobPlan:
+    """With the digest of an `artifact` that exists already, only its checks are planned."""
+    recipe, context = job.recipe, _context(job, checkpoint)
+    source = fingerprint(
+        checkpoint.key, versions(), code("checkpoint", "matmul.py", "stages/work.py")
+    )
+    writer = (versions(recipe.format), code(f"formats/{formats.FORMATS[recipe.format].package}"))
+    keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
+    keys["reference"] = fingerprint(source, context, code("checks", "corpus.py", "evidence.py"))
+    if not artifact:
+        if recipe.calibrated:
+            text = recipe.calibration and (
+                recipe.calibration.name,
+                workspace.digest(recipe.calibration),
+            )
+            sampler = code("quantize/calibration.py", "quantize/seeds.json", "corpus.py")
+            keys["calibrate"] = fingerprint(
+                source, text, recipe.calibration_tokens, recipe.seed, sampler
+            )
+        if recipe.bits < 32:
+            settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
+            quantizer = code("graph", "quantize", "config/gates.py")
+            keys["quantize"] = fingerprint(
+                source, keys.get("calibrate"), settings, quantizer, writer
+            )
+        layout = (recipe.format, recipe.prefill_chunk, keys.get("quantize"))
+        artifact = keys["lower"] = fingerprint(keys["export"], layout, writer)
+    extras = {
+        "parity": job.evaluation and workspace.digest(job.evaluation),
+        "runtime": sorted(_missing(job)),
+    }
+    keys |= {
+        stage: fingerprint(keys["reference"], artifact, writer, extras.get(stage))
+        for stage in CHECKS
+    }
+    memory = peak_memory(checkpoint, recipe, context)
+    return JobPlan(job=job, checkpoint=checkpoint, context=context, keys=keys, memory_bytes=memory)
+
+
+def is_cached(plan: JobPlan, workspace: Workspace) -> bool:
+    return all(workspace.find(stage, key) for stage, key in plan.keys.items())
+
+
+def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
+    """A refused model fails its own jobs. It stops the run only when no other job is left."""
+    for job in jobs:
+        check_requirements(job)
+    for path in {path for job in jobs for path in (job.recipe.calibration, job.evaluation) if path}:
+        read_documents(path)
+    checkpoints: dict[str, Checkpoint | InputError] = {}
+    planned: list[JobPlan | Outcome] = []
+    for job in jobs:
+        try:
+            if job.model not in checkpoints:
+                checkpoints[job.model] = resolve(job.model, workspace)
+            checkpoint = checkpoints[job.model]
+            if isinstance(checkpoint, InputError):
+                raise checkpoint
+            planned.append(plan_job(job, checkpoint, workspace))
+        except InputError as error:
+            checkpoints.setdefault(job.model, error)
+            planned.append(Outcome(job=job, error=str(error), refused=True))
+    refusals = [each.error or "" for each in planned if isinstance(each, Outcome)]
+    if len(refusals) == len(jobs):
+        raise InputError("\n".join(dict.fromkeys(refusals)))
+    return planned
+
+
+def check_requirements(job: Job) -> None:
+    formats.check_installed(job.recipe.format)
+    if lacking := _missing(job) & set(job.gates.require or ()):
+        raise InputError(
+            f"gates.require: {job.recipe.name} must be checked in {' and '.join(sorted(lacking))}, "
+            "which this machine lacks. Install Node.js and Chromium, or drop the requirement."
+        )
+
+
+def check_disk(plan: JobPlan, workspace: Workspace) -> None:
+    needed, free = (
+        disk_bytes(plan.checkpoint, plan.job.recipe),
+        shutil.disk_usage(workspace.root).free,
+    )
+    if needed > free:
+        raise InputError(
+            f"{plan.job.name} needs {needed / 1e9:.2g} GB of disk, and {workspace.root} has "
+            f"{free / 1e9:.2g} GB free. Run `edgeproof gc`, or move EDGEPROOF_HOME."
+        )
+
+
+def _missing(job: Job) -> set[str]:
+    if job.recipe.format != "onnx":
+        return set()
+    from edgeproof.formats.onnx.javascript import missing_runtimes
+
+    return set(missing_runtimes())
+
+
+def _context(job: Job, checkpoint: Checkpoint) -> int:
+    limit = checkpoint.text_config().get("max_position_embeddings")
+    context = job.context or max(128, min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT))
+    if limit and context > limit:
+        raise InputError(
+            f"context: {context} is beyond the {limit} positions of {checkpoint.name}. "
+            f"Use --context {limit} or less."
+        )
+    return context

@@ -1,0 +1,117 @@
+"""Put an artifact from anywhere through the checks."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from edgeproof import formats
+from edgeproof.checkpoint.source import download, resolve
+from edgeproof.config import document
+from edgeproof.config.gates import Gates
+from edgeproof.config.pipeline import Job, Pipeline
+from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.evidence import Evidence, confirm
+from edgeproof.manifest import MANIFEST, Manifest, read_manifest
+from edgeproof.outcome import Outcome
+from edgeproof.record import fingerprint
+from edgeproof.stages import worker
+from edgeproof.stages.execute import Work, run_stage
+from edgeproof.stages.package import verdict
+from edgeproof.stages.plan import JobPlan, check_requirements, plan_job
+from edgeproof.workspace import Workspace
+
+
+def verify_artifact(
+    path: Path,
+    reference: str,
+    budget: str | None,
+    context: int | None,
+    workspace: Workspace,
+    on_stage: Callable[[Job, str], None],
+) -> Outcome:
+    name, file, folder = formats.locate(path)
+    manifest = _manifest_of(file, folder)
+    job = _job(reference, name, manifest, budget, context)
+    check_requirements(job)
+    checkpoint = resolve(reference, workspace)
+    digest = fingerprint(
+        file.name, [workspace.digest(each) for each in formats.files_read(file, folder, name)]
+    )
+    plan = plan_job(job, checkpoint, workspace, digest)
+    worker.warm_up()
+    try:
+        with workspace.in_use():
+            on_stage(job, "download")
+            download(checkpoint, workspace)
+            if job.context is None and name in ("executorch", "pt2"):
+                plan = plan_job(
+                    job.but(context=_declared(plan, file)), checkpoint, workspace, digest
+                )
+            entries = []
+            for stage in plan.stages:
+                on_stage(job, stage)
+                entries.append(run_stage(stage, plan, workspace, file))
+            folders = {entry.stage: entry.folder for entry in entries}
+            intact = _intact(manifest, folder, workspace) if manifest else None
+            found = verdict(plan, folders, formats.model_bytes(file, name), intact)
+    except InputError:
+        raise
+    except EdgeproofError as error:
+        return Outcome(job=job, folder=path, error=str(error))
+    usage = {entry.stage: entry.usage for entry in entries}
+    cached = all(entry.cached for entry in entries)
+    return Outcome(job=job, folder=path, manifest=found, cached=cached, usage=usage)
+
+
+def _manifest_of(file: Path, folder: Path) -> Manifest | None:
+    """The manifest beside a file, if it is about that file."""
+    if not (folder / MANIFEST).is_file():
+        return None
+    manifest = read_manifest(folder)
+    return manifest if file.relative_to(folder).as_posix() in manifest.files else None
+
+
+def _job(
+    reference: str, name: str, manifest: Manifest | None, budget: str | None, context: int | None
+) -> Job:
+    recipe = {
+        "name": name,
+        "format": name,
+        "bits": 32 if name == "pt2" else 4,
+        "budget": budget or "4bit",
+    }
+    gates = Gates()
+    if manifest:
+        recipe = {key: manifest.recipe[key] for key in recipe}
+        gates = document.validate(Gates, manifest.gates)
+    settings = {"models": reference, "recipes": recipe, "gates": gates}
+    context = context or (manifest.context if manifest else None)
+    (job,) = document.validate(Pipeline, settings | {"context": context}).jobs()
+    return job
+
+
+def _declared(plan: JobPlan, file: Path) -> int:
+    limit = plan.checkpoint.text_config().get("max_position_embeddings") or 2**20
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        work = Work(stage="inspect", plan=plan, inputs={}, tools=folder, artifact=file)
+        try:
+            worker.call("inspect", work, folder, folder / "log", plan.job.timeout_minutes)
+        except worker.Crash:
+            return plan.context
+        declared = int((folder / "context").read_text())
+    if declared < 128:
+        raise InputError(f"{file} has a context of {declared}, and the checks need 128 or more.")
+    return int(min(declared, limit))
+
+
+def _intact(manifest: Manifest, folder: Path, workspace: Workspace) -> Evidence:
+    changed = [
+        name
+        for name, file in manifest.files.items()
+        if not (folder / name).is_file() or workspace.digest(folder / name) != file.sha256
+    ]
+    fault = f"{', '.join(changed)} changed after the manifest was written"
+    return Evidence(
+        measurements=(confirm("runtime", "files match the manifest", not changed, fault),)
+    )
