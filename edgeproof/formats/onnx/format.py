@@ -1,0 +1,64 @@
+"""ONNX, laid out for Transformers.js."""
+
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from edgeproof.checkpoint.files import read_json, write_json
+from edgeproof.config.recipe import Recipe
+from edgeproof.errors import InputError
+from edgeproof.evidence import Evidence
+from edgeproof.formats import Export, Subject
+from edgeproof.formats.onnx import runtime
+from edgeproof.formats.onnx.builder import Builder
+from edgeproof.formats.onnx.data import DataFiles
+from edgeproof.formats.onnx.decoder import Decoder
+from edgeproof.formats.onnx.folder import FILES
+from edgeproof.formats.onnx.merge import DATA_FILES, SECTION, merge_config
+from edgeproof.formats.onnx.precision import half_nodes
+from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.quantize.layout import Layout, Scheme
+
+OPSETS = {"": 21, "com.microsoft": 1}
+IR_VERSION = 10
+
+
+def scheme(recipe: Recipe) -> Scheme:
+    high = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
+    low = Layout(bits=4, groups=(recipe.group_size or 32,), scale_type="float16")
+    return Scheme(low=low if recipe.bits == 4 else high, high=high, table=high)
+
+
+def write(export: Export, folder: Path) -> None:
+    for node in export.graph.attentions:
+        if node.shape[-1] % 8:
+            raise InputError(
+                f"ONNX's fused attention takes heads whose size is a multiple of 8, and this "
+                f"model's is {node.shape[-1]}. Use an ExecuTorch recipe."
+            )
+    dtype = "q4f16" if export.recipe.half else {4: "q4", 8: "q8", 32: "fp32"}[export.recipe.bits]
+    file = folder / "onnx" / FILES[dtype]
+    file.parent.mkdir(exist_ok=True)
+    b = Builder(DataFiles(file))
+    half = half_nodes(export) if export.recipe.half else set()
+    Decoder(b, export.graph, export.weights, half).build()
+    model = helper.make_model(
+        helper.make_graph(b.nodes, "decoder", b.inputs, b.outputs, b.initializers),
+        opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
+        ir_version=IR_VERSION,
+        producer_name="edgeproof",
+    )
+    helper.set_model_props(model, {"context_length": str(export.context)})
+    onnx.save(model, file)
+    config = read_json(folder / "config.json")
+    ours = {SECTION: {"dtype": dtype, DATA_FILES: {file.name: b.data.count}}}
+    write_json(folder / "config.json", merge_config(config, config | ours))
+
+
+def load(file: Path, context: int) -> OnnxRunner:
+    return OnnxRunner(file, context)
+
+
+def check_runtime(subject: Subject) -> Evidence:
+    return runtime.check_runtime(subject)

@@ -1,0 +1,163 @@
+"""Find Node and a browser, install the pinned npm packages, and run a model in either."""
+
+import json
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from filelock import FileLock
+
+from edgeproof.errors import EdgeproofError, RunnerError
+from edgeproof.formats.onnx.folder import folder_of, load_options
+from edgeproof.formats.onnx.server import WEB, serving
+from edgeproof.record import Record, sha256
+
+BROWSERS = (
+    "chromium",
+    "chromium-browser",
+    "google-chrome",
+    "microsoft-edge",
+    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+    "/Applications/Chromium.app/Contents/MacOS/Chromium",
+)
+INSTALL_SECONDS = 900
+RUN_SECONDS = 1800
+Provider = Literal["cpu", "wasm", "webgpu"]
+"""cpu runs in Node. The others run in the browser, webgpu on its software adapter."""
+
+
+class Batch(Record):
+    steps: list[list[list[int]]]
+    """The tokens of each step, [rows, new tokens]."""
+    padding: list[int]
+    """How many of each row's first tokens are padding."""
+    keep: int
+
+
+class Request(Record):
+    batches: tuple[Batch, ...] = ()
+    prompts: tuple[Any, ...] = ()
+    """Texts or chats, whose tokens are wanted."""
+    questions: tuple[Any, ...] = ()
+    """Texts or chats, each to be answered with `tokens` tokens, none of them in `stops`."""
+    tokens: int = 8
+    stops: tuple[int, ...] = ()
+    forced_stops: tuple[int, ...] = ()
+
+
+class Answer(Record):
+    prompt: list[int]
+    answer: list[int]
+    seconds: list[float]
+    """For each token. The first includes the prompt."""
+
+
+class Report(Record):
+    version: str
+    load_seconds: float
+    logits: list[list[str]]
+    """For each batch and step, the last row's kept logits as base64 fp32."""
+    prompts: list[list[int]]
+    answers: list[Answer]
+    ignored_stops: list[int]
+
+
+def find_node() -> str | None:
+    return shutil.which("npm") and shutil.which(os.environ.get("EDGEPROOF_NODE") or "node")
+
+
+def find_browser() -> str | None:
+    chosen = os.environ.get("EDGEPROOF_BROWSER")
+    return next(filter(None, map(shutil.which, [chosen] if chosen else BROWSERS)), None)
+
+
+def missing_runtimes() -> set[str]:
+    """The browser is driven from Node, so it is missing whenever Node is."""
+    if not find_node():
+        return {"node", "browser"}
+    return set() if find_browser() else {"browser"}
+
+
+def install(tools: Path) -> Path:
+    """The folder that holds node_modules."""
+    packages = tools.absolute() / f"web-{sha256(WEB / 'package.json')[:12]}"
+    done = packages / "installed"
+    packages.mkdir(parents=True, exist_ok=True)
+    with FileLock(packages / "lock"):
+        if done.exists():
+            return packages
+        npm = shutil.which("npm")
+        if not npm:
+            raise EdgeproofError(
+                "Transformers.js is installed with npm. Install Node.js 20 or later."
+            )
+        shutil.rmtree(packages / "node_modules", ignore_errors=True)
+        shutil.copy(WEB / "package.json", packages)
+        flags = ["--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund"]
+        try:
+            subprocess.run(
+                [npm, "install", "--loglevel=error", "--no-update-notifier", *flags],
+                cwd=packages,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                check=True,
+                timeout=INSTALL_SECONDS,
+            )
+        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+            said = " ".join((error.stderr or b"it timed out").decode(errors="replace").split())
+            raise EdgeproofError(
+                f"npm could not install Transformers.js ({said[:300]}). Check the network, or set "
+                "EDGEPROOF_NODE=none to record the Node and browser checks as not run."
+            ) from None
+        done.touch()
+    return packages
+
+
+def run(
+    file: Path, provider: Provider, request: Request, tools: Path, threads: int | None = None
+) -> Report:
+    """Raises RunnerError if Transformers.js cannot load or run the file."""
+    packages, folder = install(tools), folder_of(file.absolute())
+    options = load_options(file.absolute()) | ({"device": provider} if provider == "webgpu" else {})
+    job = {
+        "packages": str(packages),
+        "folder": str(folder),
+        "threads": threads,
+        "request": request.model_dump() | {"options": options},
+    }
+    with ExitStack() as stack:
+        if provider != "cpu":
+            job |= {
+                "browser": find_browser(),
+                "url": stack.enter_context(serving(folder, packages)),
+            }
+        report = _launch(job, Path(stack.enter_context(TemporaryDirectory(prefix="edgeproof-"))))
+    if "error" in report:  # It is published, so it must not name this machine's folders.
+        raise RunnerError(report["error"].replace(str(folder), "."))
+    return Report(**report)
+
+
+def _launch(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    job_path, report, log = scratch / "job.json", scratch / "report.json", scratch / "log"
+    job_path.write_text(json.dumps(job))
+    command = [str(find_node()), str(WEB / "launch.mjs"), str(job_path), str(report)]
+    with log.open("wb") as output:
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)
+    try:
+        child.wait(RUN_SECONDS)
+    except subprocess.TimeoutExpired:
+        return {"error": f"it did not finish in {RUN_SECONDS} s"}
+    finally:
+        try:
+            child.communicate(timeout=5)  # Closes stdin, at which the child ends its browser.
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
+    if report.exists():
+        return dict(json.loads(report.read_bytes()))
+    last = log.read_text(errors="replace").strip().splitlines()[-1:]
+    return {"error": " ".join([f"Node exited with status {child.returncode}.", *last])}

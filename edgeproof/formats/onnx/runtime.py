@@ -1,0 +1,147 @@
+"""Run a folder as its users will: in batches, in fp16, and in Transformers.js itself."""
+
+from base64 import b64decode
+from dataclasses import dataclass
+from itertools import zip_longest
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from edgeproof.checkpoint.tokenizer import Tokenizer, user
+from edgeproof.checks.probes import passage
+from edgeproof.errors import RunnerError
+from edgeproof.evidence import Evidence, Measurement, confirm
+from edgeproof.formats import Subject
+from edgeproof.formats.onnx import batches, javascript
+from edgeproof.formats.onnx.headroom import check_headroom
+from edgeproof.formats.onnx.javascript import Provider, Report, Request
+from edgeproof.formats.onnx.runner import OnnxRunner
+
+TEXT = "Café 42 opens at 7:30, and its 1250 regulars say"
+QUESTION = "Name a river in Peru."
+SHORT, PADS, HEADROOM_TOKENS = 24, 7, 256
+LONGEST_WINDOW = 1024
+"""A longer window is not crossed in JavaScript, where that would take minutes."""
+PROVIDERS: dict[Provider, tuple[str, str, str]] = {
+    "cpu": ("node", "Node", "CPU provider"),
+    "wasm": ("browser", "Chromium", "default WASM build"),
+    "webgpu": ("browser", "Chromium", "software WebGPU"),
+}
+ADVICE = {
+    "node": "Install Node.js 20 or later, with npm.",
+    "browser": "Install Node.js and Chromium or Chrome, or name one in EDGEPROOF_BROWSER.",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What Transformers.js is asked, and what it should answer."""
+
+    request: Request
+    prompts: dict[str, list[int]]
+    logits: dict[str, Tensor]
+
+
+def check_runtime(subject: Subject) -> Evidence:
+    tokenizer, runner = subject.tokenizer, OnnxRunner(subject.file, subject.context)
+    window = getattr(getattr(subject.model, "config", None), "sliding_window", None) or 0
+    length = SHORT + (window if window <= LONGEST_WINDOW else 0)
+    trial = prepare(runner, tokenizer, min(length, subject.context))
+    padding = _check_padding(runner, trial)
+    del runner
+    texts = [tokenizer.chat([user(passage("prose"))]), tokenizer.plain(passage("code"))]
+    most = min(HEADROOM_TOKENS, subject.context)
+    headroom = check_headroom(subject.file, [text[:most] for text in texts])
+    evidence = Evidence(measurements=(padding, headroom))
+    return evidence + check_provider(subject, "cpu", trial) + check_provider(subject, "wasm", trial)
+
+
+def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Trial:
+    tokens = tokenizer.plain(passage("filler"))[:length]
+    long, short = batches.single(tokens), tokens[:SHORT]
+    chat = [user(QUESTION)] if tokenizer.template else None
+    return Trial(
+        request=Request(
+            batches=(long, batches.padded(short, PADS)),
+            prompts=(TEXT, chat) if chat else (TEXT,),
+            questions=(chat or QUESTION,) * 3,
+            stops=tuple(tokenizer.stop_ids),
+            forced_stops=tuple(tokenizer.stop_ids),
+        ),
+        prompts={"plain": tokenizer.plain(TEXT)} | ({"chat": tokenizer.chat(chat)} if chat else {}),
+        logits={
+            "logits": batches.logits_of(runner, long),
+            "left-padded row": batches.logits_of(runner, batches.single(short)),
+        },
+    )
+
+
+def check_provider(subject: Subject, provider: Provider, trial: Trial) -> Evidence:
+    runtime, program, description = PROVIDERS[provider]
+    loads = f"{runtime}: loads and runs"
+    if runtime in javascript.missing_runtimes():
+        why = f"{program} was not found. {ADVICE[runtime]}"
+        return Evidence(
+            measurements=(Measurement(gate="runtime", name=loads, status="not run", detail=why),)
+        )
+    try:
+        report = javascript.run(subject.file, provider, trial.request, subject.tools)
+    except RunnerError as error:
+        fault = f"Transformers.js failed in {program}, {description}: {error}"
+        return Evidence(measurements=(confirm("runtime", loads, False, fault),))
+    where = f"{program} {report.version}, {description}"
+    steps = [seconds for each in report.answers for seconds in each.seconds[1:]]
+    prefix = "node" if provider == "cpu" else provider
+    return Evidence(
+        measurements=(
+            Measurement(gate="runtime", name=loads, status="passed", detail=where),
+            *(each.but(name=f"{runtime}: {each.name}") for each in _judge(report, trial)),
+        ),
+        metrics={f"{prefix}_load_s": report.load_seconds}
+        | ({f"{prefix}_decode_tok_s": 1 / max(median(steps), 1e-6)} if steps else {}),
+    )
+
+
+def _check_padding(runner: OnnxRunner, trial: Trial) -> Measurement:
+    name = "left-padded row"
+    try:
+        return _agreement(name, trial, batches.logits_of(runner, trial.request.batches[1]))
+    except RunnerError as error:
+        return confirm("runtime", name, False, str(error))
+
+
+def _agreement(name: str, trial: Trial, actual: Tensor) -> Measurement:
+    expected = trial.logits[name]
+    kl = batches.kl_between(expected, actual.view_as(expected))
+    return Measurement(gate="runtime", name=f"{name} KL", value=kl, limit="max_runtime_kl")
+
+
+def _judge(report: Report, trial: Trial) -> list[Measurement]:
+    found = [
+        confirm("runtime", f"{kind} prompt ids", ids == expected, _difference(ids, expected))
+        for (kind, expected), ids in zip(trial.prompts.items(), report.prompts, strict=True)
+    ]
+    for name, steps in zip(trial.logits, report.logits, strict=True):
+        data = bytearray(b"".join(map(b64decode, steps)))
+        found.append(_agreement(name, trial, torch.frombuffer(data, dtype=torch.float32)))
+    answers = [each.answer for each in report.answers]
+    ran_on = (
+        f"it ran on after token {report.ignored_stops}. "
+        "Add that to eos_token_id in generation_config.json"
+    )
+    same = all(answer == answers[0] for answer in answers)
+    return [
+        *found,
+        confirm("runtime", "stops", not report.ignored_stops, ran_on),
+        confirm("runtime", "same answer three times", same, f"it gave the tokens {answers}"),
+    ]
+
+
+def _difference(ids: list[int], expected: list[int]) -> str:
+    at = next((i for i, (a, b) in enumerate(zip_longest(ids, expected)) if a != b), 0)
+    advice = ". Check add_bos_token in tokenizer_config.json" if at < 2 else ""
+    return (
+        f"from token {at}, Transformers.js gives {ids[at : at + 4]} where the source's tokenizer "
+        f"gives {expected[at : at + 4]}{advice}"
+    )
