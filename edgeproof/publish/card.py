@@ -1,0 +1,124 @@
+"""Model cards, and the notice that some licences require beside them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from huggingface_hub.repocard_data import ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from edgeproof.checkpoint.files import LEGAL_FILE
+from edgeproof.manifest import Manifest, Source
+from edgeproof.names import printable
+from edgeproof.publish.figures import figures, number, percent
+from edgeproof.publish.places import dtype_of
+
+CARD = "README.md"
+LIBRARIES = {
+    "executorch": "executorch",
+    "pt2": "pytorch",
+    "onnx": "transformers.js",
+    "awq": "transformers",
+    "awq-gemm": "transformers",
+}
+
+
+def _as_text(value: object) -> str:
+    """Every value that a template prints stays text, on one line, unless it is marked `safe`."""
+    if isinstance(value, Markup):
+        return str(value)
+    line = printable(re.sub(r"\s+", " ", str(value)))
+    line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\`*_\[\]#|~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", line)
+
+
+TEMPLATES = Environment(
+    loader=PackageLoader("edgeproof.publish"),
+    finalize=_as_text,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.filters.update(number=number, percent=percent, dtype=dtype_of)
+
+
+def write_card(folder: Path, manifest: Manifest) -> None:
+    notices = _notices([manifest])
+    if notices:
+        _write_notice(folder, notices)
+    metrics = dict(manifest.metrics)
+    if manifest.quantization:
+        metrics["bits_per_weight"] = manifest.quantization.bits_per_weight
+    card = TEMPLATES.get_template("card.md.jinja").render(
+        manifest=manifest,
+        metadata=_metadata([manifest]),
+        figures=figures(metrics),
+        notices=notices,
+        legal=sorted(path.name for path in folder.iterdir() if LEGAL_FILE.fullmatch(path.name)),
+    )
+    _replace(folder / CARD, card.encode())
+
+
+def overview(cards: Mapping[str, Manifest]) -> bytes:
+    """The card of a place that holds several artifacts, given each by the path of its own card."""
+    manifests = list(cards.values())
+    template = TEMPLATES.get_template("overview.md.jinja")
+    text = template.render(cards=cards, metadata=_metadata(manifests), notices=_notices(manifests))
+    return text.encode()
+
+
+def _sources(manifest: Manifest) -> list[Source]:
+    return [source for source in (manifest.source, manifest.source.base) if source]
+
+
+def _notices(manifests: Sequence[Manifest]) -> list[str]:
+    required = json.loads((files("edgeproof.publish") / "notices.json").read_bytes())
+    licenses = {(source.license or "").lower() for each in manifests for source in _sources(each)}
+    return [text for name, text in required.items() if name in licenses]
+
+
+def _write_notice(folder: Path, notices: list[str]) -> None:
+    # NOTICE and Notice are one file on macOS and Windows, so add to the source's own.
+    own = sorted(path for path in folder.iterdir() if path.name.lower() == "notice")
+    kept = own[0].read_bytes() if own else b""
+    if missing := [text.encode() for text in notices if text.encode() not in kept]:
+        paragraphs = filter(None, [kept.rstrip(), *missing])
+        _replace(own[0] if own else folder / "Notice", b"\n\n".join(paragraphs) + b"\n")
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.unlink(missing_ok=True)  # It may be a link to the source's file.
+    path.write_bytes(content)
+
+
+def _metadata(manifests: Sequence[Manifest]) -> str:
+    bases, licenses, tags = set(), set(), {"edgeproof"}
+    for manifest in manifests:
+        sources = _sources(manifest)
+        bases.update([source.name for source in sources if source.revision][:1])
+        licenses.update([source.license.lower() for source in sources if source.license][:1])
+        tags.update([manifest.recipe["format"], manifest.source.model_type])
+        if manifest.recipe["bits"] < 32:
+            tags.add(f"{manifest.recipe['bits']}-bit")
+    libraries = {LIBRARIES[manifest.recipe["format"]] for manifest in manifests}
+    quantized = all(each.source.revision and each.recipe["bits"] < 32 for each in manifests)
+    names = sorted(filter(_is_word, bases))
+    license = next(iter(licenses), None)
+    if license and (len(licenses) > 1 or not _is_word(license)):
+        license = "other"
+    return ModelCardData(
+        base_model=names[0] if len(names) == 1 else names or None,
+        base_model_relation="quantized" if quantized and names else None,
+        library_name=libraries.pop() if len(libraries) == 1 else None,
+        license=license,
+        pipeline_tag="text-generation",
+        tags=sorted(filter(_is_word, tags)),
+    ).to_yaml()
+
+
+def _is_word(text: str) -> bool:
+    return re.fullmatch(r"\w[\w./-]*", text, re.ASCII) is not None

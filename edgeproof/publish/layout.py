@@ -1,0 +1,101 @@
+"""The records that a target stores, and the pieces that a release is put together from."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field
+
+from edgeproof.errors import PublishError
+from edgeproof.manifest import File
+from edgeproof.record import Record
+
+FORMAT_VERSION = 1
+INDEX = "release.json"
+ORIGINALS = "manifests"
+"""Holds, by recipe, each artifact's own version of the files that a release shares."""
+
+
+def stays_inside(name: str) -> str:
+    if "\\" in name or not name.isprintable() or {"", ".", "..", ".git"} & set(name.split("/")):
+        raise ValueError(f"{name!r} is not a plain path inside the folder")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(stays_inside)]
+Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
+
+
+class Release(Record):
+    id: Word
+    """A digest of the files' names and contents."""
+    recipes: dict[str, Word]
+    """The recipe in each slot."""
+    files: dict[FileName, File]
+
+    def stored_as(self, slot: str, name: str) -> str:
+        """Where the artifact in a slot has its own version of a file."""
+        original = f"{ORIGINALS}/{self.recipes[slot]}/{name}"
+        return original if original in self.files else name
+
+
+class Version(Record):
+    """A release, and what its target needs to find it after it has been replaced."""
+
+    reference: Word
+    release: Release
+
+
+class Index(Record):
+    """What a place holds now. Replacing it is what publishes a release."""
+
+    format_version: int = FORMAT_VERSION
+    release: Release
+    borrowed: tuple[str, ...] = ()
+    """Files of the release that were the owner's first. They are never changed or deleted."""
+    history: dict[str, tuple[Version, ...]] = {}  # noqa: RUF012
+    """For each slot, the releases to roll back to, newest first."""
+
+    @classmethod
+    def parse(cls, content: bytes, location: str) -> Self:
+        try:
+            data = json.loads(content)
+            if data["format_version"] > FORMAT_VERSION:
+                raise PublishError(
+                    f"{location} has format version {data['format_version']}. Upgrade edgeproof."
+                )
+            return cls.model_validate(data)
+        except (ValueError, KeyError, TypeError):
+            raise PublishError(
+                f"{location} is damaged, or edgeproof did not write it. "
+                "Move it away, or choose another target."
+            ) from None
+
+    @property
+    def owned(self) -> set[str]:
+        return set(self.release.files) - set(self.borrowed)
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file of a release that the target already has."""
+
+    version: Version
+    name: str
+
+
+@dataclass(frozen=True)
+class Blob:
+    """What a file must hold, and where to get it."""
+
+    file: File
+    origin: Path | bytes | Stored
+
+    @classmethod
+    def of(cls, content: bytes) -> "Blob":
+        return cls(File(sha256=hashlib.sha256(content).hexdigest(), size=len(content)), content)

@@ -1,0 +1,46 @@
+"""Where in a target an artifact goes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from string import Formatter
+from typing import Any
+
+from edgeproof.config.pipeline import Target
+
+ONNX_DTYPES = {32: "fp32", 8: "q8", 4: "q4"}
+ALONE = "model"
+
+
+def dtype_of(recipe: Mapping[str, Any]) -> str | None:
+    """What Transformers.js calls an ONNX recipe's file."""
+    if recipe["format"] != "onnx":
+        return None
+    return "q4f16" if recipe.get("half") else ONNX_DTYPES[recipe["bits"]]
+
+
+def slot_of(recipe: Mapping[str, Any]) -> str:
+    """A place holds one artifact for each ONNX dtype, or one of any other format alone."""
+    return dtype_of(recipe) or ALONE
+
+
+def fields_of(target: Target) -> set[str]:
+    return {field for _, field, _, _ in Formatter().parse(target.to) if field}
+
+
+def place_of(target: Target, model: str, recipe: Mapping[str, Any]) -> str:
+    fields, onnx = fields_of(target), dtype_of(recipe) is not None
+    on_hub = target.to.startswith("hf://")
+    parts = [target.to.format(model=model, recipe=recipe["name"]).rstrip("/")]
+    if "model" not in fields and not on_hub:
+        parts.append(model)
+    if "recipe" not in fields and not (on_hub and onnx):
+        parts.append("onnx" if onnx else recipe["name"])
+    return normalized("/".join(parts))
+
+
+def normalized(location: str) -> str:
+    """One spelling for each place."""
+    scheme, separator, rest = location.partition("://")
+    if not separator:
+        return str(Path(location).resolve())
+    return f"{scheme}://{'/'.join(filter(None, rest.split('/')))}"

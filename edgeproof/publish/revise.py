@@ -1,0 +1,130 @@
+"""Decide what a place holds after a publish or a rollback. Nothing is written here."""
+
+from dataclasses import dataclass, replace
+
+from edgeproof.errors import PublishError
+from edgeproof.manifest import MANIFEST
+from edgeproof.publish.artifact import Artifact, stored_artifacts
+from edgeproof.publish.card import CARD
+from edgeproof.publish.compose import belong_together, compose
+from edgeproof.publish.layout import Blob, Index, Release, Stored, Version
+from edgeproof.publish.store import Change, Head, Store
+from edgeproof.record import fingerprint
+
+KL_NOISE = 1e-6
+"""Two fp32 exports differ by many times their KL, and neither is worse."""
+History = dict[str, tuple[Version, ...]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A place as it was when its head was read."""
+
+    store: Store
+    head: Head
+    artifacts: dict[str, Artifact]
+    present: dict[str, str]
+    """The SHA-256 that the release's files really have."""
+
+    @classmethod
+    def read(cls, store: Store) -> "Place":
+        head = store.head()
+        if not (version := head.version):
+            return cls(store, head, {}, {})
+        present = store.digests(head, version.release.files)
+        return cls(store, head, stored_artifacts(store, version), present)
+
+    def adding(self, new: list[Artifact], max_regression: float | None) -> Change:
+        for artifact in new:
+            if max_regression is not None and artifact.slot in self.artifacts:
+                self._check_regression(artifact, max_regression)
+        artifacts = [*new, *self._companions(new)]
+        history = dict(self.head.index.history) if self.head.index else {}
+        if version := self.head.version:
+            kept = {each.slot: each.blobs[MANIFEST].file for each in artifacts}
+            before = {slot: each.blobs[MANIFEST].file for slot, each in self.artifacts.items()}
+            displaced = {slot for slot, file in before.items() if kept.get(slot) != file}
+            arrived = {slot for slot, file in kept.items() if before.get(slot) != file}
+            for slot in displaced | arrived if displaced else ():
+                history[slot] = (version, *history.get(slot, ()))[: self.store.depth]
+        return self._change(artifacts, history, f"Publish {', '.join(a.recipe for a in new)}")
+
+    def rolled_back(self, slot: str) -> Change:
+        history = dict(self.head.index.history) if self.head.index else {}
+        if not history.get(slot):
+            raise PublishError(f"{self.store.location} has no earlier release to roll back to.")
+        version, history[slot] = history[slot][0], history[slot][1:]
+        earlier = stored_artifacts(self.store, version)
+        if len(earlier) != len(version.release.recipes):
+            raise PublishError(
+                f"The earlier release of {self.store.location} has been deleted or damaged. "
+                "Publish its artifact again."
+            )
+        artifacts = [earlier[slot], *self._companions([earlier[slot]])] if slot in earlier else []
+        if set(self.artifacts) - {a.slot for a in artifacts} or set(earlier) - set(self.artifacts):
+            # That step changed the weights, so the other dtypes go back with this one.
+            artifacts = list(earlier.values())
+            for other, versions in history.items():
+                if other != slot and versions and versions[0].release == version.release:
+                    history[other] = versions[1:]
+        return self._change(artifacts, history, f"Roll back to release {version.release.id}")
+
+    def _companions(self, new: list[Artifact]) -> list[Artifact]:
+        """The published artifacts that are whole and can stay beside these."""
+        return [
+            old
+            for old in self.artifacts.values()
+            if all(belong_together(old, each) for each in new)
+            and all(
+                self.present.get(blob.origin.name) == blob.file.sha256
+                for name, blob in old.blobs.items()
+                if isinstance(blob.origin, Stored) and name not in new[0].blobs
+            )
+        ]
+
+    def _check_regression(self, new: Artifact, allowed: float) -> None:
+        before, after = (a.manifest.metrics.get("kl") for a in (self.artifacts[new.slot], new))
+        if before is None or (after is not None and after <= before * (1 + allowed) + KL_NOISE):
+            return
+        raise PublishError(
+            f"{self.store.location} keeps its release: the new one's KL is "
+            f"{'unknown' if after is None else format(after, '.4g')}, more than {allowed:.0%} "
+            f"above the published {before:.4g}. Raise max_regression to publish it."
+        )
+
+    def _change(self, artifacts: list[Artifact], history: History, message: str) -> Change:
+        old = self.head.index
+        owned = old.owned if old else set()
+        # Dtypes keep their order of arrival, so the default one stays the default.
+        slots = [*self.artifacts, *(each.slot for each in artifacts)]
+        ordered = sorted(artifacts, key=lambda each: slots.index(each.slot))
+        blobs = compose(ordered, self.store, self._owner_has_card())
+        present = self.present | self.store.digests(self.head, blobs.keys() - self.present.keys())
+        write = [name for name, blob in blobs.items() if present.get(name) != blob.file.sha256]
+        if taken := [n for n in write if n in present and n not in owned and n != CARD]:
+            raise PublishError(
+                f"{self.store.location} has a different {taken[0]}, which edgeproof did not "
+                "write and will not replace. Move it away, or choose another target."
+            )
+        files = {name: blob.file for name, blob in blobs.items()}
+        recipes = {each.slot: each.recipe for each in ordered}
+        index = Index(
+            release=Release(id=fingerprint(files), recipes=recipes, files=files),
+            borrowed=tuple(name for name in blobs if name not in {*owned, *write}),
+            history={slot: versions for slot, versions in history.items() if versions},
+        )
+        delete = sorted(name for name in owned - blobs.keys() - {CARD} if name in present)
+        return Change(index, self._from_sound_copies(blobs, artifacts), write, delete, message)
+
+    def _from_sound_copies(self, blobs: dict[str, Blob], new: list[Artifact]) -> dict[str, Blob]:
+        """Take a file that dtypes share from the newcomer: the published one may be damaged."""
+        fresh = {blob.file.sha256: blob.origin for blob in new[0].blobs.values()}
+        return {
+            name: replace(blob, origin=fresh.get(blob.file.sha256, blob.origin))
+            for name, blob in blobs.items()
+        }
+
+    def _owner_has_card(self) -> bool:
+        digest = self.present.get(CARD) or self.store.digests(self.head, [CARD]).get(CARD)
+        ours = self.head.index.release.files.get(CARD) if self.head.index else None
+        return digest is not None and not (ours and ours.sha256 == digest)

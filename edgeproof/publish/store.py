@@ -1,0 +1,80 @@
+"""What publishing needs from each kind of target."""
+
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from edgeproof.errors import PublishError
+from edgeproof.publish.layout import Blob, Index, Stored, Version
+
+
+class Conflict(Exception):
+    """The place has changed since its head was read, or may have. Read it again."""
+
+
+@dataclass(frozen=True)
+class Head:
+    index: Index | None = None
+    reference: str | None = None
+    """The release's id, or the Hub's commit."""
+    etag: str | None = None
+
+    @property
+    def version(self) -> Version | None:
+        if self.index and self.reference:
+            return Version(reference=self.reference, release=self.index.release)
+        return None
+
+
+@dataclass(frozen=True)
+class Change:
+    index: Index
+    blobs: Mapping[str, Blob]
+    """Every file of the new release."""
+    write: Collection[str]
+    """Those that the place lacks."""
+    delete: Collection[str]
+    message: str
+
+
+class Store(Protocol):
+    location: str
+    access_scope: str
+    """What `check_access` looks at."""
+    depth: int
+    """How many earlier releases can be rolled back to."""
+
+    def session(self) -> AbstractContextManager[None]:
+        """Surrounds the other calls, and turns the client's errors into `PublishError`."""
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Keeps other publishers out, where `commit` cannot detect them."""
+
+    def check_access(self) -> None:
+        """Fail if a release could not be written. Changes nothing."""
+
+    def places(self) -> list[str]:
+        """The locations, at this one or up to two levels below it, that hold a release."""
+
+    def head(self) -> Head:
+        """What the place holds now."""
+
+    def digests(self, head: Head, names: Collection[str]) -> dict[str, str]:
+        """The SHA-256 of those of these files that are at the place, whoever wrote them."""
+
+    def read(self, stored: Stored) -> bytes:
+        """A small file's content, or nothing if it is gone."""
+
+    def commit(self, head: Head, change: Change) -> None:
+        """Replace `head` in one step, after reading back what was written, or raise `Conflict`."""
+
+    def release_location(self, index: Index) -> str:
+        """Where readers find the release's files."""
+
+
+def changed(name: object) -> PublishError:
+    return PublishError(
+        f"{name} is missing, or has changed since it was checked. Nothing was published. "
+        "Convert again, or restore the file."
+    )

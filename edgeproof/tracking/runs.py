@@ -1,0 +1,184 @@
+"""A parent run for each pipeline run, and a child for each job."""
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from edgeproof.config.pipeline import Job
+from edgeproof.errors import EdgeproofError
+from edgeproof.manifest import MANIFEST
+from edgeproof.names import printable
+from edgeproof.outcome import Outcome
+from edgeproof.tracking import owner
+from edgeproof.tracking.chart import thinned
+from edgeproof.tracking.connection import artifact_root, connect, explained, is_server, tracking_uri
+from edgeproof.tracking.redact import redact, without_credentials
+from edgeproof.tracking.registry import register
+from edgeproof.tracking.report import job_report, run_report
+from edgeproof.workspace import Workspace
+
+__all__ = ["Tracker", "artifact_root", "tracking_uri"]
+
+PARENT, NOTE = "mlflow.parentRunId", "mlflow.note.content"
+HOST, PROCESS = "edgeproof.host", "edgeproof.process"
+REPORT = "report.html"
+LONGEST_VALUE = 5000
+
+
+class Tracker:
+    """Holds no run's state, so threads can share one and another process can finish its runs."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace, self.uri = workspace, tracking_uri(workspace)
+        # Two processes that both found the database empty would both migrate it.
+        with explained(self.uri), workspace.lock("mlflow"):
+            self.client = connect(self.uri)
+            self.experiment = self._experiment()
+            self.client.search_registered_models(max_results=1)
+            for run in self._running(HOST, owner.this_host()):
+                if not owner.is_alive(run.data.tags[PROCESS]):
+                    self.abandon(run.info.run_id)
+
+    def start(self, name: str, tags: Mapping[str, str]) -> str:
+        tags = {key: _value(value) for key, value in tags.items()}
+        return self._create(name, tags | {HOST: owner.this_host(), PROCESS: owner.this_process()})
+
+    def start_job(self, parent: str, job: Job) -> str:
+        recipe = job.recipe.model_dump(mode="json", exclude={"name", "description", "gates"})
+        parameters = {
+            "model": job.model,
+            "name": job.name,
+            "recipe": job.recipe.name,
+            "context": job.context,
+            "targets": [target.to for target in job.targets],
+            "evaluation": job.evaluation,
+            **{f"recipe.{key}": value for key, value in recipe.items()},
+            **{f"gates.{key}": value for key, value in job.gates.model_dump(mode="json").items()},
+        }
+        given = [Param(k, _value(v)) for k, v in parameters.items() if v not in (None, [])]
+        run_id = self._create(f"{job.name}, {job.recipe.name}", {PARENT: parent})
+        with explained(self.uri):
+            self.client.log_batch(run_id, params=given)
+        return run_id
+
+    def finish_job(self, run_id: str, outcome: Outcome) -> None:
+        result, manifest = outcome.result(), outcome.manifest
+        points = [(name, 0, value) for name, value in result.metrics.items()]
+        tags = {
+            "status": result.status,
+            "cached": str(result.cached).lower(),
+            "reason": result.reason,
+            "published": ", ".join(outcome.published),
+        }
+        files = {REPORT: job_report(outcome)}
+        if manifest:
+            points += [("kl_by_position", at, kl) for at, kl in thinned(manifest.kl_by_position)]
+            tags |= {"revision": manifest.source.revision, "context": str(manifest.context)}
+            files[MANIFEST] = redact(manifest.model_dump_json(indent=1))
+            samples = [sample.model_dump() for sample in manifest.samples]
+            files["samples.json"] = redact(json.dumps(samples, indent=1, ensure_ascii=False))
+        with explained(self.uri):
+            self._log(run_id, points, tags, files)
+            self._register(run_id, outcome)
+            self._close(run_id, result.status == "passed")
+
+    def finish(self, parent: str, outcomes: Sequence[Outcome]) -> None:
+        results = [outcome.result() for outcome in outcomes]
+        statuses = [result.status for result in results]
+        counts = [(status, 0, statuses.count(status)) for status in ("passed", "failed", "error")]
+        table = json.dumps([result.model_dump(mode="json") for result in results], indent=1)
+        with explained(self.uri):
+            name = self.client.get_run(parent).info.run_name
+            files = {REPORT: run_report(str(name), outcomes), "results.json": redact(table)}
+            self._log(parent, counts, {}, files)
+            self._kill_children(parent)
+            self._close(parent, all(status == "passed" for status in statuses))
+
+    def abandon(self, parent: str) -> None:
+        with explained(self.uri):
+            self._kill_children(parent)
+            if self.client.get_run(parent).info.status == "RUNNING":
+                self.client.set_terminated(parent, "KILLED")
+
+    def url(self, run_id: str) -> str | None:
+        ui = os.environ.get("EDGEPROOF_MLFLOW_UI") or (self.uri if is_server(self.uri) else None)
+        return f"{without_credentials(ui).rstrip('/')}/{self._route(run_id)}" if ui else None
+
+    def _route(self, run_id: str) -> str:
+        return f"#/experiments/{self.experiment}/runs/{run_id}"
+
+    def _experiment(self) -> str:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "edgeproof"
+        if not (experiment := self.client.get_experiment_by_name(name)):
+            # A server chooses where artifacts go. A bare database would choose ./mlruns.
+            local = not is_server(self.uri) and not self.uri.startswith("databricks")
+            location = artifact_root(self.workspace).as_uri() if local else None
+            try:
+                return str(self.client.create_experiment(name, location))
+            except MlflowException:
+                if not (experiment := self.client.get_experiment_by_name(name)):
+                    raise
+        if experiment.lifecycle_stage != "active":
+            raise EdgeproofError(
+                f"The MLflow experiment {name} has been deleted. "
+                "Restore it, or set MLFLOW_EXPERIMENT_NAME to another name."
+            )
+        return str(experiment.experiment_id)
+
+    def _create(self, name: str, tags: dict[str, str]) -> str:
+        with explained(self.uri):
+            run = self.client.create_run(self.experiment, tags=tags, run_name=_value(name)[:250])
+        return str(run.info.run_id)
+
+    def _log(
+        self,
+        run_id: str,
+        points: Sequence[tuple[str, int, float | None]],
+        tags: Mapping[str, str | None],
+        files: Mapping[str, str],
+    ) -> None:
+        now = int(time.time() * 1000)
+        self.client.log_batch(
+            run_id,
+            metrics=[Metric(key, v, now, step) for key, step, v in points if v is not None],
+            tags=[RunTag(key, _value(value)) for key, value in tags.items() if value],
+        )
+        if files:
+            with TemporaryDirectory() as folder:
+                for name, text in files.items():
+                    Path(folder, name).write_text(text, encoding="utf-8", errors="replace")
+                self.client.log_artifacts(run_id, folder)
+
+    def _register(self, run_id: str, outcome: Outcome) -> None:
+        if not (outcome.folder and outcome.manifest and outcome.manifest.status == "passed"):
+            return
+        version = register(self.client, self.workspace, run_id, outcome.folder, outcome.manifest)
+        if outcome.published:
+            self.client.set_registered_model_alias(version.name, "published", version.version)
+        tags = {"model_version": f"models:/{version.name}/{version.version}"}
+        if version.run_id != run_id:
+            link = f"{self._route(str(version.run_id))}/artifacts"
+            tags[NOTE] = f"The model's files are in [the run that first made them]({link})."
+        self._log(run_id, [], tags, {})
+
+    def _close(self, run_id: str, passed: bool) -> None:
+        self.client.set_terminated(run_id, "FINISHED" if passed else "FAILED")
+
+    def _kill_children(self, parent: str) -> None:
+        for run in self._running(PARENT, parent):
+            self.client.set_terminated(run.info.run_id, "KILLED")
+
+    def _running(self, tag: str, value: str) -> list[Run]:
+        query = f"attributes.status = 'RUNNING' and tags.`{tag}` = '{value}'"
+        return list(self.client.search_runs([self.experiment], query))
+
+
+def _value(value: object) -> str:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return printable(redact(text)).encode(errors="replace").decode()[:LONGEST_VALUE]

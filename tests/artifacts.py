@@ -1,0 +1,115 @@
+"""Artifact folders with a real manifest and card around random model bytes."""
+
+import json
+import random
+
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.config.recipe import Recipe
+from edgeproof.evidence import Sample
+from edgeproof.manifest import MANIFEST, Check, File, Layer, Manifest, Quantization, Source
+from edgeproof.outcome import Outcome
+from edgeproof.publish.card import write_card
+from edgeproof.record import sha256
+from edgeproof.workspace import Usage, files_in
+
+MODEL_FILES = {
+    "xnnpack-8da8w": "model.pte",
+    "xnnpack-8da4w": "model.pte",
+    "xnnpack-fp32": "model.pte",
+    "pt2": "model.pt2",
+    "onnx-fp32": "onnx/model.onnx",
+    "onnx-q8": "onnx/model_quantized.onnx",
+    "onnx-q4": "onnx/model_q4.onnx",
+    "onnx-q4f16": "onnx/model_q4f16.onnx",
+    "awq": "model.safetensors",
+    "awq-gemm": "model.safetensors",
+}
+
+
+def manifest(recipe="xnnpack-8da8w", name="tiny", weights=0, kl=0.02, passed=True, **changes):
+    recipe = Recipe.model_validate(recipe)
+    noise = random.Random(weights)
+    status = "passed" if passed else "failed"
+    quantization = Quantization(
+        bits_per_weight=recipe.bits + 0.5,
+        layers=(Layer(name="layers.0.mlp", bits=recipe.bits, group_size=32, method="gptq"),),
+        sizes_mb={"blocks": 106.2, "embedding": 28.3, "rest": 1.4},
+        calibration="the model's own samples",
+        held_out_kl=kl,
+    )
+    fields = {
+        "name": name,
+        "source": Source(
+            name=f"acme/{name}",
+            revision=f"{weights:040x}",
+            digests={"model.safetensors": f"{weights:064x}"},
+            model_type="gemma3_text",
+            license="apache-2.0",
+        ),
+        "recipe": recipe.model_dump(mode="json"),
+        "context": 2048,
+        "window": 512,
+        "versions": {"edgeproof": "0.1.0", "executorch": "1.6.0"},
+        "gates": {"max_kl": 0.05},
+        "status": status,
+        "reason": None if passed else f"parity: mean KL is {kl}, over 0.05, from position 512.",
+        "checks": (
+            Check(gate="parity", name="mean KL", status=status, value=kl, limit=0.05),
+            Check(gate="parity", name="top-1", status="passed", value=0.93, limit=0.88),
+            Check(gate="generation", name="stop", status="not applicable", detail="no template"),
+            Check(gate="runtime", name="browser: wasm", status="not run", detail="no Chromium"),
+        ),
+        "metrics": {
+            "kl": kl,
+            "kl_error": 0.001,
+            "kl_p99": None,
+            "top1": 0.93,
+            "perplexity_ratio": 1.012,
+            "size_mb": 17.0 * recipe.bits,
+            "prefill_tok_s": 719.0,
+            "decode_tok_s": 57.0,
+            "first_bad_position": None if passed else 512,
+        },
+        "kl_by_position": tuple(
+            (at, (kl if passed or at >= 512 else 0.02) * noise.uniform(0.5, 1.5))
+            for at in range(0, 2048, 32)
+        ),
+        "samples": (
+            Sample(prompt="What is love?", original="Love is patient.", artifact="Love is kind."),
+        ),
+        "quantization": quantization if recipe.bits < 32 else None,
+        "files": {},
+    }
+    return Manifest(**fields | changes)
+
+
+def artifact(folder, recipe="xnnpack-8da8w", weights=0, build=0, size=4096, **changes):
+    """`weights` picks the source checkpoint, and `build` one of several conversions of it."""
+    model = folder / MODEL_FILES[recipe]
+    model.parent.mkdir(parents=True)
+    noise = random.Random(f"{recipe} {weights} {build}")
+    model.write_bytes(noise.randbytes(size))
+    config = {"model_type": "gemma3_text"}
+    if model.suffix == ".onnx":
+        model.with_suffix(".onnx_data").write_bytes(noise.randbytes(size))
+        config["transformers.js_config"] = {"use_external_data_format": {model.name: 1}}
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_text(json.dumps({"file": name}))
+    (folder / "LICENSE").write_text("The source's licence.\n")
+    described = manifest(recipe, weights=weights, **changes)
+    write_card(folder, described)
+    files = {
+        name: File(sha256=sha256(path), size=path.stat().st_size)
+        for name, path in files_in(folder).items()
+    }
+    described.but(files=files).write(folder / MANIFEST)
+    return folder
+
+
+def outcome(folder, **changes):
+    described = Manifest.read(folder / MANIFEST)
+    pipeline = Pipeline(models=described.source.name, recipes=described.recipe["name"])
+    job = pipeline.jobs()[0].but(name=described.name)
+    usage = {"export": Usage(seconds=12.5, peak_mb=900)}
+    return Outcome(job=job, folder=folder, manifest=described, usage=usage).but(**changes)
