@@ -12,11 +12,13 @@ from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
+from prefect.runtime import flow_run
 from prefect.settings import temporary_settings
 from prefect.states import State
 
 from edgeproof.errors import EdgeproofError
 from edgeproof.flows.matrix import Matrix, run_matrix
+from edgeproof.flows.prefect_server import journal_of
 from edgeproof.flows.servers import Server
 from edgeproof.flows.summary import LAST_TASK
 
@@ -24,16 +26,20 @@ RECORD_SECONDS = 30
 
 
 def run_attached(matrix: Matrix, server: Server | None) -> None:
+    home = matrix.machine.workspace.root / "prefect"
+
     # Parameters are stored and have a size limit, so the plans stay out of them.
     @flow(name="edgeproof-run", flow_run_name=matrix.name, persist_result=False)
     def run(models: list[str], recipes: list[str]) -> State[Any]:
+        if server:
+            with journal_of(home, server.child.process.pid).open("a") as journal:
+                print(flow_run.id, file=journal)
         return run_matrix(matrix)
 
     jobs = [item.job for item in matrix.planned]
     models, recipes = {job.name for job in jobs}, {job.recipe.name for job in jobs}
     settings: dict[Any, Any] = {"api.url": os.environ.get("PREFECT_API_URL")}
     if server:
-        home = matrix.machine.workspace.folder("prefect")
         settings = {"api.url": f"{server.url}/api", "api.key": None, "home": home}
     with _quiet(), temporary_settings(settings):
         check_connection()

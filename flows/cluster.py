@@ -16,8 +16,9 @@ from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.flows.exchange import Exchange, Inputs, Parcel
 from edgeproof.flows.job import Machine, convert, failed
 from edgeproof.outcome import Outcome
-from edgeproof.record import Record
+from edgeproof.record import Record, fingerprint
 from edgeproof.stages.admission import Capacity, machine_memory
+from edgeproof.stages.keys import code
 from edgeproof.stages.plan import JobPlan, plan_job
 from edgeproof.tasks import step
 from edgeproof.workspace import Usage, Workspace, files_in
@@ -141,4 +142,7 @@ class Cluster:
 
 
 def _key(plan: JobPlan) -> str:
-    return plan.key
+    """Everything that shapes the finished folder."""
+    job = plan.job.model_dump(mode="json", exclude={"targets", "timeout_minutes"})
+    source = (plan.checkpoint.name, plan.checkpoint.revision)
+    return fingerprint(plan.keys, job, source, code("publish", "stages"))

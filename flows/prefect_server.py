@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import os
+import signal
 import socket
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from uuid import UUID
 
 from filelock import FileLock
 
@@ -20,11 +22,39 @@ def main(descriptor: int, mode: str) -> None:
     from prefect.server.api.server import create_app
 
     app = create_app(ephemeral=mode == "embedded", final=True)
-    _migrate(Path(os.environ["PREFECT_HOME"]))
+    home = Path(os.environ["PREFECT_HOME"])
+    _migrate(home)
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Uvicorn raises it again once it has stopped.
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+    if (journal := journal_of(home, os.getpid())).exists():
+        asyncio.run(_crash([UUID(line) for line in journal.read_text().split()]))
+        journal.unlink()
+    os._exit(0)  # Taking the interpreter apart would keep the parent waiting for a second.
+
+
+def journal_of(home: Path, server_pid: int) -> Path:
+    """The file in which a server's parent lists the flow runs that it starts."""
+    return home / f"runs-of-{server_pid}"
+
+
+async def _crash(run_ids: list[UUID]) -> None:
+    """End the runs of a parent that was killed, which would otherwise show as running for ever."""
+    from prefect.server.database import provide_database_interface
+    from prefect.server.models import flow_runs, task_runs
+    from prefect.server.schemas.filters import FlowRunFilter, TaskRunFilter
+    from prefect.server.schemas.states import Crashed
+
+    unfinished = {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}
+    runs = FlowRunFilter.model_validate({"id": {"any_": run_ids}, **unfinished})
+    tasks, message = TaskRunFilter.model_validate(unfinished), "Its process was killed."
+    async with provide_database_interface().session_context(begin_transaction=True) as session:
+        for task in await task_runs.read_task_runs(session, None, runs, tasks):
+            await task_runs.set_task_run_state(session, task.id, Crashed(message=message), True)
+        for run in await flow_runs.read_flow_runs(session, flow_run_filter=runs):
+            await flow_runs.set_flow_run_state(session, run.id, Crashed(message=message), True)
 
 
 def _migrate(home: Path) -> None:
