@@ -113,3 +113,12 @@ def outcome(folder, **changes):
     job = pipeline.jobs()[0].but(name=described.name)
     usage = {"export": Usage(seconds=12.5, peak_mb=900)}
     return Outcome(job=job, folder=folder, manifest=described, usage=usage).but(**changes)
+
+
+def contents(folder):
+    return {name: path.read_bytes() for name, path in files_in(folder).items()}
+
+
+def holds(files, folder):
+    """Whether published files include all of an artifact's, byte for byte."""
+    return contents(folder).items() <= files.items()

@@ -1,5 +1,6 @@
 """Model cards, and the notice that some licences require beside them."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from edgeproof.publish.figures import figures, number, percent
 from edgeproof.publish.places import dtype_of
 
 CARD = "README.md"
+SEAL = b"\n<!-- edgeproof keeps this page current until it is edited. "
 LIBRARIES = {
     "executorch": "executorch",
     "pt2": "pytorch",
@@ -69,6 +71,19 @@ def overview(cards: Mapping[str, Manifest]) -> bytes:
     template = TEMPLATES.get_template("overview.md.jinja")
     text = template.render(cards=cards, metadata=_metadata(manifests), notices=_notices(manifests))
     return text.encode()
+
+
+def front_page(cards: Mapping[str, Manifest]) -> bytes:
+    """An overview that ends in its own digest, so that an owner's edit is noticed and kept."""
+    return _sealed(overview(cards))
+
+
+def is_front_page(content: bytes) -> bool:
+    return content == _sealed(content.rpartition(SEAL)[0])
+
+
+def _sealed(text: bytes) -> bytes:
+    return text + SEAL + hashlib.sha256(text).hexdigest().encode() + b" -->\n"
 
 
 def _sources(manifest: Manifest) -> list[Source]:

@@ -6,6 +6,7 @@ from string import Formatter
 from typing import Any
 
 from edgeproof.config.pipeline import Target
+from edgeproof.errors import InputError
 
 ONNX_DTYPES = {32: "fp32", 8: "q8", 4: "q4"}
 ALONE = "model"
@@ -31,6 +32,8 @@ def place_of(target: Target, model: str, recipe: Mapping[str, Any]) -> str:
     fields, onnx = fields_of(target), dtype_of(recipe) is not None
     on_hub = target.to.startswith("hf://")
     parts = [target.to.format(model=model, recipe=recipe["name"]).rstrip("/")]
+    if on_hub and len(normalized(parts[0]).split("/")) < 4:
+        raise InputError(f"{target.to} names no repo. Use hf://owner/repo.")
     if "model" not in fields and not on_hub:
         parts.append(model)
     if "recipe" not in fields and not (on_hub and onnx):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
@@ -10,6 +11,7 @@ from edgeproof.config.pipeline import Job, Target
 from edgeproof.errors import InputError, PublishError
 from edgeproof.publish.artifact import local_artifacts
 from edgeproof.publish.folder import FolderStore
+from edgeproof.publish.layout import Index
 from edgeproof.publish.places import ALONE, fields_of, normalized, place_of, slot_of
 from edgeproof.publish.revise import Place
 from edgeproof.publish.store import Change, Conflict, Store
@@ -19,7 +21,7 @@ from edgeproof.workspace import Workspace
 logger = logging.getLogger(__name__)
 ON_CONFLICT = Retrying(
     retry=retry_if_exception_type(Conflict),
-    stop=stop_after_attempt(8),
+    stop=stop_after_attempt(10),
     wait=wait_random_exponential(0.2, max=10),
     reraise=True,
 )
@@ -56,8 +58,9 @@ def check_targets(jobs: list[Job]) -> None:
     stores = [_open(place, target) for place, target in targets.items()]
     for store in {store.access_scope: store for store in stores}.values():
         try:
-            with store.session():
-                store.check_access()
+            for attempt in ON_CONFLICT.copy(stop=stop_after_attempt(4)):
+                with attempt, store.session():
+                    store.check_access()
         except PublishError as error:
             raise InputError(str(error)) from None
 
@@ -95,47 +98,41 @@ def rollback(target: Target, recipe: str | None = None) -> Published:
         advice = f"Name one by its recipe or its place: {listing}." if held else "Check the target."
         raise InputError(f"{top.location} holds {fault}. {advice}")
     store, slot, _ = chosen[0]
-    goal: list[Change] = []
+    first: list[tuple[Index | None, Change]] = []
 
     def step_back(place: Place) -> Change:
         """A retry must not go back a second step."""
-        if not goal:
-            goal.append(place.rolled_back(slot))
-            started.append(place.head.index)
-        elif place.head.index == goal[0].index:
-            return Change(goal[0].index, goal[0].blobs, (), (), goal[0].message)
-        elif place.head.index != started[0]:
+        now = place.head.index
+        if not first:
+            first.append((now, place.rolled_back(slot)))
+        start, change = first[0]
+        if now == change.index:
+            return replace(change, write=())
+        if now != start:
             raise PublishError(
                 f"{store.location} got a new release during the rollback. Run it again if needed."
             )
-        return goal[0]
+        return change
 
-    started: list[object] = []
     return _commit(store, step_back)
 
 
 def _commit(store: Store, revise: Callable[[Place], Change]) -> Published:
     uploaded, removed = False, set[str]()
-    try:
-        with store.session(), store.exclusive():
-            for attempt in ON_CONFLICT.copy():
-                with attempt:
-                    place = Place.read(store)
-                    change, before = revise(place), place.head.index
-                    recipes = change.index.release.recipes
-                    if change.write or change.index != before:
-                        uploaded = True
-                        old = before.release.recipes if before else {}
-                        removed = {name for slot, name in old.items() if slot not in recipes}
-                        store.commit(place.head, change)
-    except Conflict:
-        raise PublishError(
-            f"{store.location} kept changing while this release was being published. Run again."
-        ) from None
+    for attempt in ON_CONFLICT.copy():
+        with attempt, store.session(), store.exclusive():
+            place = Place.read(store)
+            change, before = revise(place), place.head.index
+            recipes = change.index.release.recipes
+            if change.write or change.index != before:
+                uploaded = True
+                old = before.release.recipes if before else {}
+                removed = set(old.values()) - set(recipes.values())
+                store.commit(place.head, change)
     if removed:
         logger.warning(
-            "%s no longer holds %s: made from other weights or tokenizer files, or damaged. "
-            "Publish again from the same model, or roll back.",
+            "%s no longer holds %s. A place has one artifact for each dtype, all whole and from "
+            "the same weights and tokenizer. Convert the others again, or roll back.",
             store.location,
             ", ".join(sorted(removed)),
         )

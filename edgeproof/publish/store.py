@@ -9,8 +9,12 @@ from edgeproof.errors import PublishError
 from edgeproof.publish.layout import Blob, Index, Stored, Version
 
 
-class Conflict(Exception):
-    """The place has changed since its head was read, or may have. Read it again."""
+class Conflict(PublishError):
+    """The place has changed since its head was read, or may have. Read it and try again."""
+
+    @classmethod
+    def at(cls, location: str) -> "Conflict":
+        return cls(f"Other publishers keep changing {location}. Run again.")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,211 @@
+"""A release on S3 is an immutable prefix, and a pointer to it that is replaced on condition."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from mimetypes import guess_type
+from pathlib import Path
+from typing import Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore import exceptions
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from edgeproof.errors import PublishError
+from edgeproof.publish.layout import INDEX, Blob, Index, Stored
+from edgeproof.publish.staging import checked_copy, staging_folder
+from edgeproof.publish.store import Change, Conflict, Head
+from edgeproof.workspace import Workspace
+
+POINTER = "current.json"
+MISSING = ("NoSuchKey", "404")
+REFUSED_CONDITION = ("PreconditionFailed", "ConditionalRequestConflict", *MISSING)
+CONFIG = Config(
+    # Stores other than AWS reject boto3's default checksums. Every file is read back instead.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+    retries={"mode": "standard"},
+    connect_timeout=10,
+)
+
+
+class S3Store:
+    depth = 10
+
+    def __init__(self, location: str, workspace: Workspace) -> None:
+        self.location = self.access_scope = location
+        self.workspace = workspace
+        self.bucket, _, prefix = location.removeprefix("s3://").partition("/")
+        self.prefix = prefix and f"{prefix}/"
+
+    @cached_property
+    def client(self) -> Any:
+        return boto3.Session().client(
+            "s3", config=CONFIG
+        )  # The default session is not for threads.
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, Boto3Error, ClientError) as error:
+            raise self._explained(error) from None
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def check_access(self) -> None:
+        """Write on a condition that cannot hold: permission is checked first."""
+        self.head()
+        probe = {"Bucket": self.bucket, "Key": f"{self.prefix}{POINTER}.probe"}
+        try:
+            self.client.put_object(**probe, Body=b"", IfMatch=f'"{"0" * 32}"')
+        except ClientError as error:
+            if _code(error) not in REFUSED_CONDITION:
+                raise
+        else:
+            self.client.delete_object(**probe)
+            raise PublishError(
+                f"The store behind {self.location} ignores conditional writes, so two publishers "
+                "could overwrite each other. Upgrade it, or choose another target."
+            )
+
+    def places(self) -> list[str]:
+        found, level = [], [self.prefix]
+        for _ in range(3):
+            below = []
+            for prefix in level:
+                pages = list(self._pages(prefix, Delimiter="/"))
+                if any(o["Key"] == prefix + POINTER for p in pages for o in p.get("Contents", ())):
+                    found.append(f"s3://{self.bucket}/{prefix}".rstrip("/"))
+                else:
+                    below += [o["Prefix"] for p in pages for o in p.get("CommonPrefixes", ())]
+            level = below
+        return found
+
+    def head(self) -> Head:
+        if not (reply := self._get(self.prefix + POINTER)):
+            return Head()
+        index = Index.parse(reply["Body"].read(), f"{self.location}/{POINTER}")
+        return Head(index, index.release.id, reply["ETag"])
+
+    def digests(self, head: Head, names: Collection[str]) -> dict[str, str]:
+        """The prefix was read back when it was written, so a file of the right size is trusted."""
+        files = head.index.release.files if head.index else {}
+        if not (known := [name for name in names if name in files]):
+            return {}
+        prefix = self._key(str(head.reference), "")
+        sizes = {o["Key"]: o["Size"] for p in self._pages(prefix) for o in p.get("Contents", ())}
+        return {n: files[n].sha256 for n in known if sizes.get(prefix + n) == files[n].size}
+
+    def read(self, stored: Stored) -> bytes:
+        reply = self._get(self._key(stored.version.reference, stored.name))
+        return bytes(reply["Body"].read()) if reply else b""
+
+    def commit(self, head: Head, change: Change) -> None:
+        release = change.index.release
+        # With its own index, a downloaded prefix is like a published folder.
+        blobs = {**change.blobs, INDEX: Blob.of(Index(release=release).encode())}
+        for name, blob in blobs.items():
+            origins = [blob.origin]
+            if head.version and name in change.blobs and name not in change.write:
+                origins.insert(0, Stored(head.version, name))  # Copied inside the store.
+            self._fill(self._key(release.id, name), blob, origins)
+        condition = {"IfMatch": head.etag} if head.etag else {"IfNoneMatch": "*"}
+        try:
+            self.client.put_object(
+                Bucket=self.bucket,
+                Key=self.prefix + POINTER,
+                Body=change.index.encode(),
+                ContentType="application/json",
+                CacheControl="no-cache",
+                **condition,
+            )
+        except ClientError as error:
+            if _code(error) in REFUSED_CONDITION:
+                raise Conflict.at(self.location) from None
+            raise
+
+    def release_location(self, index: Index) -> str:
+        return f"{self.location}/releases/{index.release.id}"
+
+    def _fill(self, key: str, blob: Blob, origins: list[Path | bytes | Stored]) -> None:
+        if self._digest(key) == blob.file.sha256:
+            return  # An interrupted upload got this far, or this is a rollback.
+        for origin in origins:
+            self._put(key, Blob(blob.file, origin))
+            if self._digest(key) == blob.file.sha256:
+                return
+            self.client.delete_object(Bucket=self.bucket, Key=key)
+        raise PublishError(
+            f"s3://{self.bucket}/{key} does not read back as the file that passed the checks. "
+            f"{self.location} keeps its release. Publish the artifact again."
+        )
+
+    def _put(self, key: str, blob: Blob) -> None:
+        headers = {"ContentType": guess_type(key)[0] or "application/octet-stream"}
+        if isinstance(blob.origin, bytes):
+            self.client.put_object(Bucket=self.bucket, Key=key, Body=blob.origin, **headers)
+        elif isinstance(blob.origin, Path):
+            with staging_folder(self.workspace) as folder:
+                copy = checked_copy(blob.origin, blob.file, folder)
+                self.client.upload_file(str(copy), self.bucket, key, ExtraArgs=headers)
+        elif (source := self._key(blob.origin.version.reference, blob.origin.name)) != key:
+            self.client.copy({"Bucket": self.bucket, "Key": source}, self.bucket, key, headers)
+
+    def _digest(self, key: str) -> str | None:
+        if not (reply := self._get(key)):
+            return None
+        digest = hashlib.sha256()
+        for chunk in reply["Body"].iter_chunks(1 << 20):
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def _key(self, release: str, name: str) -> str:
+        return f"{self.prefix}releases/{release}/{name}"
+
+    def _get(self, key: str) -> Any:
+        try:
+            return self.client.get_object(Bucket=self.bucket, Key=key)
+        except ClientError as error:
+            if _code(error) in MISSING:
+                return None
+            raise
+
+    def _pages(self, prefix: str, **options: str) -> Any:
+        paginator = self.client.get_paginator("list_objects_v2")
+        return paginator.paginate(Bucket=self.bucket, Prefix=prefix, **options)
+
+    def _explained(self, error: BaseException) -> PublishError:
+        if isinstance(error, Boto3Error):  # The transfer manager wraps the store's reply.
+            error = error.__context__ or error
+        if isinstance(error, ClientError):
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            reply = f"S3 answered {status} ({_code(error)}) for {self.location}."
+            if status == 429 or status >= 500:
+                return Conflict(f"{reply} Run again later.")
+            if _code(error) == "NoSuchBucket":
+                return PublishError(f"{reply} Create the bucket, or check AWS_ENDPOINT_URL.")
+            return PublishError(f"{reply} The credentials must be able to list, get and put there.")
+        if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
+            return PublishError(
+                f"There are no credentials for {self.location}. "
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+            )
+        if isinstance(error, exceptions.ConnectionError):
+            return PublishError(
+                f"The store behind {self.location} cannot be reached. "
+                "Check the network and AWS_ENDPOINT_URL, and run again."
+            )
+        if isinstance(error, exceptions.HTTPClientError | exceptions.IncompleteReadError):
+            return Conflict(f"The connection to {self.location} broke. Run again.")
+        if isinstance(error, exceptions.ParamValidationError):
+            return PublishError(f"{self.location} names no valid bucket. Use s3://bucket/prefix.")
+        return PublishError(f"Cannot use {self.location}: {error}. Check the AWS settings.")
+
+
+def _code(error: ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code"))

@@ -1,0 +1,82 @@
+"""Several ONNX dtypes in one place."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from edgeproof.config.pipeline import Target
+from edgeproof.publish.release import publish, rollback
+from tests.artifacts import contents, holds
+
+
+def models_in(files):
+    return {name: content for name, content in files.items() if name.startswith("onnx/")}
+
+
+def models_of(*folders):
+    return {name: c for folder in folders for name, c in models_in(contents(folder)).items()}
+
+
+def test_dtypes_share_one_folder_and_keep_their_manifests(site, make):
+    made = {recipe: make(recipe) for recipe in ("onnx-q8", "onnx-q4", "onnx-q4f16")}
+    (location,) = {publish(folder, site.target).location for folder in made.values()}
+    files = site.files(location)
+    assert models_in(files) == models_of(*made.values())
+    assert json.loads(files["config.json"])["transformers.js_config"] == {
+        "use_external_data_format": {
+            "model_quantized.onnx": 1,
+            "model_q4.onnx": 1,
+            "model_q4f16.onnx": 1,
+        }
+    }
+    for recipe, folder in made.items():
+        assert files[f"manifests/{recipe}/manifest.json"] == (folder / "manifest.json").read_bytes()
+        assert f"(manifests/{recipe}/README.md)" in files["README.md"].decode()
+        assert not publish(folder, site.target).uploaded
+    manifest = json.loads(files["manifest.json"])
+    assert manifest["recipe"]["name"] == "onnx-q8"
+    for name, file in manifest["files"].items():
+        assert hashlib.sha256(files[name]).hexdigest() == file["sha256"]
+
+
+def test_one_dtype_is_replaced_and_rolled_back_alone(site, make):
+    q4, q8, newer = make("onnx-q4"), make("onnx-q8"), make("onnx-q4", build=1)
+    for folder in (q4, newer, q8):
+        location = publish(folder, site.target).location
+    assert models_in(site.files(location)) == models_of(newer, q8)
+    rollback(site.target, "onnx-q4")
+    assert models_in(site.files(location)) == models_of(q4, q8)
+
+
+def test_dtypes_of_other_weights_are_removed_aloud_and_come_back(site, make, caplog):
+    for recipe in ("onnx-q4", "onnx-q8"):
+        location = publish(make(recipe), site.target).location
+    before = site.files(location)
+    published = publish(retrained := make("onnx-q4", weights=1), site.target)
+    assert (published.recipes, published.removed) == (("onnx-q4",), ("onnx-q8",))
+    assert "no longer holds onnx-q8" in caplog.text
+    assert holds(site.files(location), retrained)
+    assert models_in(site.files(location)) == models_of(retrained)
+    assert not [name for name in site.files(location) if name.startswith("manifests/")]
+
+    publish(make("onnx-q8", weights=1), site.target)
+    rollback(site.target, "onnx-q8")
+    after = site.files(location)
+    assert after.keys() == before.keys()
+    assert [name for name in after if after[name] != before[name]] in ([], ["release.json"])
+
+
+def test_a_damaged_dtype_is_not_carried_into_the_next_release(site, make):
+    location = publish(make("onnx-q4"), site.target).location
+    site.put(location, "onnx/model_q4.onnx", b"damaged")
+    assert publish(q8 := make("onnx-q8"), site.target).removed == ("onnx-q4",)
+    assert models_in(site.files(location)) == models_of(q8)
+
+
+def test_a_published_folder_can_be_published_onward(site, make, tmp_path):
+    staging = Target(to=str(tmp_path / "staging"))
+    for recipe in ("onnx-q4", "onnx-q8"):
+        first = Path(publish(make(recipe), staging).location)
+    onward = publish(first, site.target)
+    assert onward.recipes == ("onnx-q4", "onnx-q8")
+    assert holds(site.files(onward.location), first)
