@@ -21,9 +21,9 @@ RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]
 
 class Resources(BaseModel):
     timeout_minutes: float = Field(240, gt=0, description="The limit for each stage.")
-    memory_gb: float | None = Field(None, gt=0, description="For all running jobs together.")
+    memory_gb: float | None = Field(None, gt=0, title="Memory, GB", description="For all running jobs.")
     parallel: int | None = Field(None, ge=1, description="Jobs at once.")
-    ray: Ray | None = Field(None, description="Run the jobs on a Ray cluster.")
+    ray: Ray | None = Field(None, title="Ray", description="Run the jobs on a Ray cluster.")
 
 
 @flow(name="edgeproof-convert", persist_result=False)
@@ -31,7 +31,7 @@ def convert(
     model: str,
     recipes: list[RecipeName] = [DEFAULT_RECIPE],  # noqa: B006
     context: int | None = None,
-    to: str | None = None,
+    to: str = "",
     resources: Resources = Resources(),  # noqa: B008
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
@@ -41,7 +41,7 @@ def convert(
         recipes: One artifact is made for each.
         context: The longest conversation, in tokens: 2048, or the model's limit if that is lower.
         to: Where to publish: a folder, s3://bucket/prefix or hf://owner/repo. It may hold {model}
-            and {recipe}. Leave it out to only convert and check.
+            and {recipe}. Leave it empty to only convert and check.
         resources: Where the jobs run, and their limits.
     """
     settings = {"models": model, "recipes": recipes, "context": context, "targets": to or None}

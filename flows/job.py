@@ -10,7 +10,7 @@ from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.outcome import Outcome
 from edgeproof.stages.admission import Capacity, admitted
 from edgeproof.stages.plan import JobPlan, check_disk, is_cached
-from edgeproof.tasks.convert import download, package, run_stage
+from edgeproof.tasks.convert import download, package, stage_task
 from edgeproof.tasks.publish import publish
 from edgeproof.tracking.redact import redact
 from edgeproof.workspace import Entry, Workspace
@@ -45,7 +45,7 @@ def convert(plan: JobPlan, machine: Machine) -> Outcome:
                 download(plan, workspace)
                 for stage in plan.stages:
                     machine.begin(job, stage)
-                    entries.append(run_stage.with_options(name=stage)(stage, plan, workspace))
+                    entries.append(stage_task(stage)(plan, workspace))
         machine.begin(job, "package")
         return package(plan, workspace, entries)
     except Exception as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect import get_run_logger
 from prefect.states import State
+from prefect.utilities.annotations import quote
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError
@@ -91,7 +92,8 @@ def run_matrix(matrix: Matrix) -> State[Any]:
                 stack.enter_context(matrix.cluster.connected(matrix.planned))
             runner, progress = DaemonTaskRunner(threads), summary.Progress(len(indices))
             for index in sorted(indices, key=matrix.uncached.__getitem__):
-                parameters = {"matrix": matrix, "index": index, "item": matrix.planned[index]}
+                item = quote(matrix.planned[index])
+                parameters = {"matrix": matrix, "index": index, "item": item}
                 futures[runner.submit(run_job, parameters).wrapped_future] = index
             for future in as_completed(futures):
                 _collect(matrix, futures[future], future)

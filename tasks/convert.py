@@ -1,10 +1,12 @@
 """From a checkpoint to a folder with a verdict."""
 
+from functools import cache
+
 from edgeproof.checkpoint import source
 from edgeproof.outcome import Outcome
 from edgeproof.stages import execute
 from edgeproof.stages.plan import JobPlan
-from edgeproof.tasks import step
+from edgeproof.tasks import Step, step
 from edgeproof.workspace import Entry, Workspace
 
 JOB = "{plan.job.name} · {plan.job.recipe.name}"
@@ -15,9 +17,15 @@ def download(plan: JobPlan, workspace: Workspace) -> None:
     source.download(plan.checkpoint, workspace)
 
 
-@step(task_run_name=f"{{stage}} · {JOB}")
-def run_stage(stage: str, plan: JobPlan, workspace: Workspace) -> Entry:
-    return execute.run_stage(stage, plan, workspace)
+@cache
+def stage_task(stage: str) -> Step:
+    """export, quantize, lower, parity and the rest differ only in their name."""
+
+    @step(name=stage, task_run_name=f"{stage} · {JOB}")
+    def run(plan: JobPlan, workspace: Workspace) -> Entry:
+        return execute.run_stage(stage, plan, workspace)
+
+    return run
 
 
 @step(task_run_name=f"package · {JOB}")
