@@ -16,6 +16,7 @@ from edgeproof.manifest import Manifest, Source
 from edgeproof.names import printable
 from edgeproof.publish.figures import figures, number, percent
 from edgeproof.publish.places import dtype_of
+from edgeproof.record import Record
 
 CARD = "README.md"
 SEAL = b"\n<!-- edgeproof keeps this page current until it is edited. "
@@ -26,6 +27,13 @@ LIBRARIES = {
     "awq": "transformers",
     "awq-gemm": "transformers",
 }
+
+
+class Notice(Record):
+    text: str
+    """What the licence requires in a file called Notice."""
+    credit: str | None = None
+    """What it requires in the documentation."""
 
 
 def _as_text(value: object) -> str:
@@ -90,17 +98,17 @@ def _sources(manifest: Manifest) -> list[Source]:
     return [source for source in (manifest.source, manifest.source.base) if source]
 
 
-def _notices(manifests: Sequence[Manifest]) -> list[str]:
+def _notices(manifests: Sequence[Manifest]) -> list[Notice]:
     required = json.loads((files("edgeproof.publish") / "notices.json").read_bytes())
     licenses = {(source.license or "").lower() for each in manifests for source in _sources(each)}
-    return [text for name, text in required.items() if name in licenses]
+    return [Notice(**entry) for name, entry in required.items() if name in licenses]
 
 
-def _write_notice(folder: Path, notices: list[str]) -> None:
+def _write_notice(folder: Path, notices: list[Notice]) -> None:
     # NOTICE and Notice are one file on macOS and Windows, so add to the source's own.
     own = sorted(path for path in folder.iterdir() if path.name.lower() == "notice")
     kept = own[0].read_bytes() if own else b""
-    if missing := [text.encode() for text in notices if text.encode() not in kept]:
+    if missing := [text for each in notices if (text := each.text.encode()) not in kept]:
         paragraphs = filter(None, [kept.rstrip(), *missing])
         _replace(own[0] if own else folder / "Notice", b"\n\n".join(paragraphs) + b"\n")
 

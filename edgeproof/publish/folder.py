@@ -62,7 +62,7 @@ class FolderStore:
 
     def places(self) -> list[str]:
         found = (path for depth in range(3) for path in self.folder.glob("*/" * depth + INDEX))
-        return sorted(str(path.parent) for path in found if STATE not in path.parts[-4:])
+        return sorted(str(path.parent) for path in found)
 
     def head(self) -> Head:
         path = self.folder / INDEX
@@ -80,7 +80,6 @@ class FolderStore:
         return path.read_bytes() if path.is_file() else b""
 
     def commit(self, head: Head, change: Change) -> None:
-        self._carry_over({INDEX, *change.write, *change.delete})
         for name in change.write:
             self._write(self.next / name, change.blobs[name])
         self._write(self.next / INDEX, Blob.of(change.index.encode()))
@@ -96,6 +95,8 @@ class FolderStore:
             if digest in wanted:
                 (self.earlier / digest).unlink(missing_ok=True)
                 _link(self.folder / name, self.earlier / digest)
+        # Last, so that what the owner has added during the copy comes along.
+        self._carry_over({INDEX, *change.write, *change.delete})
         self._swap()
         for path in self.earlier.iterdir():
             if path.name not in wanted:
@@ -120,14 +121,13 @@ class FolderStore:
         return next(intact, places[0])
 
     def _carry_over(self, leave: set[str]) -> None:
-        """Start the next folder with links to what stays: the owner's files, and unchanged ones."""
+        """Link what stays into the next folder: the owner's files, and unchanged ones."""
 
         def left(parent: str, names: list[str]) -> list[str]:
             inside = Path(parent).relative_to(self.folder)
             return [name for name in names if (inside / name).as_posix() in leave]
 
         if not self.folder.exists():
-            self.next.mkdir()
             return
         for name in leave:
             path = self.folder / name
@@ -136,7 +136,14 @@ class FolderStore:
                     f"{path} is a folder, or lies behind a link, and the release has a file "
                     "of that name. Move it away, or choose another target."
                 )
-        shutil.copytree(self.folder, self.next, symlinks=True, ignore=left, copy_function=_link)
+        shutil.copytree(
+            self.folder,
+            self.next,
+            symlinks=True,
+            ignore=left,
+            copy_function=_link,
+            dirs_exist_ok=True,
+        )
         for name in leave:
             for parent in Path(name).parents[:-1]:
                 with suppress(OSError):  # Only a folder that is now empty goes.

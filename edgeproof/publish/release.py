@@ -40,8 +40,8 @@ class Published(Record):
     """Recipes that had to go, since ONNX dtypes in one place must come from the same weights."""
 
 
-def check_targets(jobs: list[Job]) -> None:
-    """Refuse jobs that could not all be published. Changes nothing."""
+def check_places(jobs: list[Job]) -> dict[str, Target]:
+    """Refuse two jobs that would publish to one place. Returns each place with its target."""
     claims: dict[str, dict[str, Job]] = {}
     targets = {}
     for job in jobs:
@@ -54,8 +54,12 @@ def check_targets(jobs: list[Job]) -> None:
                 if slot == taken or ALONE in (slot, taken) or other.model != job.model:
                     raise _collision(other, job, place)
             slots[slot], targets[place] = job, target
-    # One look is enough for all the places in a bucket's prefix or a repo.
-    stores = [_open(place, target) for place, target in targets.items()]
+    return targets
+
+
+def check_targets(jobs: list[Job]) -> None:
+    """Refuse jobs that could not all be published. Changes nothing."""
+    stores = [_open(place, target) for place, target in check_places(jobs).items()]
     for store in {store.access_scope: store for store in stores}.values():
         try:
             for attempt in ON_CONFLICT.copy(stop=stop_after_attempt(4)):

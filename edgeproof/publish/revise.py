@@ -98,10 +98,12 @@ class Place:
         # Dtypes keep their order of arrival, so the default one stays the default.
         slots = [*self.artifacts, *(each.slot for each in artifacts)]
         ordered = sorted(artifacts, key=lambda each: slots.index(each.slot))
-        blobs = compose(ordered, self.store, self._owner_has_card())
+        if owner_has_card := self._owner_has_card():
+            owned.discard(CARD)
+        blobs = compose(ordered, self.store, owner_has_card)
         present = self.present | self.store.digests(self.head, blobs.keys() - self.present.keys())
         write = [name for name, blob in blobs.items() if present.get(name) != blob.file.sha256]
-        if taken := [n for n in write if n in present and n not in owned and n != CARD]:
+        if taken := [n for n in write if n in present and n not in owned]:
             raise PublishError(
                 f"{self.store.location} has a different {taken[0]}, which edgeproof did not "
                 "write and will not replace. Move it away, or choose another target."
@@ -113,7 +115,7 @@ class Place:
             borrowed=tuple(name for name in blobs if name not in {*owned, *write}),
             history={slot: versions for slot, versions in history.items() if versions},
         )
-        delete = sorted(name for name in owned - blobs.keys() - {CARD} if name in present)
+        delete = sorted(name for name in owned - blobs.keys() if name in present)
         return Change(index, self._from_sound_copies(blobs, artifacts), write, delete, message)
 
     def _from_sound_copies(self, blobs: dict[str, Blob], new: list[Artifact]) -> dict[str, Blob]:

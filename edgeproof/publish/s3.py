@@ -43,9 +43,14 @@ class S3Store:
 
     @cached_property
     def client(self) -> Any:
-        return boto3.Session().client(
-            "s3", config=CONFIG
-        )  # The default session is not for threads.
+        try:
+            # The default session is not safe across threads.
+            return boto3.Session().client("s3", config=CONFIG)
+        except ValueError:
+            raise PublishError(
+                f"The endpoint for {self.location} is not a URL. "
+                "Set AWS_ENDPOINT_URL to one such as https://host:port."
+            ) from None
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -111,7 +116,7 @@ class S3Store:
         blobs = {**change.blobs, INDEX: Blob.of(Index(release=release).encode())}
         for name, blob in blobs.items():
             origins = [blob.origin]
-            if head.version and name in change.blobs and name not in change.write:
+            if head.version and isinstance(blob.origin, Path) and name not in change.write:
                 origins.insert(0, Stored(head.version, name))  # Copied inside the store.
             self._fill(self._key(release.id, name), blob, origins)
         condition = {"IfMatch": head.etag} if head.etag else {"IfNoneMatch": "*"}
@@ -154,7 +159,11 @@ class S3Store:
                 copy = checked_copy(blob.origin, blob.file, folder)
                 self.client.upload_file(str(copy), self.bucket, key, ExtraArgs=headers)
         elif (source := self._key(blob.origin.version.reference, blob.origin.name)) != key:
-            self.client.copy({"Bucket": self.bucket, "Key": source}, self.bucket, key, headers)
+            try:
+                self.client.copy({"Bucket": self.bucket, "Key": source}, self.bucket, key, headers)
+            except ClientError as error:
+                if _code(error) not in MISSING:  # Reading back reports that.
+                    raise
 
     def _digest(self, key: str) -> str | None:
         if not (reply := self._get(key)):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,15 +71,15 @@ def _probe(uri: str) -> None:
     from mlflow.utils.credentials import get_default_host_creds
     from mlflow.utils.rest_utils import http_request
 
-    parts = urlsplit(uri)
-    port = DATABASE_PORTS.get(parts.scheme.partition("+")[0])
     try:
+        parts = urlsplit(uri)
+        port = DATABASE_PORTS.get(parts.scheme.partition("+")[0])
         if is_server(uri):
             credentials = get_default_host_creds(uri)
             http_request(credentials, "/health", "GET", max_retries=0, timeout=PROBE_SECONDS)
         elif port and parts.hostname:
             socket.create_connection((parts.hostname, parts.port or port), PROBE_SECONDS).close()
-    except (MlflowException, OSError):
+    except (MlflowException, OSError, ValueError):
         raise _failure(uri, "cannot be reached") from None
 
 
@@ -86,4 +87,5 @@ def _failure(uri: str, fault: str) -> EdgeproofError:
     advice = "Check the workspace's free space and permissions, and run again."
     if os.environ.get("MLFLOW_TRACKING_URI"):
         advice = "Start or mend it and run again, or unset MLFLOW_TRACKING_URI to record locally."
-    return EdgeproofError(f"MLflow at {redact(uri)} {fault.rstrip('.')}. {advice}")
+    shown = redact(re.sub(r"://(?!/).*@", "://", uri))  # The password may hold a stray slash.
+    return EdgeproofError(f"MLflow at {shown} {fault.rstrip('.')}. {advice}")
