@@ -53,7 +53,9 @@ def _mentions_fp16(graph: onnx.GraphProto) -> bool:
     half = onnx.TensorProto.FLOAT16
     stored = {tensor.name for tensor in graph.initializer if tensor.data_type == half}
     return any(
-        node.attribute[0].i == half if node.op_type == "Cast" else stored & set(node.input)
+        onnx.helper.get_node_attr_value(node, "to") == half
+        if node.op_type == "Cast"
+        else stored & set(node.input)
         for node in graph.node
     )
 
