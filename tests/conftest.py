@@ -12,6 +12,7 @@ for inherited in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "HF_TOKEN", "AWS_PRO
 os.environ.update(
     EDGEPROOF_HOME=f"{SCRATCH.name}/workspace",
     PREFECT_HOME=f"{SCRATCH.name}/prefect",
+    OMP_NUM_THREADS="1",  # Tiny models gain nothing from threads, and tests run side by side.
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="test-key",
     AWS_SECRET_ACCESS_KEY="test-secret",

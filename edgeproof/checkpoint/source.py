@@ -75,7 +75,8 @@ def download(checkpoint: Checkpoint, workspace: Workspace) -> None:
     if checkpoint.base:
         download(checkpoint.base, workspace)
     if checkpoint.revision:
-        hub.fetch(checkpoint.name, checkpoint.revision, list(checkpoint.weights))
+        absent = [name for name in checkpoint.digests if not (checkpoint.folder / name).exists()]
+        hub.fetch(checkpoint.name, checkpoint.revision, absent)
         for name in checkpoint.weights:
             validate.check_weight_file(checkpoint.folder / name)
     confirm_unchanged(checkpoint, workspace)

@@ -16,7 +16,7 @@ MAX_VALUES = 50_000
 T = TypeVar("T", bound=BaseModel)
 
 
-def read(path: Path, kind: type[T]) -> T:
+def read(path: Path, kind: type[T], **defaults: Any) -> T:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -39,6 +39,8 @@ def read(path: Path, kind: type[T]) -> T:
         raise InputError(f"{where}: not valid YAML: {problem}.") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold `key: value` lines, but is empty or something else.")
+    for key, value in defaults.items():
+        document.setdefault(key, value)
     return validate(kind, document, path)
 
 
@@ -76,6 +78,8 @@ def _check_extent(path: Path, data: bytes) -> None:
             sizes[anchor] = count - before
         count += sizes.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
         where = f"{path}, line {event.start_mark.line + 1}"
+        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+            raise InputError(f"{where}: the tag {event.tag} has no meaning here. Remove it.")
         if len(opened) > MAX_DEPTH:
             raise InputError(f"{where}: nested deeper than the limit of {MAX_DEPTH} levels.")
         if count > MAX_VALUES:

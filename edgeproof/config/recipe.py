@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from edgeproof.config import document
 from edgeproof.config.gates import Budget, Gates
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of, suggestion
+from edgeproof.names import safe_name
 
 Method = Literal["search", "awq", "gptq"]
 FormatName = Literal["executorch", "pt2", "onnx", "awq", "awq-gemm"]
@@ -60,7 +61,7 @@ class Recipe(Settings):
             path = folder_of(info) / Path(value).expanduser()
             named = str(value).strip().lower() in built_in()
             if not named and (path.is_file() or path.suffix.lower() in (".yaml", ".yml")):
-                return document.read(path, cls).model_dump()
+                return document.read(path, cls, name=safe_name(path.stem)).model_dump()
             value = {"base": str(value)}
         if not isinstance(value, dict) or "base" not in value:
             return value

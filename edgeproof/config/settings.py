@@ -39,9 +39,12 @@ class Settings(Record):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
-        for key in value if isinstance(value, dict) else ():
+        if not isinstance(value, dict):
+            return value
+        for key in value:
             if key not in cls.model_fields:
                 advice = suggestion(str(key), list(cls.model_fields))
                 context = {"key": key, "advice": advice}
                 raise PydanticCustomError("unknown_key", "unknown key. {advice}", context)
-        return value
+        # A key with nothing after it, as is left when its lines are commented out, is not set.
+        return {key: item for key, item in value.items() if item is not None}

@@ -51,6 +51,8 @@ def _start() -> subprocess.Popen[bytes]:
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         bufsize=0,
+        # OpenMP's long default spin makes a stage many times slower on a machine that is busy.
+        env={"GOMP_SPINCOUNT": "20000", **os.environ},
         start_new_session=True,
     )
     _all.append(worker)

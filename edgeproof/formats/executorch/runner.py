@@ -1,6 +1,7 @@
 """Any LLM `.pte`, ours or another tool's, in the ExecuTorch runtime."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from edgeproof.errors import RunnerError
 
 
+@cache
 def load_runtime() -> Any:
     """The runtime, with the quantised and LLM kernels registered."""
     from executorch.extension.pybindings import portable_lib
@@ -18,6 +20,9 @@ def load_runtime() -> Any:
     # Importing the Python side of these libraries would import all of torch's compiler as well.
     for folder in (extension / "llm/custom_ops", extension.parent / "kernels/quantized"):
         torch.ops.load_library(next(folder.glob("*_aot_lib.*")))
+    # The runtime takes every core unless told. Follow torch, which follows OMP_NUM_THREADS.
+    if portable_lib._threadpool_get_thread_count() != torch.get_num_threads():
+        portable_lib._unsafe_reset_threadpool(torch.get_num_threads())
     return portable_lib
 
 

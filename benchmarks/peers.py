@@ -1,0 +1,55 @@
+"""Install another tool in its own environment, and time its commands."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+from edgeproof.memory import peak_mb
+from edgeproof.record import Record
+
+
+class Timing(Record):
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+
+
+def environment(folder: Path, *requirements: str) -> Path:
+    """The `bin` folder of a virtual environment with these packages. Needs uv on PATH."""
+    if not folder.exists():
+        subprocess.run(["uv", "venv", "-q", "--python", "3.11", folder], check=True)
+    subprocess.run(["uv", "pip", "install", "-q", "--python", folder, *requirements], check=True)
+    return folder / "bin"
+
+
+def timed_once(record: Path, *command: str | Path) -> Timing:
+    """Run a slow conversion, unless `record` holds its timing from an earlier run."""
+    if not record.exists():
+        started = time.monotonic()
+        with record.with_suffix(".log").open("wb") as log:
+            child = subprocess.Popen(command, stdout=log, stderr=log)
+            _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            raise SystemExit(f"{command[0]} failed; see {log.name}")
+        cpu = usage.ru_utime + usage.ru_stime
+        Timing(seconds=time.monotonic() - started, cpu_seconds=cpu, peak_mb=peak_mb(usage)).write(
+            record
+        )
+    return Timing.read(record)
+
+
+def optimum_executorch(checkpoint: Path, work: Path) -> tuple[Path, Timing]:
+    tools = environment(
+        work / "optimum", "optimum-executorch==1.1.0", "executorch==1.4.1", "torch==2.13.0"
+    )
+    options = (
+        "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache "
+        "--qlinear 8da4w --qembedding 8w --max_seq_len 2048"
+    )
+    out = work / f"optimum-{checkpoint.name}"
+    command = ["export", "executorch", "--model", str(checkpoint), "--output_dir", str(out)]
+    timing = timed_once(
+        out.with_name(f"{out.name}.json"), tools / "optimum-cli", *command, *options.split()
+    )
+    return out / "model.pte", timing

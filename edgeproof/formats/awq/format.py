@@ -1,0 +1,121 @@
+"""4-bit checkpoints, checked by loading the saved folder with stock transformers."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+
+from edgeproof.checkpoint.files import read_json, write_json
+from edgeproof.checkpoint.tokenizer import as_ids
+from edgeproof.checks.divergence import compare, mean_kl
+from edgeproof.checks.original import TransformersRunner
+from edgeproof.checks.probes import passage
+from edgeproof.config.recipe import Recipe
+from edgeproof.errors import RunnerError
+from edgeproof.evidence import Evidence, Measurement, confirm
+from edgeproof.formats import Export, Subject
+from edgeproof.formats.awq import packing
+from edgeproof.quantize.layout import Layout, Scheme
+
+PROMPT_TOKENS, NEW_TOKENS = 48, 4
+
+
+def scheme(recipe: Recipe) -> Scheme:
+    groups = (recipe.group_size,) if recipe.group_size else (32,)
+    if recipe.format == "awq-gemm":
+        low = Layout(bits=4, groups=groups, scale_type="float16")
+        return Scheme(low=low, high=None, table=None, float_type="bfloat16")
+    return Scheme(
+        low=Layout(bits=4, groups=groups, scale_type="bfloat16"),
+        high=Layout(bits=8, groups=(128, 64, 32), scale_type="bfloat16"),
+        table=None,
+        float_type="bfloat16",
+    )
+
+
+def write(export: Export, folder: Path) -> None:
+    gemm = export.recipe.format == "awq-gemm"
+    tensors, layouts = {}, {}
+    for name, _ in export.model.named_parameters():  # A tied table is listed once.
+        layer, _, kind = name.rpartition(".")
+        if kind == "weight" and (matrix := export.weights.matrix(layer)):
+            packed = (packing.gemm if gemm else packing.compressed_tensors)(matrix)
+            tensors |= {f"{layer}.{key}": tensor for key, tensor in packed.items()}
+            layouts[layer] = (matrix.bits, matrix.group)
+        else:
+            tensors[name] = export.weights.tensor(name).bfloat16().contiguous()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    describe = packing.gemm_config if gemm else packing.compressed_tensors_config
+    changes = {
+        "quantization_config": describe(layouts, export.graph.head.name),
+        "tie_word_embeddings": export.graph.tied,
+        "dtype": "bfloat16",
+        "torch_dtype": "bfloat16",
+    }
+    write_json(folder / "config.json", read_json(folder / "config.json") | changes)
+
+
+def _from_pretrained(folder: Path, **options: Any) -> Any:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
+    except Exception as error:  # Each quantiser raises its own kinds.
+        raise RunnerError(f"transformers cannot load it: {error}") from None
+    if keys := [*report["missing_keys"], *report["unexpected_keys"]]:
+        raise RunnerError(f"transformers finds {min(keys)} missing or unexpected")
+    return model.eval()
+
+
+def load(file: Path, context: int) -> TransformersRunner:
+    """In fp32, which every CPU runs quickly. `check_runtime` loads it with the defaults."""
+    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if read_json(file.parent / "config.json")["quantization_config"]["quant_method"] != "awq":
+        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
+    model = _from_pretrained(file.parent, **options)
+    return TransformersRunner(model, context, as_ids(model.generation_config.eos_token_id))
+
+
+def check_runtime(subject: Subject) -> Evidence:
+    prompt = subject.tokenizer.plain(passage("essay"))[:PROMPT_TOKENS]
+    checked = load(subject.file, subject.context).feed(prompt, keep=len(prompt))
+    model, tokens = _from_pretrained(subject.file.parent), torch.tensor([prompt])
+    logits = model(tokens).logits[0].float()
+    scores = [
+        compare(a, b, at, None) for at, (a, b) in enumerate(zip(checked, logits, strict=True))
+    ]
+    started = time.perf_counter()
+    written = model.generate(
+        tokens[:, :1], do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
+    )
+    speed = NEW_TOKENS / (time.perf_counter() - started)
+    text = passage("code")
+    ids = AutoTokenizer.from_pretrained(subject.file.parent, trust_remote_code=False)(
+        text
+    ).input_ids
+    differs = "warning: AutoTokenizer splits some text otherwise than tokenizer.json does"
+    return Evidence(
+        measurements=(
+            Measurement(
+                gate="runtime",
+                name="KL from fp32 to transformers' default loading",
+                value=mean_kl(scores),
+                limit="max_runtime_kl",
+                detail="" if ids == subject.tokenizer.plain(text) else differs,
+            ),
+            confirm(
+                "runtime",
+                "transformers generates",
+                written.shape[1] == 1 + NEW_TOKENS,
+                "it stopped early",
+            ),
+        ),
+        metrics={"decode_tok_s": speed},
+    )

@@ -1,0 +1,261 @@
+"""Every gate passes good artifacts, and rejects a really faulty one."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import edgeproof
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.generation import check_generation
+from edgeproof.checks.long_context import check_long_context
+from edgeproof.checks.original import TransformersRunner
+from edgeproof.checks.reference import Probes, Reference, write_reference
+from edgeproof.checks.verdict import judge
+from edgeproof.config.gates import BUDGETS
+from edgeproof.evidence import Measurement
+from edgeproof.formats.executorch.attention import Ring
+from edgeproof.formats.executorch.lower import write_pte
+from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.graph.nodes import Attention
+from edgeproof.graph.trace import trace
+from edgeproof.quantize.store import Weights
+from tests.jobs import build
+from tests.models import END_OF_TURN, EOS, FAMILIES, WINDOW, save, tiny_model
+
+STOPS = [EOS, END_OF_TURN]
+
+
+def bare(folder, model, change=lambda graph: graph, stops=STOPS, context=128):
+    model.requires_grad_(False)
+    graph, weights = change(trace("tiny", model, context)), Weights(model.get_parameter, folder)
+    write_pte(folder / "model.pte", graph, weights, context, 128, 2, stops)
+    return folder / "model.pte"
+
+
+def with_attention(**changes):
+    def change(graph):
+        nodes = [
+            n.but(**changes) if isinstance(n, Attention) and n.window else n for n in graph.nodes
+        ]
+        return type(graph)(nodes=nodes, rotations=graph.rotations)
+
+    return change
+
+
+def failures(evidence, budget="4bit"):
+    checks = [judge(each, BUDGETS[budget]) for each in evidence.measurements]
+    return {check.name: check for check in checks if check.status == "failed"}
+
+
+@pytest.mark.parametrize(("seed", "family"), list(enumerate(FAMILIES)))
+def test_good_artifacts_pass(tiny, family, seed):
+    manifest = build(tiny(family, seed), "xnnpack-8da8w", context=128 + 37 * seed).manifest
+    assert manifest.status == "passed", manifest.reason
+    assert manifest.kl_by_position[-1][0] == manifest.context - 1
+    statuses = {check.name: check.status for check in manifest.checks}
+    windowed = "sliding_window" in FAMILIES[family][1]
+    assert statuses["KL after the window"] == ("passed" if windowed else "not applicable")
+
+
+def test_a_bare_file_is_checked_over_the_context_that_it_declares(tiny, tmp_path):
+    result = edgeproof.verify(bare(tmp_path, tiny_model(), context=300), tiny(), budget="fp32")
+    assert (result.status, result.reason, result.metrics["top1"]) == ("passed", None, 1)
+
+
+def test_window_ignored(tmp_path):
+    source = save(tiny_model("mistral", sliding_window=64), tmp_path / "source")
+    faulty = bare(tmp_path, tiny_model("mistral"), with_attention(window=None), context=256)
+    result = edgeproof.verify(faulty, source)
+    assert result.status == "failed"
+    assert result.metrics["kl_before_window"] < 1e-5 < 0.2 < result.metrics["kl_after_window"]
+    assert 64 <= result.metrics["first_bad_position"] < 96
+    assert "long-context: KL" in result.reason
+    assert "against a limit of 0.2, from position" in result.reason
+
+
+def test_wrong_rope_base_on_local_layers(tiny, tmp_path):
+    rope = {
+        kind: {"rope_type": "default", "rope_theta": 1e6}
+        for kind in ("full_attention", "sliding_attention")
+    }
+    result = edgeproof.verify(
+        bare(tmp_path, tiny_model(rope_parameters=rope)), tiny(), budget="fp32"
+    )
+    assert result.reason.startswith("parity: mean KL")
+    assert result.metrics["first_bad_position"] == 1
+
+
+@pytest.mark.parametrize("cap", ["attn_logit_softcapping", "final_logit_softcapping"])
+def test_soft_cap_dropped(tiny, tmp_path, cap):
+    result = edgeproof.verify(
+        bare(tmp_path, tiny_model("gemma2", **{cap: None})), tiny("gemma2"), budget="fp32"
+    )
+    assert result.reason.startswith("parity: mean KL")
+
+
+def test_stop_token_missing(tiny, tmp_path):
+    result = edgeproof.verify(bare(tmp_path, tiny_model(), stops=[EOS]), tiny())
+    assert result.reason == "generation: stop tokens: it does not stop at token 4 (<end_of_turn>)"
+
+
+def test_nan_logits(tiny, tmp_path):
+    model = tiny_model()
+
+    def poison(graph):
+        model.model.norm.weight[0] = torch.nan
+        return graph
+
+    result = edgeproof.verify(bare(tmp_path, model, poison), tiny())
+    assert result.reason.startswith("parity: mean KL is not a number")
+    assert (result.metrics["kl"], result.metrics["first_bad_position"]) == (None, 0)
+
+
+@pytest.mark.parametrize("kept", [0.001, 0.6])
+def test_truncated_file(tiny, tmp_path, kept):
+    file = bare(tmp_path, tiny_model())
+    file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
+    result = edgeproof.verify(file, tiny())
+    assert result.status == "failed"
+    assert "ExecuTorch" in result.reason
+
+
+def test_a_shipped_tokenizer_that_differs(tiny, tmp_path):
+    tokenizer = json.loads((tiny() / "tokenizer.json").read_text())
+    tokenizer["model"]["merges"] = tokenizer["model"]["merges"][:1]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    result = edgeproof.verify(bare(tmp_path, tiny_model()), tiny())
+    assert result.reason.startswith(
+        "runtime: the runner's tokenizer agrees with tokenizer.json: it gives"
+    )
+
+
+def test_a_folder_changed_after_its_checks(tiny, tmp_path):
+    folder = shutil.copytree(build(tiny()).folder, tmp_path / "copy")
+    assert edgeproof.verify(folder, tiny()).status == "passed"
+    (folder / "README.md").write_text("Better than ever")
+    assert "README.md changed after" in edgeproof.verify(folder, tiny()).reason
+
+
+@pytest.fixture
+def reference(tiny, tmp_path):
+    def make(model, window=WINDOW, context=256):
+        with torch.no_grad():
+            write_reference(model, Tokenizer(tiny()), context, window, tmp_path)
+        return Reference(tmp_path, model)
+
+    return make
+
+
+def test_ring_too_small_for_a_chunk(reference, tmp_path, monkeypatch):
+    """A ring of one window that is written before it is read is right only token by token."""
+    read_then_write = Ring._read_then_write
+
+    def write_then_read(self, new, cache):
+        read_then_write(self, new, cache)
+        return read_then_write(self, new, cache)
+
+    monkeypatch.setattr(Ring, "_read_then_write", write_then_read)
+    model = tiny_model("mistral")
+    runner = PteRunner(bare(tmp_path, model, context=256), 256)
+    failed = failures(check_long_context(runner, reference(model)), "8bit")
+    assert failed["KL in chunks that straddle a cache wrap"].first_bad_position >= WINDOW
+
+
+def test_a_runtime_that_rejects_long_prompts(reference, tmp_path):
+    model = tiny_model()
+    runner = PteRunner(bare(tmp_path, model, context=256), 256)
+    runner.module = PteRunner(bare(tmp_path, tiny_model("mistral"), context=100), 100).module
+    failed = failures(check_long_context(runner, reference(model)))
+    assert (
+        "ExecuTorch rejected 193 tokens at position 0" in failed["KL after one long prompt"].detail
+    )
+
+
+def test_state_leaking_between_conversations(reference, tiny):
+    class Leaky(TransformersRunner):
+        def reset(self):
+            if not hasattr(self, "cache"):
+                super().reset()
+
+    model = tiny_model()
+    evidence = check_generation(
+        lambda: Leaky(model, 256, STOPS), reference(model), Tokenizer(tiny())
+    )
+    assert "largest logit change from a fresh to a later conversation" in failures(evidence)
+
+
+def test_drift_with_position_fails_even_within_the_budget(reference):
+    class Drifting(TransformersRunner):
+        def feed(self, tokens, keep=1):
+            logits = super().feed(tokens, keep)
+            return logits * (1.3 if self.cache.get_seq_length() > 150 else 1.02)
+
+    model = tiny_model()
+    failed = failures(check_long_context(Drifting(model, 256, STOPS), reference(model)))
+    assert list(failed) == ["KL of a passage placed late, over its KL placed early"]
+
+
+def test_stopping_and_recall_are_checked_where_the_original_does_them(reference, tiny, tmp_path):
+    model = tiny_model("llama")
+    probes = reference(model, None).probes
+    lessons = [(turn, END_OF_TURN) for turn in probes.finished_turns] + [
+        (probes.long, probes.recall_answer)
+    ]
+    optimizer = torch.optim.Adam(model.lm_head.parameters(), lr=0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        for tokens, answer in lessons:
+            (-model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[answer]).backward()
+        optimizer.step()
+    taught = reference(model, None)
+    assert Probes.read(tmp_path / "probes.json").long == probes.long
+
+    class Forgetful(TransformersRunner):
+        def feed(self, tokens, keep=1):
+            logits = super().feed(tokens, keep).clone()
+            logits[:, [END_OF_TURN, probes.recall_answer]] -= 8
+            return logits
+
+    names = {
+        "probability of stopping, over the original's",
+        "probability of an early fact, over the original's",
+    }
+    for kind, expected in ((TransformersRunner, set()), (Forgetful, names)):
+        runner = kind(model, 256, STOPS)
+        evidence = check_long_context(runner, taught)
+        evidence += check_generation(lambda runner=runner: runner, taught, Tokenizer(tiny()))
+        assert names & set(failures(evidence)) == expected
+        assert all(each.value is not None for each in evidence.measurements if each.name in names)
+
+
+def test_filler_beyond_the_shipped_text_does_not_repeat(reference):
+    tokens = reference(tiny_model(max_position_embeddings=8192), context=7000).probes.long
+    runs = [tuple(tokens[at : at + 32]) for at in range(len(tokens) - 32)]
+    assert len(tokens) == 7000
+    assert len(set(runs)) == len(runs)
+
+
+@pytest.mark.parametrize(
+    "limit", ["max_kl", "min_top1", "max_perplexity_ratio", "identical_greedy", "max_late_ratio"]
+)
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_no_limit_passes_a_figure_that_is_not_finite(limit, value):
+    measurement = Measurement(gate="parity", name="x", value=value, baseline=1, limit=limit)
+    assert judge(measurement, BUDGETS["fp32"]).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("gates", "reason"),
+    [
+        ({"min_top1": 1}, "parity: top-1 agreement"),
+        ({"max_perplexity_ratio": 1}, "parity: perplexity ratio"),
+        ({"identical_greedy": True}, "parity: greedy answers that differ"),
+    ],
+)
+def test_each_parity_limit_can_fail(tiny, gates, reason):
+    manifest = build(
+        tiny("llama"), {"base": "xnnpack-8da4w", "calibration_tokens": 1024}, gates=gates
+    ).manifest
+    assert manifest.reason.startswith(reason)

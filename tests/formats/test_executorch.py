@@ -1,0 +1,141 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edgeproof.config.recipe import Recipe
+from edgeproof.formats.executorch.format import scheme
+from edgeproof.formats.executorch.lower import write_pte
+from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.graph.trace import trace
+from edgeproof.quantize.model import quantize_model
+from edgeproof.quantize.simulate import Simulation
+from edgeproof.quantize.store import Weights
+from tests.jobs import largest_kl, random_tokens
+from tests.models import FAMILIES, tiny_model
+
+UNLISTED = ["phi3", "granite", "olmo2", "smollm3"]
+
+
+def pte(folder, model, context=128, chunk=24):
+    graph, weights = trace("tiny", model, context), Weights(model.get_parameter, folder)
+    write_pte(folder / "model.pte", graph, weights, context, chunk, 2, [1, 4])
+    return PteRunner(folder / "model.pte", context)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *UNLISTED])
+def test_fp32_matches_transformers_in_steps_of_any_size(tmp_path, family):
+    model = tiny_model(family).requires_grad_(False)
+    runner = pte(tmp_path, model)
+    for seed, steps in enumerate(([1], [128], [16], [17, 1, 15], [3, 50, 1, 1, 7])):
+        assert largest_kl(runner, model, random_tokens(128, seed), steps) < 1e-9
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma2"])
+def test_past_1024_tokens_with_a_window_over_one_kernel_block(tmp_path, family):
+    model = tiny_model(family, sliding_window=520).requires_grad_(False)
+    runner = pte(tmp_path, model, context=1300, chunk=128)
+    for steps in ([1300], [505, *[1] * 20, 490, *[1] * 30]):
+        assert largest_kl(runner, model, random_tokens(1300), steps) < 1e-9
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(
+    family=st.sampled_from(["gemma3", "gemma2", "mistral"]),
+    window=st.integers(1, 70),
+    chunk=st.integers(1, 70),
+    context=st.integers(2, 90),
+    steps=st.lists(st.integers(1, 90), min_size=1, max_size=6),
+)
+def test_cache_and_mask_for_any_window_chunk_and_length(
+    tmp_path_factory, family, window, chunk, context, steps
+):
+    model = tiny_model(family, sliding_window=window).requires_grad_(False)
+    runner = pte(tmp_path_factory.mktemp("pte"), model, context, chunk)
+    for seed in (0, 1):
+        assert largest_kl(runner, model, random_tokens(context, seed), steps) < 1e-9
+
+
+def test_a_window_off_by_one_would_show(tmp_path):
+    runner = pte(tmp_path, tiny_model(sliding_window=17).requires_grad_(False))
+    assert largest_kl(runner, tiny_model(sliding_window=16), random_tokens(128), [1]) > 1e-4
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_scaled_rope_is_kept(tmp_path, rope):
+    model = tiny_model("llama", rope_parameters=rope | {"rope_theta": 5e4}).requires_grad_(False)
+    assert largest_kl(pte(tmp_path, model), model, random_tokens(128), [9]) < 1e-9
+
+
+def test_declares_what_the_runners_ask_for(tmp_path):
+    runner = pte(tmp_path, tiny_model().requires_grad_(False), context=200)
+    facts = {
+        name: runner.module.run_method(name, [])
+        for name in runner.module.method_names()
+        if name != "forward"
+    }
+    assert facts == {
+        "get_max_seq_len": [200],
+        "get_max_context_len": [200],
+        "get_vocab_size": [384],
+        "get_bos_id": [2],
+        "get_eos_id": [1],
+        "get_eos_ids": [1, 4],
+        "use_kv_cache": [True],
+        "use_sdpa_with_kv_cache": [True],
+        "enable_dynamic_shape": [True],
+    }
+    (logits,) = runner.module.forward((torch.tensor([[2, 9, 8]]), torch.arange(3)))
+    assert logits.shape == (1, 1, 384)
+
+
+def read_back(folder, model, context=128):
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    pte(folder, model.requires_grad_(False), context)
+    return deserialize_pte_binary((folder / "model.pte").read_bytes()).program.execution_plan[0]
+
+
+def test_attention_and_cache_are_the_fused_operators(tmp_path):
+    forward = read_back(tmp_path, tiny_model())
+    assert {"llama::custom_sdpa", "llama::update_cache"} <= {op.name for op in forward.operators}
+
+
+def test_a_sliding_model_needs_no_more_memory_for_a_longer_context(tmp_path):
+    plans = [read_back(tmp_path, tiny_model("mistral"), context) for context in (600, 8000)]
+    arenas = [plan.non_const_buffer_sizes[1] for plan in plans]
+    inputs = 2 * 8 * (8000 - 600)
+    assert arenas[1] - arenas[0] <= inputs + 256
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llama", "qwen2"])
+@pytest.mark.parametrize("changes", [{"base": "xnnpack-8da8w"}, {"head_bits": 8}, {"head_bits": 4}])
+def test_the_file_computes_what_the_quantiser_simulated(tmp_path, family, changes):
+    model = tiny_model(family, vocab_size=4096).requires_grad_(False)
+    recipe = Recipe.model_validate({"base": "xnnpack-8da4w"} | changes)
+    graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, tmp_path)
+    rows = torch.tensor(random_tokens(1024)).view(8, 128) if recipe.calibrated else None
+    report = quantize_model(graph, weights, scheme(recipe), recipe, rows)
+    write_pte(tmp_path / "model.pte", graph, weights, 128, 128, 2, [1])
+
+    tokens, runner = random_tokens(24, seed=1), PteRunner(tmp_path / "model.pte", 128)
+    actual = torch.cat([runner.feed([token]) for token in tokens])
+    simulated = Simulation(graph, weights, scheme(recipe)).run(torch.tensor([tokens]))[0]
+    # The two round activations alike, but a tie may fall either way.
+    assert (actual - simulated).abs().mean() < 0.03 * simulated.std()
+    # A tied table that was stored twice would overrun the quantiser's count.
+    assert (tmp_path / "model.pte").stat().st_size <= sum(report.sizes_mb.values()) * 1e6
