@@ -86,7 +86,7 @@ def manifest(recipe="xnnpack-8da8w", name="tiny", weights=0, kl=0.02, passed=Tru
 def artifact(folder, recipe="xnnpack-8da8w", weights=0, build=0, size=4096, **changes):
     """`weights` picks the source checkpoint, and `build` one of several conversions of it."""
     model = folder / MODEL_FILES[recipe]
-    model.parent.mkdir(parents=True)
+    model.parent.mkdir(parents=True, exist_ok=True)
     noise = random.Random(f"{recipe} {weights} {build}")
     model.write_bytes(noise.randbytes(size))
     config = {"model_type": "gemma3_text"}

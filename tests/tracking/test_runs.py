@@ -13,7 +13,7 @@ from edgeproof.errors import EdgeproofError
 from edgeproof.outcome import Outcome
 from edgeproof.tracking.runs import Tracker, artifact_root
 from edgeproof.workspace import Workspace
-from tests.artifacts import artifact, outcome
+from tests.artifacts import artifact, contents, outcome
 from tests.servers import free_ports
 
 
@@ -66,7 +66,8 @@ def test_every_kind_of_outcome_is_recorded(tracker, tmp_path, capfd):
 
     evidence = {"report.html", "manifest.json", "samples.json"}
     assert files_of(tracker, passed) == evidence | {"model"}
-    assert "model/model.pte" in files_of(tracker, passed, "model")
+    stored = artifact_root(tracker.workspace) / passed.info.run_id / "artifacts" / "model"
+    assert contents(stored) == contents(good.folder)
     assert files_of(tracker, failed) == evidence
     assert files_of(tracker, errored) == {"report.html"}
     assert files_of(tracker, parent) == {"report.html", "results.json"}
