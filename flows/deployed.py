@@ -21,7 +21,9 @@ RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]
 
 class Resources(BaseModel):
     timeout_minutes: float = Field(240, gt=0, description="The limit for each stage.")
-    memory_gb: float | None = Field(None, gt=0, title="Memory, GB", description="For all running jobs.")
+    memory_gb: float | None = Field(
+        None, gt=0, title="Memory, GB", description="For all running jobs."
+    )
     parallel: int | None = Field(None, ge=1, description="Jobs at once.")
     ray: Ray | None = Field(None, title="Ray", description="Run the jobs on a Ray cluster.")
 

@@ -91,17 +91,12 @@ class Exchange:
     def _client(self) -> Iterator[Any]:
         import boto3
         from boto3.exceptions import Boto3Error
-        from botocore.config import Config
         from botocore.exceptions import BotoCoreError, ClientError
 
-        # Stores other than AWS reject the checksums that boto3 sends by default.
-        config = Config(
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-            retries={"mode": "standard", "max_attempts": 4},
-        )
+        from edgeproof.publish.s3 import CONFIG
+
         try:
-            yield boto3.Session().client("s3", config=config)
+            yield boto3.Session().client("s3", config=CONFIG)
         except (Boto3Error, BotoCoreError, ClientError) as error:
             raise EdgeproofError(
                 f"ray.exchange: cannot use {self.location}: {error}. Every machine needs "
