@@ -36,8 +36,8 @@ class Place:
 
     def adding(self, new: list[Artifact], max_regression: float | None) -> Change:
         for artifact in new:
-            if max_regression is not None and artifact.slot in self.artifacts:
-                self._check_regression(artifact, max_regression)
+            if max_regression is not None and (old := self._last_published(artifact.slot)):
+                self._check_regression(old, artifact, max_regression)
         artifacts = [*new, *self._companions(new)]
         history = dict(self.head.index.history) if self.head.index else {}
         if version := self.head.version:
@@ -82,8 +82,15 @@ class Place:
             )
         ]
 
-    def _check_regression(self, new: Artifact, allowed: float) -> None:
-        before, after = (a.manifest.metrics.get("kl") for a in (self.artifacts[new.slot], new))
+    def _last_published(self, slot: str) -> Artifact | None:
+        """A dtype that new weights have just pushed out still sets the bar for its successor."""
+        history = self.head.index.history.get(slot) if self.head.index else None
+        if slot in self.artifacts or not history:
+            return self.artifacts.get(slot)
+        return stored_artifacts(self.store, history[0]).get(slot)
+
+    def _check_regression(self, old: Artifact, new: Artifact, allowed: float) -> None:
+        before, after = (a.manifest.metrics.get("kl") for a in (old, new))
         if before is None or (after is not None and after <= before * (1 + allowed) + KL_NOISE):
             return
         raise PublishError(

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import boto3
+import botocore.session
 from boto3.exceptions import Boto3Error
 from botocore import exceptions
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.loaders import create_loader
 
 from edgeproof.errors import PublishError
 from edgeproof.publish.layout import INDEX, Blob, Index, Stored
@@ -23,6 +25,7 @@ from edgeproof.workspace import Workspace
 POINTER = "current.json"
 MISSING = ("NoSuchKey", "404")
 REFUSED_CONDITION = ("PreconditionFailed", "ConditionalRequestConflict", *MISSING)
+LOADER = create_loader()
 CONFIG = Config(
     # Stores other than AWS reject boto3's default checksums. Every file is read back instead.
     request_checksum_calculation="when_required",
@@ -43,9 +46,11 @@ class S3Store:
 
     @cached_property
     def client(self) -> Any:
+        # A session is not safe across threads, and most of a new one's cost is its loader's.
+        session = botocore.session.get_session()
+        session.register_component("data_loader", LOADER)
         try:
-            # The default session is not safe across threads.
-            return boto3.Session().client("s3", config=CONFIG)
+            return boto3.Session(botocore_session=session).client("s3", config=CONFIG)
         except ValueError:
             raise PublishError(
                 f"The endpoint for {self.location} is not a URL. "

@@ -33,4 +33,4 @@ def is_alive(owner: str) -> bool:
 
 def _age_of_host_at_start(process: psutil.Process) -> float:
     """Tells a reused pid apart and, unlike the time of day, does not move when the clock is set."""
-    return process.create_time() - psutil.boot_time()
+    return float(process.create_time() - psutil.boot_time())

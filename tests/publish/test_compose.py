@@ -4,7 +4,10 @@ import hashlib
 import json
 from pathlib import Path
 
+import pytest
+
 from edgeproof.config.pipeline import Target
+from edgeproof.errors import PublishError
 from edgeproof.publish.release import publish, rollback
 from tests.artifacts import contents, holds
 
@@ -64,6 +67,14 @@ def test_dtypes_of_other_weights_are_removed_aloud_and_come_back(site, make, cap
     after = site.files(location)
     assert after.keys() == before.keys()
     assert [name for name in after if after[name] != before[name]] in ([], ["release.json"])
+
+
+def test_a_removed_dtype_still_sets_the_bar_for_regressions(folder, make):
+    target = folder.target.but(max_regression=0.1)
+    for made in (make("onnx-q4"), make("onnx-q8"), make("onnx-q4", weights=1)):
+        publish(made, target)
+    with pytest.raises(PublishError, match=r"KL is 0\.04"):
+        publish(make("onnx-q8", weights=1, kl=0.04), target)
 
 
 def test_a_damaged_dtype_is_not_carried_into_the_next_release(site, make):

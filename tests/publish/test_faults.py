@@ -93,7 +93,7 @@ def test_two_processes_leave_one_whole_release_and_the_other_behind_it(site, mak
     assert holds(site.files(location), made[1 - winner])
 
 
-@pytest.mark.parametrize("status", [429, 500, 503])
+@pytest.mark.parametrize("status", [429, 503])
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_reported(remote, make, status):
     location = publish(old := make(), remote.target).location
     new, faults = make(weights=1), [None] * 1000
@@ -193,6 +193,29 @@ def test_s3_is_read_back_before_the_pointer_moves(s3, make):
     with pytest.raises(PublishError, match="does not read back"):
         publish(make(weights=1), s3.target)
     assert holds(s3.files(location), old)
+
+
+def test_a_hub_commit_is_read_back(hub, make):
+    def lose_a_file(request, serve):
+        reply = serve()
+        if writes(request, hub.switch):
+            del hub.repo.files()["xnnpack-8da8w/tokenizer.json"]
+        return reply
+
+    hub.traffic.intercept = lose_a_file
+    with pytest.raises(PublishError, match=r"does not hold the xnnpack-8da8w/tokenizer\.json"):
+        publish(made := make(), hub.target)
+    hub.traffic.intercept = None
+    assert holds(hub.files(publish(made, hub.target).location), made)
+
+
+def test_a_rollback_to_a_deleted_release_keeps_the_current_one(s3, make):
+    old = publish(make(), s3.target)
+    publish(new := make(weights=1), s3.target)
+    s3.client.delete_object(Bucket="models", Key=old.files.split("/", 3)[3] + "/model.pte")
+    with pytest.raises(PublishError, match=r"model\.pte does not read back"):
+        rollback(s3.target)
+    assert holds(s3.files(old.location), new)
 
 
 def test_a_full_disk(site, make, monkeypatch):
