@@ -27,9 +27,9 @@ class Decoder:
         self.values: dict[str, dict[torch.dtype, str]] = {}
         self.tail = {node.name for node in graph.nodes[graph.tail_start :]}
         b.scope = graph.head.name
-        self.head = matrix.store(b, self.matrix(graph.head), self.dtype(graph.head))
+        self.head = matrix.store(b, self.stored(graph.head), self.dtype(graph.head))
         quantised = isinstance(self.head[0], matrix.Packed)
-        self.widener = widen.Widener(b) if quantised and not half and widen.fits(graph) else None
+        self.slow = widen.lacks_kernel(b) if quantised and not half and widen.fits(graph) else None
 
     def build(self) -> None:
         b, graph = self.b, self.graph
@@ -55,7 +55,7 @@ class Decoder:
             forms[dtype] = self.b.cast(next(iter(forms.values())), dtype)
         return forms[dtype]
 
-    def matrix(self, node: n.Linear) -> Quantized | Tensor:
+    def stored(self, node: n.Linear) -> Quantized | Tensor:
         return self.weights.matrix(node.name) or self.weights.tensor(node.weight)
 
     def drop_unwanted_tokens(self, live: list[str]) -> None:
@@ -105,8 +105,8 @@ class Decoder:
         """Quantised layers that read one value, such as q, k and v, are multiplied as one."""
         b, dtype = self.b, self.dtype(node)
         if node is self.graph.head:
-            return self.biased(node, b.concat([matrix.multiply(b, x, p) for p in self.head], 2))
-        first = self.matrix(node)
+            return self.biased(node, b.concat([self.multiply(x, p) for p in self.head], 2))
+        first = self.stored(node)
         if isinstance(first, Tensor):
             pieces = (first[span].T.to(dtype) for span in matrix.spans(*first.shape))
             return self.biased(node, b.concat([b.op("MatMul", x, p) for p in pieces], 2))
@@ -120,10 +120,7 @@ class Decoder:
         }
         joined, products = stack(group.values()), []
         for span in matrix.spans(*joined.values.shape):
-            piece = matrix.pack(b, joined.rows(span), dtype)
-            products.append(
-                self.widener.multiply(x, piece) if self.widener else matrix.multiply(b, x, piece)
-            )
+            products.append(self.multiply(x, matrix.pack(b, joined.rows(span), dtype)))
         parts = [b.concat(products, 2)]
         if len(group) > 1:
             whole, parts = parts[0], [b.name("Split") for _ in group]
@@ -131,6 +128,11 @@ class Decoder:
         for reader, part in zip(group, parts, strict=True):
             self.put(reader, self.biased(reader, part))
         return self.get(node.name, dtype)
+
+    def multiply(self, x: str, piece: matrix.Packed | matrix.Floats) -> str:
+        if self.slow and isinstance(piece, matrix.Packed):
+            return widen.multiply_either_way(self.b, self.slow, x, piece)
+        return matrix.multiply(self.b, x, piece)
 
     def alike(self, one: n.Node, other: n.Node) -> bool:
         """Whether two nodes work on the same tokens in the same precision, and so can be fused."""

@@ -38,11 +38,12 @@ def check_headroom(file: Path, texts: list[list[int]]) -> Measurement:
         tokens = np.array([text], np.int64)
         values = runner.run(names, tokens, np.ones_like(tokens), keep=min(8, len(text)))
         peaks = np.maximum(peaks, [np.abs(x.astype(np.float32)).max(initial=0) for x in values])
-    worst = int(np.nan_to_num(peaks, nan=np.inf).argmax())
+    peaks[np.isnan(peaks)] = np.inf
+    worst = int(peaks.argmax())
     return Measurement(
         gate="runtime",
         name=NAME,
-        value=FP16_MAX / peaks[worst] if np.isfinite(peaks[worst]) else 0.0,
+        value=FP16_MAX / peaks[worst],
         limit="min_fp16_headroom",
         detail=f"the largest of {len(names)} fp16 values is {peaks[worst]:.0f}, in {names[worst]}",
     )

@@ -1,54 +1,54 @@
-"""Let a browser expand a small model's blocks once, as it loads them.
+"""Give browsers a quicker way to multiply by a small model's matrices.
 
-onnxruntime has no WASM kernel for MatMulNBits: it expands the matrix on every call, which takes
-eight times as long as a MatMul. Each such layer therefore sits in an If, whose condition
-and unused branch are folded away when the session is created.
+onnxruntime has no WASM kernel for MatMulNBits. It expands the matrix in scalar code on every
+call, where DequantizeLinear and Mul use SIMD. Each layer therefore sits in an If between the two,
+whose condition and unused branch are folded away when the session is created.
 """
 
 import torch
 
 from edgeproof.formats.onnx.builder import Builder
-from edgeproof.formats.onnx.matrix import Packed, multiply, pack
+from edgeproof.formats.onnx.matrix import Packed, multiply
 from edgeproof.graph.nodes import Graph
-from edgeproof.quantize.rounding import Quantized
 
-MAX_WEIGHTS = 128_000_000
+MAX_WEIGHTS = 150_000_000
+"""WebGPU takes the same branch, and moves more memory in it, so larger models keep MatMulNBits."""
 
 
 def fits(graph: Graph) -> bool:
-    blocks = graph.linears[:-1]
-    return sum(node.shape[0] * graph.input_shape(node)[0] for node in blocks) <= MAX_WEIGHTS
+    return sum(node.shape[0] * graph.input_shape(node)[0] for node in graph.linears) <= MAX_WEIGHTS
 
 
-def lacks_integer_kernel(b: Builder) -> str:
-    """A constant condition. An integer kernel rounds activations, which loses 1 beside 1000."""
-    x, weight = torch.zeros(1, 32), torch.zeros(16, 32, dtype=torch.int8)
-    x[0, 0], x[0, 1], weight[:, 1] = 1000, 1, 1
-    y = multiply(b, x, pack(b, Quantized(weight, torch.ones(16, 1), 4), torch.float32))
-    return b.op("Greater", b.op("ReduceMax", y, keepdims=0), torch.tensor(0.5))
+def lacks_kernel(b: Builder) -> str:
+    """A constant condition: whether the CPU lacks fused multiply-add, as WASM does.
+
+    Those that have it have MatMulNBits kernels too, and that operator itself is never folded.
+    (1 + e)² - (1 + 2e) is e² if fused, and rounds to zero if not.
+    """
+    e = 2.0**-13
+    x = torch.tensor([[-1 - 2 * e, 1 + e]]).repeat(4, 1)
+    y = torch.tensor([[1], [1 + e]]).repeat(1, 16)
+    return b.op(
+        "Less", b.op("ReduceMax", b.op("MatMul", x, y), keepdims=0), torch.tensor(e * e / 2)
+    )
 
 
-class Widener:
-    def __init__(self, b: Builder) -> None:
-        self.b = b
-        self.condition = lacks_integer_kernel(b)
-        self.identities: dict[int, str] = {}
+def multiply_either_way(b: Builder, condition: str, x: str, piece: Packed) -> str:
+    return b.choose(condition, lambda: _widened(b, x, piece), lambda: multiply(b, x, piece))
 
-    def multiply(self, x: str, piece: Packed) -> str:
-        return self.b.choose(
-            self.condition, lambda: self._widened(x, piece), lambda: multiply(self.b, x, piece)
-        )
 
-    def _widened(self, x: str, piece: Packed) -> str:
-        """Multiplying an identity by each block expands it with the fewest fp32 intermediates."""
-        b, block, blocks = self.b, piece.block, piece.width // piece.block
-        if block not in self.identities:
-            self.identities[block] = b.value(torch.eye(block))
-        count = blocks * piece.rows
-        values = b.op("Reshape", b.op("Transpose", piece.values, perm=[1, 0, 2]), [count, 1, -1])
-        scales = b.op("Reshape", b.op("Transpose", piece.scales), [count, 1])
-        each_block = Packed(values, scales, count, block, piece.bits, block)
-        expanded = multiply(b, self.identities[block], each_block)  # [block, blocks * rows]
-        x = b.op("Transpose", b.op("Reshape", x, [0, 0, blocks, block]), perm=[0, 1, 3, 2])
-        x = b.op("Reshape", x, [0, 0, piece.width])
-        return b.op("MatMul", x, b.op("Reshape", expanded, [piece.width, piece.rows]))
+def _widened(b: Builder, x: str, piece: Packed) -> str:
+    """Loading folds the steps up to a byte for each weight. DequantizeLinear is never folded."""
+
+    def byte(value: int) -> torch.Tensor:
+        return torch.tensor(value, dtype=torch.uint8)
+
+    values = b.op("Transpose", piece.values, perm=[1, 2, 0])  # [blocks, bytes, rows]
+    if piece.bits == 4:  # A block becomes its even elements and then its odd ones, in x too.
+        high = b.op("BitShift", values, byte(4), direction="RIGHT")
+        values = b.op("Concat", b.op("BitwiseAnd", values, byte(15)), high, axis=1)
+        pairs = b.op("Reshape", x, [0, 0, -1, piece.block // 2, 2])
+        x = b.op("Reshape", b.op("Transpose", pairs, perm=[0, 1, 2, 4, 3]), [0, 0, piece.width])
+    integers = b.op("DequantizeLinear", values, torch.tensor(1.0), byte(2 ** (piece.bits - 1)))
+    expanded = b.op("Mul", integers, b.op("Unsqueeze", b.op("Transpose", piece.scales), [1]))
+    return b.op("MatMul", x, b.op("Reshape", expanded, [piece.width, piece.rows]))

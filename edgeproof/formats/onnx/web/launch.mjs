@@ -18,7 +18,9 @@ process.stdin.on("end", () => process.exit(1)).resume();
 async function inNode() {
   const transformers = await load("@huggingface/transformers/dist/transformers.node.mjs");
   transformers.env.allowRemoteModels = transformers.env.useFSCache = false;
-  return { version: process.versions.node, ...(await probe(transformers, folder, request)) };
+  const cpuClock = () => (process.cpuUsage().user + process.cpuUsage().system) / 1e6;
+  const report = await probe(transformers, folder, request, cpuClock);
+  return { version: process.versions.node, ...report };
 }
 
 async function inBrowser() {
@@ -29,12 +31,18 @@ async function inBrowser() {
     const page = await session.newPage();
     page.on("console", (message) => console.error(message.text()));
     await page.goto(`${url}blank.html`);
+    const devtools = await page.context().newCDPSession(page);
+    await devtools.send("Performance.enable");
+    await page.exposeFunction("cpuClock", async () => {
+      const { metrics } = await devtools.send("Performance.getMetrics");
+      return metrics.find(({ name }) => name === "ThreadTime").value;
+    });
     // A string, since Playwright passes objects through a much slower serialiser.
     const report = await page.evaluate(
       async ([request, threads]) => {
         const { library } = await import("/library.mjs");
         const { probe } = await import("/probe.mjs");
-        return JSON.stringify(await probe(library(threads), "model", request));
+        return JSON.stringify(await probe(library(threads), "model", request, cpuClock));
       },
       [request, threads],
     );

@@ -1,10 +1,20 @@
 // Use a model as an app would, in Node or a browser, and report what happened. Python judges it.
 
-export async function probe({ pipeline, DynamicCache, Tensor }, name, request) {
-  const started = performance.now();
+// `cpuClock` resolves to the CPU seconds used so far, which a busy machine does not inflate.
+export async function probe({ pipeline, DynamicCache, Tensor }, name, request, cpuClock) {
+  const [started, cpuStarted] = [performance.now(), await cpuClock()];
   const generate = await pipeline("text-generation", name, request.options);
   const report = { load_seconds: (performance.now() - started) / 1000 };
+  report.load_cpu_seconds = (await cpuClock()) - cpuStarted;
   const { model } = generate;
+  const forward = model.forward.bind(model);
+  let cpu_seconds = [];
+  model.forward = async (inputs) => {
+    const before = await cpuClock();
+    const outputs = await forward(inputs);
+    cpu_seconds.push((await cpuClock()) - before);
+    return outputs;
+  };
 
   const integers = (rows) =>
     new Tensor("int64", BigInt64Array.from(rows.flat(), BigInt), [rows.length, rows[0].length]);
@@ -13,6 +23,7 @@ export async function probe({ pipeline, DynamicCache, Tensor }, name, request) {
   async function call(prompt, most, steer = () => {}) {
     const puts = [];
     const times = [];
+    cpu_seconds = [];
     const streamer = {
       put(rows) {
         puts.push(rows[0].map(Number));
@@ -28,7 +39,7 @@ export async function probe({ pipeline, DynamicCache, Tensor }, name, request) {
       logits_processor: [processor],
     });
     const seconds = times.slice(1).map((time, index) => (time - times[index]) / 1000);
-    return { prompt: puts[0], answer: puts.slice(1).flat(), seconds };
+    return { prompt: puts[0], answer: puts.slice(1).flat(), seconds, cpu_seconds };
   }
 
   // The last row's logits at the end of each of `steps`, through the cache.

@@ -1,0 +1,62 @@
+"""Convert a model with the onnxruntime-genai builder, which needs its own environment."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import onnx
+
+from benchmarks.peers import Timing, environment, timed_once
+
+PINNED = ("onnxruntime-genai==0.11.4", "transformers==4.57.6")
+UNDECLARED = ("torch", "onnx", "onnx-ir", "accelerate", "requests", "sympy")
+VARIANTS = {"int4": [], "k_quant_mixed": ["--extra_options", "int4_algo_config=k_quant_mixed"]}
+
+
+def for_transformers_4(source: Path, folder: Path) -> Path:
+    """A linked copy of a checkpoint. transformers 4 ignores `rope_parameters`."""
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(source.absolute(), folder, copy_function=os.symlink)
+    config = json.loads((folder / "config.json").read_text())
+    rope = config.pop("rope_parameters", {})
+    if "sliding_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    if rope:
+        config["rope_theta"] = rope.get("full_attention", rope)["rope_theta"]
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def genai_builder(source: Path, name: str, variant: str, work: Path) -> tuple[Path, Timing]:
+    """The builder's file, laid out for Transformers.js, and what making it cost."""
+    folder = work / f"{name}-{variant}"
+    file, record = folder / "onnx/model_q4.onnx", work / f"{folder.name}.json"
+    if file.exists():
+        return file, Timing.read(record)
+    tools = environment(work / "peer", *PINNED, *UNDECLARED)
+    source = for_transformers_4(source, work / "source")
+    places = ("-i", source, "-o", file.parent, "-c", work / "cache")
+    options = ("-p", "int4", "-e", "cpu", *VARIANTS[variant])
+    timing = timed_once(
+        record, tools / "python", "-m", "onnxruntime_genai.models.builder", *places, *options
+    )
+    for path in source.glob("*.json"):
+        shutil.copyfile(path, folder / path.name)
+    config = json.loads((folder / "config.json").read_text())
+    config["transformers.js_config"] = {"use_external_data_format": {file.name: 1}}
+    (folder / "config.json").write_text(json.dumps(config))
+    rename_for_transformers_js(file)
+    return file, timing
+
+
+def rename_for_transformers_js(file: Path) -> None:
+    model = onnx.load(file.with_name("model.onnx"), load_external_data=False)
+    for tensor in model.graph.initializer:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = f"{file.name}_data"
+    file.write_bytes(model.SerializeToString())
+    file.with_name("model.onnx").unlink()
+    file.with_name("model.onnx.data").rename(f"{file}_data")

@@ -1,0 +1,214 @@
+"""What the files hold, and what they compute in onnxruntime."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import onnx
+import onnxruntime as ort
+import pytest
+import torch
+
+from edgeproof.checkpoint.sidecars import write_sidecars
+from edgeproof.checkpoint.source import resolve
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.config.recipe import Recipe
+from edgeproof.errors import InputError, RunnerError
+from edgeproof.formats import Export, Subject
+from edgeproof.formats.onnx import batches, data, matrix, widen
+from edgeproof.formats.onnx import format as fmt
+from edgeproof.formats.onnx.headroom import check_headroom
+from edgeproof.formats.onnx.merge import merge_config
+from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.graph.evaluate import Evaluator
+from edgeproof.graph.trace import trace
+from edgeproof.quantize.rounding import round_to
+from edgeproof.quantize.store import EMBEDDING, Weights
+from edgeproof.workspace import Workspace
+from tests import models
+from tests.jobs import largest_kl, random_tokens
+
+TOOLS = Path(__file__).parents[2] / ".tools"
+CONTEXT = 128
+
+
+def exported(root, model, dtype="q4", **settings):
+    """A folder, and the graph with its weights. Quantised models mix 4 and 8 bits."""
+    recipe, folder = Recipe.model_validate({"base": f"onnx-{dtype}", **settings}), root / "web"
+    model.requires_grad_(False)
+    if not folder.exists():
+        source = resolve(str(models.save(model, root / "source")), Workspace.open())
+        write_sidecars(source, model, folder)
+    graph, weights = trace("tiny", model, CONTEXT), Weights(model.get_parameter, root)
+    weights.clear()
+    if recipe.bits < 32:
+        scheme = fmt.scheme(recipe)
+        for node in graph.linears:
+            layout = scheme.high if node is graph.head or "down" in node.name else scheme.low
+            weights.put_matrix(node.name, round_to(weights.tensor(node.weight), layout))
+        if not graph.tied:
+            table = weights.tensor(graph.embedding.weight)
+            weights.put_matrix(EMBEDDING, round_to(table, scheme.table))
+    export = Export(graph, weights, model, Tokenizer(folder), recipe, CONTEXT)
+    fmt.write(export, folder)
+    return Subject(
+        folder / "onnx" / fmt.FILES[dtype], CONTEXT, export.tokenizer, model, TOOLS
+    ), export
+
+
+def dequantized_logits(export, tokens):
+    graph, weights = export.graph, export.weights
+    stored = {node.weight: weights.matrix(node.name) for node in graph.linears}
+    stored.setdefault(graph.embedding.weight, weights.matrix(EMBEDDING))
+
+    def weight(name):
+        return stored[name].dequantize() if name in stored else weights.tensor(name)
+
+    return Evaluator(graph, weight).run(torch.tensor([tokens]))[0]
+
+
+def rewrite(file, change):
+    model = onnx.load(file, load_external_data=False)
+    change(model.graph)
+    file.write_bytes(model.SerializeToString())
+
+
+def overflowing():
+    """Gemma 3 with a residual stream past fp16's range, as the real ones have."""
+    model = models.tiny_model("gemma3")
+    model.model.layers[0].post_feedforward_layernorm.weight.data += 50_000
+    return model
+
+
+@pytest.mark.parametrize("family", [*models.FAMILIES, "phi3", "granite"])
+def test_fp32_matches_transformers_in_any_steps_and_in_a_padded_batch(tmp_path, family):
+    model, tokens = models.tiny_model(family), random_tokens(70)
+    runner = fmt.load(exported(tmp_path, model, "fp32")[0].file, 0)
+    assert runner.context == CONTEXT
+    assert largest_kl(runner, model, tokens, [20, 1, 1, 7]) < 1e-8
+    expected = model(torch.tensor([tokens[:30]])).logits[0, -batches.KEEP - batches.DECODED :]
+    actual = batches.logits_of(runner, batches.padded(tokens[:30], 21))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["q8", "q4", "q4f16"])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_quantised_files_compute_with_the_quantisers_integers(tmp_path, family, dtype):
+    subject, export = exported(tmp_path, models.tiny_model(family), dtype)
+    tokens, runner = random_tokens(40), fmt.load(subject.file, 0)
+    actual = torch.cat([runner.feed(tokens[:39], 39), runner.feed(tokens[39:])])
+    assert batches.kl_between(dequantized_logits(export, tokens), actual) < 0.004
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings"), [("q8", {}), ("q4", {}), ("q4", {"group_size": 96})]
+)
+def test_the_widened_branch_is_the_same_product(tmp_path, monkeypatch, dtype, settings):
+    monkeypatch.setattr(widen, "lacks_kernel", lambda b: b.op("Less", 0, 1))
+    model = models.tiny_model("qwen2", hidden_size=96, intermediate_size=192, head_dim=48)
+    subject, export = exported(tmp_path, model, dtype, **settings)
+    tokens = random_tokens(20)
+    actual = fmt.load(subject.file, 0).feed(tokens, 20)
+    assert batches.kl_between(dequantized_logits(export, tokens), actual) < 1e-4
+
+
+def test_natively_only_packed_weights_are_left_and_a_tied_table_is_stored_once(tmp_path):
+    subject, _ = exported(tmp_path, models.tiny_model("gemma3"))
+    stored = onnx.load(subject.file, load_external_data=False).graph.initializer
+    tables = [each for each in stored if each.dims[:1] == [models.VOCABULARY]]
+    assert [each.data_type for each in tables] == [onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT16]
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(subject.file.with_name("folded.onnx"))
+    ort.InferenceSession(subject.file, options)
+    folded = onnx.load(options.optimized_model_filepath, load_external_data=False)
+    used = Counter(node.op_type for node in folded.graph.node)
+    assert (used["MatMulNBits"], used["GroupQueryAttention"]) == (2 * 4 + 1, 2)
+    assert used["If"] == used["MatMul"] == 0
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "q4"])
+@pytest.mark.parametrize("family", ["gemma3", "llama"])
+def test_large_matrices_are_split_over_data_files(tmp_path, monkeypatch, family, dtype):
+    model, tokens = models.tiny_model(family), [*random_tokens(40), 0, 79, 80, 383]
+    whole = fmt.load(exported(tmp_path / "whole", model, dtype)[0].file, 0).feed(tokens, 44)
+    monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 5000)
+    monkeypatch.setattr(data, "MAX_BYTES", 25_000)
+    file = exported(tmp_path / "split", model, dtype)[0].file
+    sizes = [path.stat().st_size for path in file.parent.glob("*_data*")]
+    settings = json.loads((file.parents[1] / "config.json").read_text())["transformers.js_config"]
+    assert settings["use_external_data_format"] == {file.name: len(sizes)}
+    assert len(sizes) > 2
+    assert max(sizes) <= 25_000
+    runner = fmt.load(file, 0)
+    assert batches.kl_between(whole, runner.feed(tokens, 44)) < 1e-5
+    with pytest.raises(RunnerError, match="rejected 1 tokens at position 44"):
+        runner.feed([models.VOCABULARY])
+
+
+@pytest.mark.parametrize("shape", [(262_144, 5376), (256_000, 64), (21_504, 5376), (16, 73_728)])
+def test_no_piece_of_a_real_matrix_is_over_the_limit_in_fp32(shape):
+    rows = [len(range(shape[0])[span]) for span in matrix.spans(*shape)]
+    assert sum(rows) == shape[0]
+    assert 4 * max(rows) * shape[1] <= data.MAX_BYTES
+
+
+def test_zero_keeps_every_positions_logits(tmp_path):
+    runner = fmt.load(exported(tmp_path, models.tiny_model("cohere2"), "fp32")[0].file, 0)
+    tokens = torch.tensor([random_tokens(9)]).numpy()
+    every, last = (runner.run(["logits"], tokens, tokens * 0 + 1, keep)[0] for keep in (0, 2))
+    assert every.shape == (1, 9, models.VOCABULARY)
+    torch.testing.assert_close(every[:, -2:], last)
+
+
+def test_fp16_is_kept_away_from_what_would_overflow(tmp_path):
+    subject, export = exported(tmp_path, overflowing(), "q4f16")
+    tokens, runner = random_tokens(40), fmt.load(subject.file, 0)
+    assert check_headroom(subject.file, [tokens]).value >= 4
+    assert runner.inputs["past_key_values.0.key"].type == "tensor(float16)"
+    assert batches.kl_between(dequantized_logits(export, tokens), runner.feed(tokens, 40)) < 0.004
+
+
+def test_an_fp16_graph_without_headroom_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(fmt, "half_nodes", lambda export: set(export.graph.by_name))
+    subject, _ = exported(tmp_path, overflowing(), "q4f16")
+    found = check_headroom(subject.file, [random_tokens(40)])
+    assert (found.limit, found.value) == ("min_fp16_headroom", 0)
+    assert "post_feedforward_layernorm" in found.detail
+
+
+def test_dtypes_share_a_config():
+    def config(dtype, counts):
+        return {"transformers.js_config": {"dtype": dtype, "use_external_data_format": counts}}
+
+    first, second = config("q4", {"model_q4.onnx": 2}), config("fp32", {"model.onnx": 5})
+    assert merge_config(first, second) == config("q4", {"model_q4.onnx": 2, "model.onnx": 5})
+    assert merge_config({}, second) == second
+    assert merge_config(config("q8", True), second) == config("q8", {"model": 1, "model.onnx": 5})
+
+
+def test_another_tools_file_may_lie_beside_its_config_and_return_every_logit(tmp_path):
+    model = models.tiny_model("llama")
+    file = exported(tmp_path, model, "fp32")[0].file
+
+    def without_keep(graph):
+        graph.input.remove(next(x for x in graph.input if x.name == "num_logits_to_keep"))
+        graph.initializer.append(
+            onnx.numpy_helper.from_array(torch.tensor(0).numpy(), "num_logits_to_keep")
+        )
+
+    rewrite(file, without_keep)
+    for path in file.parent.iterdir():
+        path.rename(file.parents[1] / path.name)
+    runner = OnnxRunner(file.parents[1] / file.name, CONTEXT)
+    assert runner.stop_ids == [models.EOS, models.END_OF_TURN]
+    assert largest_kl(runner, model, random_tokens(20), [9, 1]) < 1e-8
+
+
+def test_files_that_cannot_run_are_refused(tmp_path):
+    file = exported(tmp_path, models.tiny_model("llama"), "fp32")[0].file
+    file.with_suffix(".onnx_data").write_bytes(b"cut short")
+    with pytest.raises(RunnerError, match=r"cannot load model\.onnx"):
+        fmt.load(file, CONTEXT)
+    with pytest.raises(InputError, match="multiple of 8, and this model's is 12"):
+        exported(tmp_path / "odd", models.tiny_model("llama", head_dim=12), "fp32")
