@@ -1,4 +1,4 @@
-"""edgeproof beside the onnxruntime-genai builder: python -m benchmarks.onnx_reach MODEL --work DIR"""
+"""Beside the onnxruntime-genai builder: python -m benchmarks.onnx_reach MODEL --work DIR"""
 
 import argparse
 from pathlib import Path
