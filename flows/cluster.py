@@ -23,7 +23,7 @@ from edgeproof.stages.plan import JobPlan, plan_job
 from edgeproof.tasks import step
 from edgeproof.workspace import Usage, Workspace, files_in
 
-STAGE, RETURNED = "returned", "returned.json"
+STAGE, OUTCOME, ARTIFACT = "returned", "outcome.json", "artifact"
 CONNECT_SECONDS = 10
 
 
@@ -76,18 +76,16 @@ class Cluster:
                 raise (InputError if returned.outcome.refused else EdgeproofError)(
                     returned.outcome.error
                 )
-            self.exchange.receive(returned.folder)
-            returned.write(folder / RETURNED)
-            return Usage()
+            returned.outcome.write(folder / OUTCOME)
+            return self.exchange.fetch(returned.folder, folder / ARTIFACT)
 
         try:
             entry = self.machine.workspace.make(STAGE, _key(plan), keep)
-            returned = Returned.read(entry.folder / RETURNED)
-            folder = self.exchange.receive(returned.folder)
+            outcome = Outcome.read(entry.folder / OUTCOME)
         except Exception as error:
             return failed(Outcome(job=plan.job, refused=isinstance(error, InputError)), error)
-        cached = entry.cached or returned.outcome.cached
-        return returned.outcome.but(job=plan.job, folder=folder, cached=cached)
+        cached = entry.cached or outcome.cached
+        return outcome.but(job=plan.job, folder=entry.folder / ARTIFACT, cached=cached)
 
     def _run(self, plan: JobPlan) -> Returned:
         if self.runner is None:
@@ -106,7 +104,7 @@ class Cluster:
         inputs = self.exchange.send_inputs(plan.job, plan.checkpoint)
         with remote_options(num_cpus=cpus, memory=memory):
             parameters = {"inputs": inputs, "location": self.settings.exchange}
-            future = self.runner.submit(convert_on_node, parameters)
+            future = self.runner.submit(convert_on_node.task, parameters)
         while not ray.wait([future.wrapped_future], timeout=0.5)[0]:
             if self.machine.stopping.is_set():
                 ray.cancel(future.wrapped_future, force=True)

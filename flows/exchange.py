@@ -1,5 +1,6 @@
 """Files that cross between machines, stored on S3 under their SHA-256."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,21 +62,25 @@ class Exchange:
         return parcel
 
     def receive(self, parcel: Parcel) -> Path:
-        def fetch(folder: Path) -> Usage:
-            with self._client() as client:
-                for name, digest in parcel.items():
-                    path = folder / name
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    client.download_file(self.bucket, self._key(digest), str(path))
-                    if sha256(path) != digest:
-                        client.delete_object(Bucket=self.bucket, Key=self._key(digest))
-                        raise EdgeproofError(
-                            f"{name} was damaged in {self.location}, and has been removed there. "
-                            "Run again."
-                        )
-            return Usage()
+        """A folder in this machine's workspace that holds the files."""
+        return self.workspace.make(
+            "received", fingerprint(parcel), lambda folder: self.fetch(parcel, folder)
+        ).folder
 
-        return self.workspace.make("received", fingerprint(parcel), fetch).folder
+    def fetch(self, parcel: Parcel, folder: Path) -> Usage:
+        start = time.monotonic()
+        with self._client() as client:
+            for name, digest in parcel.items():
+                path = folder / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                client.download_file(self.bucket, self._key(digest), str(path))
+                if sha256(path) != digest:
+                    client.delete_object(Bucket=self.bucket, Key=self._key(digest))
+                    raise EdgeproofError(
+                        f"{name} was damaged in {self.location}, and has been removed there. "
+                        "Run again."
+                    )
+        return Usage(seconds=time.monotonic() - start)
 
     def _here(self, checkpoint: Checkpoint) -> Checkpoint:
         """Each machine fetches a Hub model for itself, at the commit that was resolved."""

@@ -94,7 +94,7 @@ def run_matrix(matrix: Matrix) -> State[Any]:
             for index in sorted(indices, key=matrix.uncached.__getitem__):
                 item = quote(matrix.planned[index])
                 parameters = {"matrix": matrix, "index": index, "item": item}
-                futures[runner.submit(run_job, parameters).wrapped_future] = index
+                futures[runner.submit(run_job.task, parameters).wrapped_future] = index
             for future in as_completed(futures):
                 _collect(matrix, futures[future], future)
                 progress.advance()

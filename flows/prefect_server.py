@@ -8,6 +8,7 @@ import socket
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
 from filelock import FileLock
@@ -48,12 +49,15 @@ async def _crash(run_ids: list[UUID]) -> None:
     from prefect.server.schemas.states import Crashed
 
     unfinished = {"state": {"type": {"any_": ["PENDING", "RUNNING"]}}}
-    runs = FlowRunFilter.model_validate({"id": {"any_": run_ids}, **unfinished})
+    ours = {"id": {"any_": run_ids}}
+    runs, running = map(FlowRunFilter.model_validate, (ours, ours | unfinished))
     tasks, message = TaskRunFilter.model_validate(unfinished), "Its process was killed."
+    read_tasks: Any = task_runs.read_task_runs  # Prefect's decorator hides these two's types.
+    read_flows: Any = flow_runs.read_flow_runs
     async with provide_database_interface().session_context(begin_transaction=True) as session:
-        for task in await task_runs.read_task_runs(session, None, runs, tasks):
+        for task in await read_tasks(session, None, runs, tasks):
             await task_runs.set_task_run_state(session, task.id, Crashed(message=message), True)
-        for run in await flow_runs.read_flow_runs(session, flow_run_filter=runs):
+        for run in await read_flows(session, flow_run_filter=running):
             await flow_runs.set_flow_run_state(session, run.id, Crashed(message=message), True)
 
 

@@ -30,8 +30,8 @@ async def serve(pipeline: Pipeline, ready: int) -> None:
     freed = GlobalConcurrencyLimitUpdate(active_slots=0)
     async with get_client() as client:
         for run in await client.read_flow_runs(flow_run_filter=stale):
-            crashed = Crashed(message="The service stopped during this run.")
-            await client.set_flow_run_state(run.id, crashed, force=True)
+            message = "The service stopped during this run."
+            await client.set_flow_run_state(run.id, Crashed(message=message), force=True)
         for deployment_id in ids:
             if limit := (await client.read_deployment(deployment_id)).global_concurrency_limit:
                 await client.update_global_concurrency_limit(limit.name, freed)

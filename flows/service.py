@@ -23,8 +23,8 @@ def up(path: Path, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
     """Serve a pipeline on loopback until Ctrl-C or SIGTERM."""
     pipeline, workspace = document.read(path, Pipeline), Workspace.open()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGTERM, before)
+        for stop in (signal.SIGINT, signal.SIGTERM):  # A shell's background jobs ignore SIGINT.
+            stack.callback(signal.signal, stop, signal.signal(stop, signal.default_int_handler))
         try:
             stack.enter_context(workspace.lock("service").acquire(blocking=False))
         except Timeout:

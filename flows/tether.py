@@ -43,6 +43,8 @@ class Tethered:
 
     def stop(self) -> None:
         running = self.alive
+        with suppress(BrokenPipeError):
+            os.write(self.pipe, b"!")  # Closing is not enough if this process has forked.
         os.close(self.pipe)
         self.process.wait()
         if running:

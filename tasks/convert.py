@@ -18,7 +18,7 @@ def download(plan: JobPlan, workspace: Workspace) -> None:
 
 
 @cache
-def stage_task(stage: str) -> Step:
+def stage_task(stage: str) -> Step[[JobPlan, Workspace], Entry]:
     """export, quantize, lower, parity and the rest differ only in their name."""
 
     @step(name=stage, task_run_name=f"{stage} · {JOB}")

@@ -1,0 +1,30 @@
+import pytest
+
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.flows.local import run_pipeline
+from edgeproof.stages.plan import preflight
+from edgeproof.workspace import Workspace
+from tests.servers import s3_server
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """One workspace for most flow tests, so that they share its servers and conversions."""
+    return tmp_path_factory.mktemp("workspace")
+
+
+@pytest.fixture(scope="session")
+def run(home):
+    def run(name, on_stage=None, **settings):
+        pipeline = Pipeline(**{"name": name, "recipes": "pt2", "context": 128} | settings)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("EDGEPROOF_HOME", str(home))
+            return run_pipeline(pipeline, preflight(pipeline.jobs(), Workspace.open()), on_stage)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint

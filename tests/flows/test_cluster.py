@@ -1,0 +1,140 @@
+"""Jobs on a real Ray cluster of two nodes, each with a workspace of its own."""
+
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from edgeproof.checkpoint.source import resolve
+from edgeproof.checks.probes import passage
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.errors import EdgeproofError
+from edgeproof.flows.exchange import Exchange
+from edgeproof.workspace import Workspace
+from tests.flows.watch import Family, eventually, task_states
+from tests.servers import free_ports, s3_client
+
+EXCHANGE = "s3://models/exchange"
+# With usage statistics off, a head's API server still asks the cloud metadata addresses where it
+# is, and tells Ray's makers that statistics are off. Jobs do not need that server.
+RAY = """
+from unittest import mock
+from ray.scripts.scripts import main
+with mock.patch("ray._private.node.Node.start_api_server"):
+    main()
+"""
+PATIENCE = {
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_agent_register_timeout_ms": "600000",
+    "RAY_health_check_timeout_ms": "600000",
+}
+
+
+@pytest.fixture(autouse=True)
+def environment(s3, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps Ray on loopback.
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    for name, value in PATIENCE.items():
+        monkeypatch.setenv(name, value)
+
+
+@contextmanager
+def node(home, *options):
+    log = home.with_suffix(".log")
+    ports = ["dashboard-agent-listen-port", "min-worker-port", "max-worker-port"]
+    command = [sys.executable, "-c", RAY, "start", "--block", *options]
+    command += ["--node-ip-address=127.0.0.1", "--num-cpus=1", "--memory=8000000000"]
+    command += ["--object-store-memory=100000000", "--disable-usage-stats", "--no-monitor"]
+    command += [f"--{port}=0" for port in ports]
+    with Family(EDGEPROOF_HOME=home, PYTHONUNBUFFERED=1) as family, log.open("w") as output:
+        process = subprocess.Popen(
+            command, env=family.environment, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            eventually(lambda: "runtime started" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
+    (port,) = free_ports(1)
+    nodes, evaluation = [tmp_path / "a", tmp_path / "b"], tmp_path / "own.txt"
+    evaluation.write_text(passage("prose")[:2000])
+    settings = {
+        "models": [tiny("qwen2"), tiny("mistral")],
+        "recipes": ["pt2", "xnnpack-fp32"],
+        "evaluation": evaluation,
+        "targets": tmp_path / "target",
+        "ray": {"address": f"127.0.0.1:{port}", "exchange": EXCHANGE, "cpus": 1},
+    }
+    with ExitStack() as stack:
+        # The path of a Unix socket has to be short.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
+        stack.enter_context(node(nodes[0], *head))
+        stack.enter_context(node(nodes[1], f"--address=127.0.0.1:{port}"))
+        outcomes = run("on-ray", **settings)
+        (too_large,) = run("too-large", models=tiny("qwen3"), ray=settings["ray"] | {"cpus": 2})
+
+    assert [(outcome.status, outcome.error) for outcome in outcomes] == [("passed", None)] * 4
+    for outcome in outcomes:
+        assert outcome.folder.is_relative_to(home)
+        assert outcome.manifest.metrics["kl_evaluation"] < 1e-5
+        assert (Path(outcome.published[0]) / "config.json").is_file()
+    lowered = [{path.name for path in each.glob("stages/lower/*.json")} for each in nodes]
+    assert all(lowered)
+    assert len(lowered[0] | lowered[1]) == 4
+    assert not any((home / "stages/lower" / name).exists() for name in lowered[0] | lowered[1])
+    assert task_states(home, "on-ray")["lower · tiny-qwen2 · xnnpack-fp32"] == "COMPLETED"
+    assert too_large.refused
+    assert "No Ray node has the 2 CPUs" in too_large.error
+
+    # With the cluster gone, what it made is still cached, and a new job says what is wrong.
+    settings["models"].append(tiny("qwen3"))
+    outcomes = run("ray-down", **settings)
+    assert [(outcome.status, outcome.cached) for outcome in outcomes[:4]] == [("passed", True)] * 4
+    assert f"cannot join a cluster at 127.0.0.1:{port}" in outcomes[4].error
+
+
+def test_a_jobs_files_cross_through_s3_alone(tiny, tmp_path):
+    sender, receiver = (Exchange(EXCHANGE, Workspace(tmp_path / name)) for name in "ab")
+    folder = shutil.copytree(tiny("gemma3"), tmp_path / "mine" / "model")
+    (folder.parent / "own.txt").write_text("Text to calibrate on.")
+    recipe = {"base": "xnnpack-8da4w", "calibration": folder.parent / "own.txt"}
+    (job,) = Pipeline(models=folder, recipes=recipe).jobs()
+    inputs = sender.send_inputs(job, resolve(job.model, sender.workspace))
+    shutil.rmtree(folder.parent)
+
+    job, checkpoint = receiver.receive_inputs(inputs)
+    assert job.recipe.calibration.read_text() == "Text to calibrate on."
+    assert resolve(str(checkpoint.folder), receiver.workspace).key == inputs.checkpoint.key
+
+
+def test_a_damaged_file_is_refused_and_sent_again(s3, tmp_path):
+    exchange, path = Exchange(EXCHANGE, Workspace(tmp_path)), tmp_path / "weights"
+    path.write_text("whole")
+    parcel = exchange.send({"weights": path})
+    key = f"exchange/sha256/{parcel['weights']}"
+    s3_client(s3).put_object(Bucket="models", Key=key, Body=b"wrong")
+    with pytest.raises(EdgeproofError, match="weights was damaged"):
+        exchange.receive(parcel)
+    assert (exchange.receive(exchange.send({"weights": path})) / "weights").read_text() == "whole"
+
+
+def test_a_missing_bucket_is_explained(tmp_path):
+    (tmp_path / "weights").write_text("whole")
+    with pytest.raises(EdgeproofError, match=r"ray\.exchange: cannot use s3://absent"):
+        Exchange("s3://absent", Workspace(tmp_path)).receive({"weights": "0" * 64})

@@ -1,0 +1,116 @@
+"""The embedded flow, called in this process."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from edgeproof.errors import EdgeproofError
+from edgeproof.workspace import Workspace
+from tests.flows.watch import eventually, mlflow_runs, prefect_rows, stages_among, task_states
+from tests.servers import free_ports
+
+STAGES = ["export", "reference", "lower", "parity", "long-context", "generation", "runtime"]
+
+
+def kill_the_next_stage():
+    (stage, *_) = eventually(lambda: stages_among(psutil.Process().children(recursive=True)))
+    stage.kill()
+
+
+@pytest.fixture(scope="module")
+def first(run, tiny, tmp_path_factory):
+    """Three jobs: one is killed, one passes and is published, and one has no model."""
+    target = tmp_path_factory.mktemp("target")
+    models = [tiny("llama"), tiny("gemma3"), tmp_path_factory.mktemp("empty")]
+    with ThreadPoolExecutor() as pool:
+
+        def on_stage(job, stage):
+            if (job.name, stage) == ("tiny-llama", "reference"):
+                pool.submit(kill_the_next_stage)
+
+        return run("first", on_stage, models=models, targets=target, parallel=1)
+
+
+def test_a_killed_job_leaves_the_others_running(first):
+    killed, passed, refused = first
+    assert [outcome.status for outcome in first] == ["error", "passed", "error"]
+    assert "was killed (SIGKILL)" in killed.error
+    assert "export" in killed.usage
+    assert (killed.refused, refused.refused) == (False, True)
+    assert (len(killed.published), len(passed.published)) == (0, 1)
+
+
+def test_every_step_is_a_task_in_the_workspaces_database(first, home):
+    states = task_states(home, "first")
+    for step in ["download", *STAGES, "package", "publish", "track"]:
+        assert states[f"{step} · tiny-gemma3 · pt2"] == "COMPLETED"
+    assert states["tiny-llama · pt2"] == "FAILED"
+    assert states["track · tiny-llama · pt2"] == "COMPLETED"
+    query = "select type, data from artifact join flow_run f on flow_run_id = f.id where f.name = ?"
+    artifacts = dict(prefect_rows(home, query, "first"))
+    assert artifacts["progress"] == 100
+    assert "| tiny-gemma3 | pt2 | passed |" in artifacts["markdown"]
+
+
+def test_mlflow_has_a_child_for_every_job(first, home):
+    parent, children = mlflow_runs(home, "prefect.flow_run", "first")
+    assert (parent.info.status, len(children)) == ("FAILED", 3)
+    assert children["tiny-llama, pt2"].info.status == "FAILED"
+    assert children["tiny-gemma3, pt2"].data.metrics["kl"] < 1e-5
+
+
+def test_a_cached_job_runs_no_stage_and_needs_no_memory(first, run, tiny, home):
+    cached, too_large = run("again", models=[tiny("gemma3"), tiny("llama")], memory_gb=0.001)
+    assert (cached.status, cached.cached, cached.folder) == ("passed", True, first[1].folder)
+    assert too_large.refused
+    assert "memory_gb" in too_large.error
+    steps = {name.split(" · ")[0] for name in task_states(home, "again")}
+    assert not steps & {"download", *STAGES}
+
+
+def test_a_failed_gate_publishes_nothing(first, run, tiny, tmp_path):
+    target = tmp_path / "target"
+    model = {"model": str(tiny("gemma3")), "gates": {"min_top1": 1, "max_kl": 1e-30}}
+    (outcome,) = run("strict", models=model, targets=target)
+    assert (outcome.status, outcome.published, target.exists()) == ("failed", (), False)
+
+
+def test_a_failed_target_spares_the_others_and_a_rerun_finishes(first, run, tiny, tmp_path):
+    blocked = tmp_path / "blocked"
+    blocked.write_text("a file where a folder is needed")
+    settings = {"models": tiny("gemma3"), "targets": [blocked / "model", tmp_path / "open"]}
+    (outcome,) = run("blocked", **settings)
+    assert outcome.status == "error"
+    assert outcome.published == (str(tmp_path / "open/tiny-gemma3/pt2"),)
+    assert str(blocked) in outcome.error
+    blocked.unlink()
+    (outcome,) = run("unblocked", **settings)
+    assert (outcome.status, outcome.cached, len(outcome.published)) == ("passed", True, 2)
+
+
+def test_with_mlflow_down_the_old_release_stays_and_a_rerun_does_not_convert(
+    first, run, tiny, tmp_path, home, monkeypatch
+):
+    model, target = shutil.copytree(tiny("gemma3"), tmp_path / "model"), tmp_path / "target"
+    run("old-release", models=model, targets=target)
+    old = Workspace(home).digests(target)
+    shutil.copytree(tiny("llama"), model, dirs_exist_ok=True)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_ports(1)[0]}")
+        (outcome,) = run("mlflow-down", models=model, targets=target)
+    assert (outcome.status, outcome.manifest.status) == ("error", "passed")
+    assert "MLflow at http://127.0.0.1" in outcome.error
+    assert Workspace(home).digests(target) == old
+
+    (outcome,) = run("mlflow-back", models=model, targets=target)
+    assert (outcome.status, outcome.cached) == ("passed", True)
+    assert Workspace(home).digests(target) != old
+
+
+def test_a_named_prefect_server_that_is_down_is_explained(run, tiny, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{free_ports(1)[0]}/api")
+    with pytest.raises(EdgeproofError, match=r"does not answer.*unset PREFECT_API_URL"):
+        run("prefect-down", models=tiny("gemma3"))

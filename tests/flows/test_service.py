@@ -1,0 +1,275 @@
+"""`edgeproof up` and `edgeproof deploy`, with their real servers."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_fixed
+
+from edgeproof.errors import InputError
+from edgeproof.flows.service import up
+from edgeproof.manifest import read_manifest
+from tests.flows.watch import Family, eventually, mlflow_runs, stages_among
+from tests.servers import free_ports
+
+EDGEPROOF = [sys.executable, "-m", "edgeproof"]
+# A sixth field is the second.
+PIPELINE = """
+name: nightly
+models: ./model
+recipes: pt2
+context: 128
+targets: ./target
+schedule: "* * * * * */5"
+"""
+ENDED = {"COMPLETED", "FAILED", "CRASHED", "CANCELLED"}
+
+
+@dataclass
+class Service:
+    folder: Path
+    family: Family
+    process: subprocess.Popen
+    prefect: str
+    mlflow: str
+
+    # Prefect answers 503 while SQLite is busy, and its own client tries again too.
+    @retry(
+        retry=retry_if_exception_message(match="HTTP Error 503.*"),
+        stop=stop_after_delay(120),
+        wait=wait_fixed(0.5),
+    )
+    def api(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self.prefect}/api/{path}", data, headers)
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return json.loads(response.read() or "null")
+
+    def deployment(self, name):
+        return self.api(f"deployments/name/{name}")["id"]
+
+    def start(self, name, **parameters):
+        path = f"deployments/{self.deployment(name)}/create_flow_run"
+        return self.api(path, {"parameters": parameters})["id"]
+
+    def ending(self, run_id):
+        eventually(lambda: self.api(f"flow_runs/{run_id}")["state_type"] in ENDED, step=1)
+        return self.api(f"flow_runs/{run_id}")["state"]
+
+    def runs(self, name, *states):
+        filters = {
+            "deployments": {"id": {"any_": [self.deployment(name)]}},
+            "flow_runs": {"state": {"type": {"any_": states}}},
+        }
+        return self.api("flow_runs/filter", filters | {"sort": "START_TIME_ASC"})
+
+    def steps(self, run_id):
+        """Once the last task has been recorded."""
+        query = {"flow_runs": {"id": {"any_": [run_id]}}}
+
+        def names():
+            return {task["name"].split(" · ")[0] for task in self.api("task_runs/filter", query)}
+
+        eventually(lambda: "show the results" in names())
+        return names()
+
+
+@pytest.fixture(scope="module")
+def service(run, tiny, home, tmp_path_factory):
+    run("earlier", models=tiny("gemma3"))
+    folder = tmp_path_factory.mktemp("service")
+    shutil.copytree(tiny("gemma3"), folder / "model")
+    (folder / "pipeline.yaml").write_text(PIPELINE)
+    with Family(EDGEPROOF_HOME=home, PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS=5) as family:
+        command = [
+            *EDGEPROOF,
+            "up",
+            folder / "pipeline.yaml",
+            "--prefect-port=0",
+            "--mlflow-port=0",
+        ]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen(command, env=family.environment, **output)
+        urls = re.findall(r"http://\S+", "".join(process.stdout.readline() for _ in range(3)))
+        assert len(urls) == 2, process.stderr.read()
+        yield Service(folder, family, process, *urls)
+    process.communicate()
+
+
+@pytest.fixture(scope="module")
+def firings(service, tiny):
+    """The first two scheduled runs, one after the weights change, and what each published."""
+    name = "edgeproof-pipeline/nightly"
+
+    def published():
+        return read_manifest(service.folder / "target/model/pt2").source
+
+    def converted():
+        return [
+            run for run in service.runs(name, "COMPLETED") if "lower" in service.steps(run["id"])
+        ]
+
+    try:
+        eventually(lambda: len(service.runs(name, "COMPLETED")) >= 2, step=1)
+        first, second, *_ = service.runs(name, "COMPLETED")
+        before = published()
+        weights = shutil.copy(tiny("gemma3", seed=1) / "model.safetensors", service.folder)
+        os.replace(weights, service.folder / "model/model.safetensors")
+        third = eventually(converted, step=2)[0]
+    finally:
+        service.api(f"deployments/{service.deployment(name)}/pause_deployment", {})
+    eventually(lambda: not service.runs(name, "PENDING", "RUNNING"), step=1)
+    return [first, second, third], before, published()
+
+
+@pytest.fixture
+def quiet(service, firings):
+    """The service with its schedule paused."""
+    return service
+
+
+def test_a_schedule_publishes_and_converts_only_what_changed(service, firings):
+    runs, before, after = firings
+    first, second, third = (service.steps(run["id"]) for run in runs)
+    assert all(run["auto_scheduled"] for run in runs)
+    assert "publish" in first
+    assert not second & {"download", "export", "lower", "parity"}
+    assert third >= {"download", "export", "lower", "parity", "publish"}
+    assert before.digests["model.safetensors"] != after.digests["model.safetensors"]
+
+
+def test_firings_that_overlap_are_dropped(quiet):
+    done = quiet.runs("edgeproof-pipeline/nightly", "COMPLETED")
+    assert all(a["end_time"] <= b["start_time"] for a, b in pairwise(done))
+    assert quiet.runs("edgeproof-pipeline/nightly", "CANCELLED")
+
+
+def test_earlier_runs_are_visible_and_everything_listens_on_loopback(quiet):
+    assert quiet.api("flow_runs/filter", {"flow_runs": {"name": {"any_": ["earlier"]}}})
+    addresses = set()
+    for process in quiet.family.alive():
+        with suppress(psutil.NoSuchProcess):
+            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    assert addresses == {"127.0.0.1"}
+
+
+def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "Install Chromium to run this test."
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        context = browser.new_context(viewport={"width": 1400, "height": 1100})
+        context.set_default_timeout(180_000)
+        context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        page = context.new_page()
+        deployment = quiet.deployment("edgeproof-convert/nightly")
+        page.goto(f"{quiet.prefect}/v2/deployments/deployment/{deployment}/run")
+        form = page.get_by_role("tabpanel", name="Form")
+        form.get_by_text("A Hub id, with an optional @revision").wait_for()
+        form.get_by_role("textbox", name="model").fill(str(tiny("gemma3")))
+        form.get_by_role("button", name="Select recipes").click()
+        page.get_by_role("option", name="pt2").click()
+        page.keyboard.press("Escape")
+        form.get_by_role("button", name="Remove xnnpack-8da8w tag").click()
+        form.get_by_role("tab", name="int").first.click()
+        form.get_by_role("spinbutton").first.fill("128")
+        page.get_by_role("textbox", name="Run Name").fill("from-the-form")
+        page.screenshot(path=tmp_path / "form.png")
+        page.get_by_role("button", name="Submit").click()
+
+        named = {"flow_runs": {"name": {"any_": ["from-the-form"]}}}
+        (run,) = eventually(lambda: quiet.api("flow_runs/filter", named), 180, step=1)
+        assert (run["parameters"]["recipes"], run["parameters"]["context"]) == (["pt2"], 128)
+        assert quiet.ending(run["id"])["type"] == "COMPLETED"
+        of_run = {"flow_run_id": {"any_": [run["id"]]}, "key": {"any_": ["edgeproof-results"]}}
+        (table,) = quiet.api("artifacts/filter", {"artifacts": of_run})
+        page.goto(f"{quiet.prefect}/v2/artifacts/artifact/{table['id']}")
+        link = page.get_by_role("link", name="MLflow", exact=True).get_attribute("href")
+        page.screenshot(path=tmp_path / "table.png")
+
+        assert link.startswith(quiet.mlflow)
+        page.goto(f"{link}/artifacts/report.html")
+        report = page.frame_locator("iframe").locator("body")
+        expect(report).to_contain_text(re.compile("passed", re.IGNORECASE), timeout=180_000)
+        expect(report).to_contain_text("tiny-gemma3")
+        page.screenshot(path=tmp_path / "report.png")
+
+
+def test_a_refused_model_fails_the_run_with_the_reason(quiet, tmp_path):
+    state = quiet.ending(quiet.start("edgeproof-convert/nightly", model=str(tmp_path)))
+    assert (state["type"], state["name"]) == ("FAILED", "Refused")
+    assert str(tmp_path) in state["message"]
+
+
+def test_cancelling_stops_the_stages_and_closes_the_mlflow_runs(quiet, tiny, home):
+    idle = set(quiet.family.alive())
+    run_id = quiet.start("edgeproof-convert/nightly", model=str(tiny("cohere2")), recipes=["pt2"])
+    (stage, *_) = eventually(lambda: stages_among(quiet.family.alive()))
+    stage.suspend()  # So that the job cannot finish first.
+    quiet.api(f"flow_runs/{run_id}/set_state", {"state": {"type": "CANCELLING"}})
+    assert quiet.ending(run_id)["type"] == "CANCELLED"
+    eventually(lambda: set(quiet.family.alive()) <= idle, 120)
+    parent, children = mlflow_runs(home, "prefect.flow_run_id", run_id)
+    assert [run.info.status for run in (parent, *children.values())] == ["KILLED", "KILLED"]
+
+
+def test_a_process_worker_runs_a_deployment(quiet, tiny, home, tmp_path):
+    path = tmp_path / "pooled.yaml"
+    settings = {"name": "pooled", "models": str(tiny("gemma3")), "recipes": "pt2", "context": 128}
+    path.write_text(json.dumps(settings | {"targets": "./target"}))
+    variables = {"PREFECT_API_URL": f"{quiet.prefect}/api", "PREFECT_WORKER_QUERY_SECONDS": 1}
+    with Family(EDGEPROOF_HOME=home, **variables) as family:
+        deploy = [*EDGEPROOF, "deploy", path, "--work-pool", "pool"]
+        refused = subprocess.run(deploy, env=family.environment, capture_output=True, text=True)
+        assert refused.returncode == 2
+        assert "work-pool create" in refused.stderr
+        worker = [sys.executable, "-m", "prefect", "worker", "start", "-p", "pool", "-t", "process"]
+        process = subprocess.Popen(worker, env=family.environment, cwd=tmp_path)
+        eventually(lambda: quiet.api("work_pools/count", {}), step=1)
+        subprocess.run(deploy, env=family.environment, check=True)
+        run_id = quiet.start("edgeproof-pipeline/pooled")
+        assert quiet.ending(run_id)["type"] == "COMPLETED"
+    process.wait()
+    assert quiet.api(f"flow_runs/{run_id}")["work_pool_name"] == "pool"
+    assert read_manifest(tmp_path / "target/tiny-gemma3/pt2").status == "passed"
+
+
+def test_a_second_service_in_the_workspace_is_refused(quiet, home, monkeypatch):
+    monkeypatch.setenv("EDGEPROOF_HOME", str(home))
+    with pytest.raises(InputError, match="already running"):
+        up(quiet.folder / "pipeline.yaml", 0, 0)
+
+
+def test_ctrl_c_stops_everything_even_during_a_run(quiet, tiny, home):
+    run_id = quiet.start("edgeproof-convert/nightly", model=str(tiny("gemma2")), recipes=["pt2"])
+    eventually(lambda: stages_among(quiet.family.alive()))[0].suspend()
+    quiet.process.send_signal(signal.SIGINT)
+    assert quiet.process.wait(300) == 0
+    assert quiet.process.stderr.read() == ""
+    eventually(lambda: not quiet.family.alive(), 60)
+    assert mlflow_runs(home, "prefect.flow_run_id", run_id)[0].info.status == "KILLED"
+
+
+def test_a_bad_schedule_or_a_busy_port_is_refused(tmp_path):
+    path = tmp_path / "pipeline.yaml"
+    path.write_text("models: owner/model\nschedule: nightly\n")
+    with pytest.raises(InputError, match="'nightly' is not a cron expression"):
+        up(path, 0, 0)
+    path.write_text("models: owner/model\n")
+    (port,) = free_ports(1)
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(InputError, match=f"port {port}"):
+        up(path, port, 0)
