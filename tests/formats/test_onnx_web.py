@@ -191,6 +191,8 @@ def test_the_chat_page_streams_the_models_answer_as_text(subject, tmp_path):
     )
     script = (
         "import sys; from pathlib import Path; from edgeproof.formats.onnx.page import serve_chat;"
+        # A shell starts its background jobs with Ctrl-C ignored.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
         "serve_chat(*map(Path, sys.argv[1:])); assert 'torch' not in sys.modules"
     )
     command = [sys.executable, "-c", script, folder, folder / "onnx/model.onnx", TOOLS]

@@ -34,10 +34,10 @@ def lacks_kernel(b: Builder) -> str:
 
 
 def multiply_either_way(b: Builder, condition: str, x: str, piece: Packed) -> str:
-    return b.choose(condition, lambda: _widened(b, x, piece), lambda: multiply(b, x, piece))
+    return b.choose(condition, lambda: widened(b, x, piece), lambda: multiply(b, x, piece))
 
 
-def _widened(b: Builder, x: str, piece: Packed) -> str:
+def widened(b: Builder, x: str, piece: Packed) -> str:
     """Loading folds the steps up to a byte for each weight. DequantizeLinear is never folded."""
 
     def byte(value: int) -> torch.Tensor:
