@@ -93,13 +93,15 @@ def check_provider(subject: Subject, provider: Provider, trial: Trial) -> Eviden
     where = f"{program} {report.version}, {description}"
     steps = [seconds for each in report.answers for seconds in each.seconds[1:]]
     prefix = "node" if provider == "cpu" else provider
+    metrics: dict[str, float | None] = {f"{prefix}_load_s": report.load_seconds}
+    if steps:
+        metrics[f"{prefix}_decode_tok_s"] = 1 / max(median(steps), 1e-6)
     return Evidence(
         measurements=(
             Measurement(gate="runtime", name=loads, status="passed", detail=where),
             *(each.but(name=f"{runtime}: {each.name}") for each in _judge(report, trial)),
         ),
-        metrics={f"{prefix}_load_s": report.load_seconds}
-        | ({f"{prefix}_decode_tok_s": 1 / max(median(steps), 1e-6)} if steps else {}),
+        metrics=metrics,
     )
 
 
