@@ -22,14 +22,6 @@ from tests.flows.watch import Family, eventually, task_states
 from tests.servers import free_ports, s3_client
 
 EXCHANGE = "s3://models/exchange"
-# With usage statistics off, a head's API server still asks the cloud metadata addresses where it
-# is, and tells Ray's makers that statistics are off. Jobs do not need that server.
-RAY = """
-from unittest import mock
-from ray.scripts.scripts import main
-with mock.patch("ray._private.node.Node.start_api_server"):
-    main()
-"""
 PATIENCE = {
     "RAY_worker_register_timeout_seconds": "600",
     "RAY_agent_register_timeout_ms": "600000",
@@ -50,11 +42,24 @@ def environment(s3, monkeypatch):
 @contextmanager
 def node(home, *options):
     log = home.with_suffix(".log")
-    ports = ["dashboard-agent-listen-port", "min-worker-port", "max-worker-port"]
-    command = [sys.executable, "-c", RAY, "start", "--block", *options]
+    agents = [
+        "dashboard-agent-listen",
+        "dashboard-agent-grpc",
+        "metrics-export",
+        "runtime-env-agent",
+    ]
+    ports = dict(zip(agents, free_ports(4), strict=True)) | {"min-worker": 0, "max-worker": 0}
+    command = [
+        sys.executable,
+        "-P",
+        Path(__file__).with_name("ray_node.py"),
+        "start",
+        "--block",
+        *options,
+    ]
     command += ["--node-ip-address=127.0.0.1", "--num-cpus=1", "--memory=8000000000"]
     command += ["--object-store-memory=100000000", "--disable-usage-stats", "--no-monitor"]
-    command += [f"--{port}=0" for port in ports]
+    command += [f"--{name}-port={port}" for name, port in ports.items()]
     with Family(EDGEPROOF_HOME=home, PYTHONUNBUFFERED=1) as family, log.open("w") as output:
         process = subprocess.Popen(
             command, env=family.environment, stdout=output, stderr=output, start_new_session=True
