@@ -53,3 +53,12 @@ def optimum_executorch(checkpoint: Path, work: Path) -> tuple[Path, Timing]:
         out.with_name(f"{out.name}.json"), tools / "optimum-cli", *command, *options.split()
     )
     return out / "model.pte", timing
+
+
+def llm_compressor(checkpoint: Path, calibration: Path, work: Path) -> tuple[Path, Timing]:
+    tools = environment(work.parent / "llm-compressor", "llmcompressor==0.12.0.2")
+    script, out = Path(__file__).with_name("llm_compressor_awq.py"), work / "awq"
+    work.mkdir(exist_ok=True)
+    return out, timed_once(
+        work / "awq.json", tools / "python", "-P", script, checkpoint, calibration, out
+    )

@@ -10,4 +10,8 @@ ROWS = 4096
 def widened_matmul(x: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32 or len(weight) <= ROWS:
         return F.linear(x, weight.float())
-    return torch.cat([F.linear(x, rows.float()) for rows in weight.split(ROWS)], -1)
+    # One buffer for all parts: freeing each between small results fragments the heap by gigabytes.
+    y, buffer = x.new_empty(*x.shape[:-1], len(weight)), x.new_empty(ROWS, weight.shape[1])
+    for rows, out in zip(weight.split(ROWS), y.split(ROWS, -1), strict=True):
+        out.copy_(F.linear(x, buffer[: len(rows)].copy_(rows)))
+    return y

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 WIDEN_UP_TO_BYTES = 2.5e9
-"""A model whose fp32 weights fit in this is widened once to generate; larger ones, layer by layer."""
+"""A model whose fp32 weights fit in this is widened once to generate; others, layer by layer."""
 
 
 def peak_mb(usage: resource.struct_rusage) -> float:
@@ -14,7 +14,7 @@ def peak_mb(usage: resource.struct_rusage) -> float:
 
 
 def own_peak_mb() -> float:
-    """Linux's rusage starts from the parent's peak after an exec, so its own count is used there."""
+    """Linux's rusage starts from the parent's peak after an exec, so /proc is read there."""
     if sys.platform != "linux":
         return peak_mb(resource.getrusage(resource.RUSAGE_SELF))
     kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]

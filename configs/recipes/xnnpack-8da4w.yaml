@@ -3,3 +3,4 @@ format: executorch
 bits: 4
 budget: 4bit
 methods: [search, awq, gptq]
+head_bits: 4

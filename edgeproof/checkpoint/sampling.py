@@ -12,11 +12,14 @@ BLOCK = 256
 
 def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     """One token for each row. Choosing a block first is far quicker over a large vocabulary."""
-    weights = torch.nn.functional.pad(logits.softmax(-1), (0, -logits.shape[-1] % BLOCK))
-    blocks = weights.unflatten(-1, (-1, BLOCK))
-    block = torch.multinomial(blocks.sum(-1), 1, generator=generator)[:, 0]
-    within = torch.multinomial(blocks[torch.arange(len(block)), block], 1, generator=generator)
-    return block * BLOCK + within[:, 0]
+    tokens = []
+    for rows in logits.split(4):  # Few enough to stay in the processor's cache.
+        weights = torch.nn.functional.pad(rows.softmax(-1), (0, -rows.shape[-1] % BLOCK))
+        blocks = weights.unflatten(-1, (-1, BLOCK))
+        block = torch.multinomial(blocks.sum(-1), 1, generator=generator)[:, 0]
+        within = torch.multinomial(blocks[torch.arange(len(block)), block], 1, generator=generator)
+        tokens += (block * BLOCK + within[:, 0]).tolist()
+    return torch.tensor(tokens)
 
 
 @torch.inference_mode()

@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from tokenizers import normalizers, pre_tokenizers
+
 from edgeproof.checkpoint.files import LEGAL_FILE, write_json
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
@@ -64,7 +66,7 @@ def _refuse_if_used(checkpoint: Checkpoint, tokenizer: Tokenizer, highest: int, 
     if max(used) >= rows:
         raise InputError(
             f"{checkpoint.name}: the tokenizer has ids up to {highest}, but the model has {rows} "
-            "embeddings. Call resize_token_embeddings before saving, or use the model's own tokenizer."
+            "embeddings. Call resize_token_embeddings before saving, or use its own tokenizer."
         )
 
 
@@ -100,5 +102,12 @@ def _from_sentencepiece(checkpoint: Checkpoint, config: Any, folder: Path) -> di
         )
     except Exception as error:  # Each converter raises its own kinds.
         raise InputError(f"{checkpoint.name}: tokenizer.model cannot be read: {error}") from None
-    converted.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    backend = converted.backend_tokenizer
+    if isinstance(spaces := backend.pre_tokenizer, pre_tokenizers.Metaspace) and not spaces.split:
+        # SentencePiece's own rule, in the form that ExecuTorch's tokenizer reads too.
+        steps = [backend.normalizer] if backend.normalizer else []
+        steps += [] if spaces.prepend_scheme == "never" else [normalizers.Prepend("▁")]
+        backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+        backend.pre_tokenizer = None
+    backend.save(str(folder / "tokenizer.json"))
     return dict(converted.special_tokens_map)

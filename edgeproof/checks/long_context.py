@@ -88,16 +88,18 @@ def _long_prompt(probes: Probes) -> range:
     return range(start, min(start + SAMPLES, probes.context))
 
 
-def _straddling(probes: Probes) -> list[int]:
-    """Steps over the first multiples of the window, the second longer than a window itself."""
+def _straddling(probes: Probes) -> set[int]:
+    """Chunks shorter and longer than the window, each followed by single steps."""
     window = probes.window
     if not window:
-        return []
-    second = 2 * window + window // 3 + 7 + SAMPLES // 2
-    ends = {*range(window + 7, window + 7 + SAMPLES // 2), *range(second, second + SAMPLES // 2)}
-    ends = {end for end in ends if end < probes.context}
-    lead_in = range(max(0, window - 6 - (SAMPLES - len(ends))), max(1, window - 5))
-    return sorted({*lead_in, *ends, probes.context - 1})
+        return set()
+    first, singles = max(0, window - 6), max(2, min(window // 4, SAMPLES // 2))
+    ends, last, sizes = set[int](), first, cycle((13, window * 4 // 3 + 1, window * 3 // 4 + 1))
+    while len(ends) < SAMPLES and last < probes.context - 1:
+        start = min(last + next(sizes), probes.context - 1)
+        last = min(start + singles, probes.context) - 1
+        ends.update(range(start, last + 1))
+    return ends | set(range(max(0, first - (SAMPLES - len(ends))), first)) | {first}
 
 
 def _recall(probes: Probes, reference: Reference, last: Score) -> Measurement:

@@ -1,4 +1,4 @@
-"""The probes as tokens, with what the original makes of them. Made once for all of a model's recipes."""
+"""The probes as tokens, with what the original makes of them."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

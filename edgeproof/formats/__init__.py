@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from edgeproof.checkpoint.files import read_json
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
+from edgeproof.manifest import MANIFEST, read_manifest
 
 if TYPE_CHECKING:
     from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -100,6 +101,8 @@ def _weight_files(path: Path, name: str) -> list[Path]:
     file = model_files(path, name)[0] if path.is_dir() else path
     if name.startswith("awq"):
         return model_files(file.parent, name)
+    if name != "onnx":
+        return [file]
     return sorted(each for each in file.parent.iterdir() if each.name.startswith(file.name))
 
 
@@ -133,6 +136,9 @@ def locate(path: Path) -> tuple[str, Path, Path]:
         if method is None:
             raise InputError(f"{path} is an unquantised checkpoint. Run `edgeproof convert` on it.")
         return "awq-gemm" if method == "awq" else name, files[0], folder
+    if len(files) > 1 and (path / MANIFEST).is_file():  # It is that of the default dtype.
+        listed = read_manifest(path).files
+        files = [file for file in files if file.relative_to(path).as_posix() in listed] or files
     if len(files) > 1:
         names = ", ".join(str(file.relative_to(path)) for file in files)
         raise InputError(f"{path} holds several models ({names}). Give the path of one.")

@@ -52,7 +52,7 @@ class Rope(Base):
 
 
 class Attention(Base):
-    """Causal attention of queries, keys and values. A query sees `window` keys, its own included."""
+    """Causal attention of queries, keys and values. A query sees `window` keys, with its own."""
 
     op: Literal["attention"] = "attention"
     scale: float

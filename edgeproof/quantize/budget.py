@@ -31,17 +31,16 @@ class Budget:
         scheme, graph = self.scheme, self.graph
         float_bits = 32 if scheme.float_type == "float32" else 16
         table = _bits(self.head, scheme.table) if scheme.table else self.head.size * float_bits
-        head = _bits(self.head, scheme.head) if scheme.head else table
+        stages = (scheme.head, remainder_layout(scheme.head)) if scheme.head else ()
+        head = sum(_bits(self.head, layout) for layout in stages) or table
         weighted = [node for node in graph.nodes if isinstance(node, Linear | Norm)]
         floats = sum(
             node.shape[-1] * (isinstance(node, Norm) + bool(node.bias)) for node in weighted
         )
         bits = {"blocks": self.block_bits(promoted)}
-        if not graph.tied:
-            bits |= {"embedding": table, "head": head}
-        else:
-            remainder = _bits(self.head, remainder_layout(scheme.head)) if scheme.head else 0
-            bits["embedding and head, tied"] = head + remainder
+        bits |= (
+            {"embedding and head, tied": head} if graph.tied else {"embedding": table, "head": head}
+        )
         bits["rest"] = floats * float_bits + 8 * BYTES_PER_NODE * len(graph.nodes)
         return {name: count / 8e6 for name, count in bits.items()}
 

@@ -29,7 +29,7 @@ def calibration_rows(
         step = LENGTH - len(tokenizer.prefix)
         if len(stream) < LEAST_ROWS * step:
             raise InputError(
-                f"{path} has {len(stream)} tokens, and calibration needs {LEAST_ROWS * step} or more. "
+                f"{path} has {len(stream)} tokens, and calibration needs {LEAST_ROWS * step}. "
                 "Add text, or leave `calibration` out to let the model write its own."
             )
         texts = corpus.windows([stream], tokenizer.prefix, LENGTH)

@@ -9,7 +9,8 @@ from edgeproof.matmul import ROWS
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import Quantized, choose_scales, limits, stack
 
-DAMPING = 0.02
+DAMPING = 0.3
+"""High, since calibration has only a few tokens for each column. Held-out error was least here."""
 BLOCK = 64
 
 
@@ -39,7 +40,7 @@ class Factor:
 
     @property
     def importance(self) -> Tensor:
-        """What a unit of rounding error in each column costs, once later columns have made up for it."""
+        """What each column's rounding error costs, once later columns have made up for it."""
         return self.upper.diagonal().pow(-2)[self.order.argsort()]
 
     def solve(self, rows: Tensor) -> Tensor:

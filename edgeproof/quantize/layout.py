@@ -22,7 +22,8 @@ class Layout(Record):
             others = [str(size) for size in (32, 64, 128) if width % size == 0]
             advice = f"Use {' or '.join(others)}." if others else "Use an 8-bit or fp32 recipe."
             raise InputError(
-                f"group_size: {self.groups[-1]} does not divide this model's width, {width}. {advice}"
+                f"group_size: {self.groups[-1]} does not divide this model's width, "
+                f"{width}. {advice}"
             )
         return fitting[0]
 
@@ -39,7 +40,7 @@ class Scheme(Record):
     table: Layout | None
     """The layout of the embedding and the head, or None if they stay in floating point."""
     head: Layout | None = None
-    """A cheaper layout for the head alone. A tied embedding adds a remainder to it."""
+    """A cheaper layout for the head. A remainder serves its top logits and a tied embedding."""
     int8_activations: bool = False
     float_type: ScaleType = "float32"
     """The type of whatever is not quantised."""

@@ -64,7 +64,7 @@ def quantize_model(
     sizes = budget.sizes_mb(promoted)
     if recipe.max_kl and kl is not None and not kl <= recipe.max_kl:
         raise InputError(
-            f"max_kl: {recipe.max_kl:g} cannot be met. The lowest KL within this recipe is {kl:.2g}, "
+            f"max_kl: {recipe.max_kl:g} cannot be met. This recipe's lowest KL is {kl:.2g}, "
             f"at {sum(sizes.values()):.4g} MB. Allow about {kl / MARGIN:.2g}, or use more bits."
         )
     source = recipe.calibration.name if recipe.calibration else "the model's own samples"
@@ -124,7 +124,7 @@ def _quantize_once(
             Layer(name=each.name, bits=layout.bits, group_size=group, method=method)
             for each in unit.layers
         ]
-    if scheme.head and graph.tied:
+    if scheme.head:
         _store_remainder(graph, weights, remainder_layout(scheme.head))
     return layers
 

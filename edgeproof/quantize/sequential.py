@@ -23,8 +23,6 @@ from edgeproof.quantize.store import Weights
 from edgeproof.quantize.units import Unit
 
 BATCH = 8
-CORRECTION = 0.5
-"""How much of the earlier error a unit takes on. All of it would fit the calibration text's noise."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Fit:
 
 
 class Unfolded(Simulation):
-    """The quantised stream. It divides by AWQ's scales itself, since they are folded after the fact."""
+    """The quantised stream. It divides by AWQ's scales itself: they are folded after the fact."""
 
     def __init__(self, graph: Graph, weights: Weights, scheme: Scheme) -> None:
         super().__init__(graph, weights, scheme)
@@ -68,7 +66,7 @@ class Sequential:
         self.position = 0
 
     def quantize(self, unit: Unit, layout: Layout) -> str:
-        """Store the unit's integers, and return the method that won. Call it in the graph's order."""
+        """Store the unit's integers, and return the method that won. Call in the graph's order."""
         for exact, rounded in self.streams:
             self.original.advance(exact, self.position, unit.start)
             self.quantized.advance(rounded, self.position, unit.start)
@@ -99,8 +97,12 @@ class Sequential:
     def _inputs(
         self, unit: Unit, exact: dict[str, Tensor], rounded: dict[str, Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Both streams' inputs, [tokens, width]. A few huge tokens, such as BOS, are scaled down."""
+        """Both streams' inputs, [tokens, width]. Huge tokens, such as BOS, are scaled down."""
         x, y = exact[unit.source].flatten(0, 1), rounded[unit.source].flatten(0, 1)
+        if (
+            self.graph.head in unit.layers
+        ):  # No norm follows the head: a large input is a large error.
+            return x, y
         length = x.norm(dim=-1, keepdim=True).clamp(min=1e-12)
         share = (2 * length.median() / length).clamp(max=1)
         return x * share, y * share
@@ -123,7 +125,7 @@ class Sequential:
             factor = Factor.of(hessian)
             importance = factor.importance
             if not is_head:  # A tied head is the embedding too, so it stays near its weights.
-                weight = weight.float() + CORRECTION * factor.solve(weight.float() @ drift)
+                weight = weight.float() + factor.solve(weight.float() @ drift)
         else:
             importance = torch.stack([x.square().sum(0) for _, x in inputs]).sum(0) / count
 
@@ -137,7 +139,7 @@ class Sequential:
         if factor:
             matrix = gptq(weight, factor.scaled(scale), layout, search)
         else:
-            # AWQ clips by what each column's input makes of an error; the plain search does not look.
+            # AWQ weighs each column's error by its input; the plain search weighs all alike.
             weighted = importance / scale.square() if "awq" in self.methods else torch.ones(width)
             matrix = round_to(weight, layout, weighted if search else None)
         used = [method for method in self.methods if method != "awq" or fold]

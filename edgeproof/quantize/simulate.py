@@ -9,13 +9,15 @@ from edgeproof.graph.nodes import Embed, Graph, Linear
 from edgeproof.matmul import ROWS
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.rounding import Quantized, round_activations
-from edgeproof.quantize.store import EMBEDDING, REMAINDER, Weights
+from edgeproof.quantize.store import EMBEDDING, REMAINDER, RESCORED, Weights
 
 
 def multiply(x: Tensor, matrix: Quantized, int8_activations: bool) -> Tensor:
     x = round_activations(x) if int8_activations else x
-    parts = (matrix.rows(slice(at, at + ROWS)) for at in range(0, len(matrix.values), ROWS))
-    return torch.cat([F.linear(x, part.dequantize()) for part in parts], -1)
+    y = x.new_empty(*x.shape[:-1], len(matrix.values))
+    for part in (slice(at, at + ROWS) for at in range(0, len(matrix.values), ROWS)):
+        y[..., part] = F.linear(x, matrix.rows(part).dequantize())
+    return y
 
 
 class Simulation(Evaluator):
@@ -28,13 +30,17 @@ class Simulation(Evaluator):
         if table is None:
             return super().embed(node, tokens)
         rows, remainder = table.rows(tokens).dequantize(), self.weights.matrix(REMAINDER)
-        return rows + remainder.rows(tokens).dequantize() if remainder else rows
+        return rows + remainder.rows(tokens).dequantize() if remainder and self.graph.tied else rows
 
     def linear(self, node: Linear, x: Tensor) -> Tensor:
         matrix = self.weights.matrix(node.name)
         if matrix is None:
             return super().linear(node, x)
-        return multiply(x, matrix, self.scheme.int8_activations)
+        y = multiply(x, matrix, self.scheme.int8_activations)
+        if node is self.graph.head and (remainder := self.weights.matrix(REMAINDER)):
+            best = y.topk(min(RESCORED, y.shape[-1])).indices  # [B, S, RESCORED]
+            y.scatter_add_(-1, best, (remainder.rows(best).dequantize() @ x[..., None])[..., 0])
+        return y
 
 
 def divergence(graph: Graph, weights: Weights, scheme: Scheme, rows: Tensor) -> tuple[float, float]:

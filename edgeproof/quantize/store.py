@@ -11,7 +11,9 @@ from edgeproof.quantize.rounding import Quantized
 EMBEDDING = "embedding"
 """The name of the input table, where the head's matrix does not serve for it."""
 REMAINDER = "remainder"
-"""The name of what a 4-bit head lacks of the tied embedding."""
+"""The name of what a 4-bit head leaves out of its matrix."""
+RESCORED = 128
+"""How many of its highest logits get that added."""
 
 
 class Weights:

@@ -13,6 +13,7 @@ from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.evidence import Evidence, confirm
 from edgeproof.manifest import MANIFEST, Manifest, read_manifest
 from edgeproof.outcome import Outcome
+from edgeproof.publish.layout import ORIGINALS
 from edgeproof.record import fingerprint
 from edgeproof.stages import worker
 from edgeproof.stages.execute import Work, run_stage
@@ -30,7 +31,7 @@ def verify_artifact(
     on_stage: Callable[[Job, str], None],
 ) -> Outcome:
     name, file, folder = formats.locate(path)
-    manifest = _manifest_of(file, folder)
+    manifest, own = _manifest_of(file, folder)
     job = _job(reference, name, manifest, budget, context)
     check_requirements(job)
     checkpoint = resolve(reference, workspace)
@@ -52,7 +53,7 @@ def verify_artifact(
                 on_stage(job, stage)
                 entries.append(run_stage(stage, plan, workspace, file))
             folders = {entry.stage: entry.folder for entry in entries}
-            intact = _intact(manifest, folder, workspace) if manifest else None
+            intact = _intact(manifest, (own, folder), workspace) if manifest else None
             found = verdict(plan, folders, formats.model_bytes(file, name), intact)
     except InputError:
         raise
@@ -63,12 +64,14 @@ def verify_artifact(
     return Outcome(job=job, folder=path, manifest=found, cached=cached, usage=usage)
 
 
-def _manifest_of(file: Path, folder: Path) -> Manifest | None:
-    """The manifest beside a file, if it is about that file."""
-    if not (folder / MANIFEST).is_file():
-        return None
-    manifest = read_manifest(folder)
-    return manifest if file.relative_to(folder).as_posix() in manifest.files else None
+def _manifest_of(file: Path, folder: Path) -> tuple[Manifest | None, Path]:
+    """The manifest that is about this file, and its folder. Each ONNX dtype has its own."""
+    for path in (folder / MANIFEST, *sorted(folder.glob(f"{ORIGINALS}/*/{MANIFEST}"))):
+        if path.is_file():
+            manifest = read_manifest(path.parent)
+            if file.relative_to(folder).as_posix() in manifest.files:
+                return manifest, path.parent
+    return None, folder
 
 
 def _job(
@@ -105,12 +108,12 @@ def _declared(plan: JobPlan, file: Path) -> int:
     return int(min(declared, limit))
 
 
-def _intact(manifest: Manifest, folder: Path, workspace: Workspace) -> Evidence:
-    changed = [
-        name
-        for name, file in manifest.files.items()
-        if not (folder / name).is_file() or workspace.digest(folder / name) != file.sha256
-    ]
+def _intact(manifest: Manifest, folders: tuple[Path, ...], workspace: Workspace) -> Evidence:
+    def matches(name: str) -> bool:
+        paths = [folder / name for folder in folders if (folder / name).is_file()]
+        return bool(paths) and workspace.digest(paths[0]) == manifest.files[name].sha256
+
+    changed = [name for name in manifest.files if not matches(name)]
     fault = f"{', '.join(changed)} changed after the manifest was written"
     return Evidence(
         measurements=(confirm("runtime", "files match the manifest", not changed, fault),)

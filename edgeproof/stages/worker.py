@@ -18,6 +18,13 @@ from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.record import Record
 from edgeproof.workspace import Usage
 
+TUNING = {
+    # OpenMP's long default spin makes a stage many times slower on a machine that is busy.
+    "GOMP_SPINCOUNT": "20000",
+    # Huge pages: a large vocabulary's logits otherwise spend a third of their time in page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+
 
 class Call(Record):
     argument: str
@@ -51,8 +58,7 @@ def _start() -> subprocess.Popen[bytes]:
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         bufsize=0,
-        # OpenMP's long default spin makes a stage many times slower on a machine that is busy.
-        env={"GOMP_SPINCOUNT": "20000", **os.environ},
+        env=TUNING | dict(os.environ),
         start_new_session=True,
     )
     _all.append(worker)
@@ -114,7 +120,7 @@ def call(name: str, argument: Record, folder: Path, log: Path, timeout_minutes: 
             )
         case "signal" if ending.message in (signal.SIGKILL.name, signal.SIGTERM.name):
             raise EdgeproofError(
-                f"{name} was killed ({ending.message}) at {ending.usage.peak_mb:.0f} MB, perhaps for "
+                f"{name} was killed ({ending.message}) at {ending.usage.peak_mb:.0f} MB, maybe for "
                 "lack of memory. Free some, or lower `parallel`, and run again."
             )
         case "signal":

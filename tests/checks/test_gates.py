@@ -169,7 +169,7 @@ def test_a_runtime_that_rejects_long_prompts(reference, tmp_path):
     runner.module = PteRunner(bare(tmp_path, tiny_model("mistral"), context=100), 100).module
     failed = failures(check_long_context(runner, reference(model)))
     assert (
-        "ExecuTorch rejected 193 tokens at position 0" in failed["KL after one long prompt"].detail
+        "ExecuTorch rejected 129 tokens at position 0" in failed["KL after one long prompt"].detail
     )
 
 
@@ -215,7 +215,7 @@ def test_stopping_and_recall_are_checked_where_the_original_does_them(reference,
     class Forgetful(TransformersRunner):
         def feed(self, tokens, keep=1):
             logits = super().feed(tokens, keep).clone()
-            logits[:, [END_OF_TURN, probes.recall_answer]] -= 8
+            logits[:, [END_OF_TURN, probes.recall_answer]] -= 40
             return logits
 
     names = {

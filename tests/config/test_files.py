@@ -41,7 +41,8 @@ def test_overrides_and_paths(tmp_path, monkeypatch):
     first, second = jobs(
         tmp_path,
         "context: 512\ngates: {min_top1: 0.9}\ntargets: ~/out\nmodels:\n- me/a@v1\n"
-        "- {model: tuned, recipes: recipes/Small.yaml, context: 256, targets: [], gates: {min_top1: 0.8}}\n",
+        "- {model: tuned, recipes: recipes/Small.yaml, context: 256,\n"
+        "   targets: [], gates: {min_top1: 0.8}}\n",
     )
     assert (first.name, first.recipe.name, first.context) == ("a", "xnnpack-8da8w", 512)
     assert (first.gates.max_kl, first.gates.min_top1) == (0.05, 0.9)

@@ -125,7 +125,7 @@ def test_a_sliding_model_needs_no_more_memory_for_a_longer_context(tmp_path):
 @pytest.mark.parametrize("family", ["gemma3", "llama", "qwen2"])
 @pytest.mark.parametrize("changes", [{"base": "xnnpack-8da8w"}, {"head_bits": 8}, {"head_bits": 4}])
 def test_the_file_computes_what_the_quantiser_simulated(tmp_path, family, changes):
-    model = tiny_model(family, vocab_size=4096).requires_grad_(False)
+    model = tiny_model(family, vocab_size=8192).requires_grad_(False)
     recipe = Recipe.model_validate({"base": "xnnpack-8da4w"} | changes)
     graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, tmp_path)
     rows = torch.tensor(random_tokens(1024)).view(8, 128) if recipe.calibrated else None
@@ -137,5 +137,13 @@ def test_the_file_computes_what_the_quantiser_simulated(tmp_path, family, change
     simulated = Simulation(graph, weights, scheme(recipe)).run(torch.tensor([tokens]))[0]
     # The two round activations alike, but a tie may fall either way.
     assert (actual - simulated).abs().mean() < 0.03 * simulated.std()
+    if recipe.head_bits == 4:
+        # Rescoring shows where it is meant to: in the highest logits.
+        hidden = Simulation(graph, weights, scheme(recipe)).run(
+            torch.tensor([tokens]), stop=graph.nodes.index(graph.head)
+        )[0]
+        exact, top = model.lm_head(hidden), actual.topk(32).indices
+        miss = (actual - exact).abs()
+        assert miss.gather(1, top).median() < 0.5 * miss.median()
     # A tied table that was stored twice would overrun the quantiser's count.
     assert (tmp_path / "model.pte").stat().st_size <= sum(report.sizes_mb.values()) * 1e6

@@ -156,10 +156,10 @@ def test_a_kl_that_cannot_be_met_names_one_that_can(tmp_path):
 
 def test_a_group_that_does_not_divide_a_width_is_refused(tmp_path):
     with pytest.raises(
-        InputError, match="group_size: 128 does not divide this model's width, 64. Use 32 or 64"
+        InputError, match=r"group_size: 128 does not divide this model's width, 64\. Use 32 or 64"
     ):
         quantize(tmp_path, tiny_model(), group_size=128)
-    with pytest.raises(InputError, match="width, 80. Use an 8-bit"):
+    with pytest.raises(InputError, match=r"width, 80\. Use an 8-bit"):
         quantize(tmp_path, tiny_model(intermediate_size=80))
 
 

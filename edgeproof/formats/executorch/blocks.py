@@ -14,7 +14,7 @@ UNARY = {"gelu": "Gelu", "gelu_tanh": "ApproxGelu", "tanh": "Tanh"}
 
 
 def rotation_tables(m: Method, rotation: n.Rotation, positions: Value, count: Value) -> list[Value]:
-    """Cosines and sines, [count, 1, head size]. The sine of each pair's first element is negated."""
+    """Cosines and sines, [count, 1, head size]. Each pair's first sine is negated."""
     half = torch.tensor(rotation.frequencies)
     frequencies = torch.stack((-half, half), -1 if rotation.interleaved else 0).view(1, 1, -1)
     shape = (positions.shape[0], 1, frequencies.numel())

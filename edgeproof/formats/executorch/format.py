@@ -25,7 +25,7 @@ def scheme(recipe: Recipe) -> Scheme:
         low=grouped if recipe.bits == 4 else rows,
         high=rows,
         table=rows,
-        head=grouped.but(groups=(128, 64, 32)) if recipe.head_bits == 4 else None,
+        head=grouped.but(groups=(32,)) if recipe.head_bits == 4 else None,
         int8_activations=True,
     )
 

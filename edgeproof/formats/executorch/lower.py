@@ -14,9 +14,9 @@ from edgeproof.formats.executorch.attention import Ring, Step
 from edgeproof.formats.executorch.blocks import Blocks, rotation_tables
 from edgeproof.formats.executorch.container import Container, Table
 from edgeproof.formats.executorch.method import Method
-from edgeproof.formats.executorch.table import embed
+from edgeproof.formats.executorch.table import embed, rescore
 from edgeproof.graph.nodes import Attention, Graph
-from edgeproof.quantize.store import Weights
+from edgeproof.quantize.store import REMAINDER, Weights
 
 
 def write_pte(
@@ -59,10 +59,10 @@ def _forward(
     tokens = m.tensor(1, context, dtype=torch.int64, kept=True)
     positions = m.tensor(context, dtype=torch.int64, kept=True)
     total = m.number("aten::sym_size.int", tokens, 1)
-    head = m.call(
+    opening = m.call(
         "slice_copy.Tensor_out", positions, 0, 0, 1, 1, out=m.tensor(1, dtype=torch.int64)
     )
-    first = m.number("aten::_local_scalar_dense", head)
+    first = m.number("aten::_local_scalar_dense", opening)
     done = m.number("add", 0, 0)
 
     loop = len(m.instructions)
@@ -93,5 +93,10 @@ def _forward(
     for name in graph.live_at(lowered):
         row = m.tensor(1, 1, *values[name].shape[2:])
         values[name] = m.call("slice_copy.Tensor_out", values[name], 1, last, count, 1, out=row)
+    if remainder := weights.matrix(REMAINDER):
+        head, at = graph.head, graph.nodes.index(graph.head)
+        blocks.lower(lowered, at, values)
+        blocks.lower(at, lowered := at + 1, values)
+        values[head.name] = rescore(m, values[head.name], values[head.inputs[0]], remainder)
     blocks.lower(lowered, len(graph.nodes), values)
     return m.finish([tokens, positions], [values[graph.nodes[-1].name]])

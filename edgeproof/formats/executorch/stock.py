@@ -7,6 +7,7 @@ of a UTF-8 character, and it aborts on some faults.
 import ctypes
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -46,7 +47,8 @@ def run_stock(
         command = [sys.executable, "-P", "-m", __name__]
         done = subprocess.run(command, input=request.encode(), capture_output=True, check=False)
         if done.returncode:
-            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            log = done.stderr.decode(errors="replace").strip()
+            last = " ".join([log.rpartition("\n")[2], *re.findall(r"Unsupported .*", log)[:1]])
             raise RunnerError(f"TextLLMRunner ended with status {done.returncode}: {last}")
         return Session.read(result)
 

@@ -1,0 +1,37 @@
+# `make demo` and `make test` install whatever they need into .venv and .tools.
+BIN := .venv/bin
+UV := .tools/uv/bin/uv
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/uv/bin:$(CURDIR)/.tools/seaweedfs/bin:$(PATH)
+
+.PHONY: install demo test lint programs
+
+install: .venv/installed
+
+$(UV):
+	python3 -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
+
+.venv/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv
+	$(UV) pip install --quiet --python .venv --editable '.[all]' --group dev
+	touch $@
+
+demo: install
+	$(BIN)/edgeproof convert $(MODEL) --to build/demo
+	$(BIN)/edgeproof chat build/demo/SmolLM2-135M-Instruct/xnnpack-8da8w --prompt "What is the capital of France?"
+
+programs:
+	bash .ci/programs
+
+test: install programs
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
+
+# mypy and import-linter cannot follow the package's mapped folders, so they read a staged copy.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/staged && mkdir -p build/staged && cp -r edgeproof benchmarks build/staged
+	cp -r flows tasks configs build/staged/edgeproof
+	cd build/staged && mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p edgeproof -p benchmarks
+	cd build/staged && PYTHONPATH=. lint-imports --config ../../pyproject.toml --no-cache

@@ -1,0 +1,24 @@
+"""Run edgeproof's stages without Prefect and MLflow, whose start-up is measured apart."""
+
+from typing import Any
+
+from edgeproof.checkpoint.source import download
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.stages.execute import run_stage
+from edgeproof.stages.plan import CHECKS, JobPlan, preflight
+from edgeproof.workspace import Entry, Workspace
+
+
+def plan_of(model: str, recipe: Any, context: int = 2048) -> JobPlan:
+    pipeline = Pipeline.model_validate({"models": model, "recipes": recipe, "context": context})
+    (plan,) = preflight(pipeline.jobs(), Workspace.open())
+    assert isinstance(plan, JobPlan)
+    return plan
+
+
+def build(plan: JobPlan, checks: bool) -> dict[str, Entry]:
+    """A cached stage reports the time and memory of the run that made it."""
+    workspace = Workspace.open()
+    download(plan.checkpoint, workspace)
+    stages = [stage for stage in plan.stages if checks or stage not in ("reference", *CHECKS)]
+    return {stage: run_stage(stage, plan, workspace) for stage in stages}

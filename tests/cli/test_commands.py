@@ -1,0 +1,140 @@
+"""The installed command, as users run it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from edgeproof.manifest import read_manifest
+from edgeproof.record import sha256
+
+ROOT = Path(__file__).parents[2]
+KEYS = ["model", "recipe", "status", "path", "cached", "reason", "metrics"]
+
+
+def edgeproof(*args, program=(sys.executable, "-m", "edgeproof"), **options):
+    done = subprocess.run([*program, *map(str, args)], capture_output=True, text=True, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_help_imports_nothing_heavy():
+    done = edgeproof("--help", program=(sys.executable, "-X", "importtime", "-m", "edgeproof"))
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "convert" in done.stdout
+    assert "typer" in imported
+    assert not imported & {
+        "torch",
+        "transformers",
+        "prefect",
+        "mlflow",
+        "huggingface_hub",
+        "pydantic",
+    }
+
+
+def test_recipes_are_listed():
+    assert {"pt2", "xnnpack-8da8w", "onnx-q4", "awq"} <= set(edgeproof("recipes").stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["convert", "./absent"], "is not a folder"),
+        (["convert", ".", "--recipe", "xnpack-8da8w"], "Did you mean xnnpack-8da8w?"),
+        (["convert", ".", "--context", "5"], "context"),
+        (["convert", ".", "--max-kl", "0.1"], "for 4-bit recipes"),
+        (["run", "absent.yaml"], "Cannot read absent.yaml"),
+        (["verify", "absent.pte", "--reference", "."], "does not exist"),
+        (["chat", "."], "is not a .pte"),
+        (["publish", ".", "--to", "out"], "manifest.json"),
+        (["convert", "./\x1b[2Jcleared"], "\\x1b[2J"),
+    ],
+)
+def test_bad_input_is_one_message_and_exit_2(tmp_path, args, message):
+    done = edgeproof(*args, cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert message in done.stderr
+
+
+def test_a_pipeline_is_planned_run_and_published(tiny, tmp_path):
+    (pipeline := tmp_path / "pipeline.yaml").write_text(
+        f"context: 128\ntargets: out\nmodels:\n- {tiny('qwen2', 7)}\n"
+        f"- {{model: {tiny('llama', 7)}, gates: {{max_kl: 1.0e-9}}}}\n"
+    )
+    before = json.loads(edgeproof("plan", pipeline, "--json").stdout)
+    assert [(row["cached"], row["memory_gb"] > 0) for row in before] == [(False, True)] * 2
+
+    done = edgeproof("run", pipeline, "--json")
+    passed, failed = json.loads(done.stdout)
+    assert (done.returncode, list(passed), passed["status"], failed["status"]) == (
+        1,
+        KEYS,
+        "passed",
+        "failed",
+    )
+    assert failed["metrics"]["first_bad_position"] is not None
+    (published,) = tmp_path.glob("out/*/*/model.pte")
+    assert sha256(published) == read_manifest(Path(passed["path"])).files["model.pte"].sha256
+    assert edgeproof("plan", pipeline).stdout.count("nothing: cached") == 2
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """The tracked files as they are now, in a repository of their own."""
+    folder = tmp_path_factory.mktemp("clone")
+    tracked = subprocess.check_output(
+        ["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True
+    )
+    for name in tracked.splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Snapshot"]):
+        subprocess.run(["git", *command], cwd=folder, check=True)
+    return folder
+
+
+def install(requirement, folder):
+    """Only edgeproof is installed anew. It comes before the editable copy on the path."""
+    command = ["uv", "pip", "install", "-q", "--no-deps", "--python", sys.executable, "--target"]
+    subprocess.run([*command, folder, requirement], check=True)
+    return {
+        name: sha256(folder / name)
+        for name in map(str, (p.relative_to(folder) for p in folder.glob("edgeproof/**/*.*")))
+    }
+
+
+def test_a_wheel_converts_a_real_model_that_answers(clone, tmp_path):
+    subprocess.run(["uv", "build", "-q", "--wheel", "--out-dir", tmp_path, clone], check=True)
+    site = tmp_path / "site"
+    from_wheel = install(next(tmp_path.glob("*.whl")), site)
+    assert from_wheel == install(f"git+{clone.as_uri()}", tmp_path / "from-git")
+    assert {path.name.partition("-")[0] for path in site.iterdir()} <= {"edgeproof", "bin", ".lock"}
+    sources = {
+        p.relative_to(clone).as_posix() for p in clone.glob("edgeproof/**/*.*") if p.is_file()
+    }
+    assert sources <= set(from_wheel)
+
+    options = {
+        "program": [site / "bin/edgeproof"],
+        "cwd": tmp_path,
+        "env": os.environ | {"PYTHONPATH": str(site)},
+    }
+    done = edgeproof(
+        "convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "--context", 256, "--to", "out", **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "long-context" in done.stderr
+    folder = tmp_path / "out/SmolLM2-135M-Instruct/xnnpack-8da8w"
+    statuses = {check.name: check.status for check in read_manifest(folder).checks}
+    assert statuses["probability of stopping, over the original's"] == "passed"
+    assert (
+        "Paris"
+        in edgeproof("chat", folder, "--prompt", "What is the capital of France?", **options).stdout
+    )
