@@ -22,7 +22,7 @@ RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]
 class Resources(BaseModel):
     timeout_minutes: float = Field(default=240, gt=0, description="The limit for each stage.")
     memory_gb: float | None = Field(
-        None, gt=0, title="Memory, GB", description="For all running jobs."
+        default=None, gt=0, title="Memory, GB", description="For all running jobs."
     )
     parallel: int | None = Field(default=None, ge=1, description="Jobs at once.")
     ray: Ray | None = Field(default=None, title="Ray", description="Run the jobs on a Ray cluster.")
