@@ -27,13 +27,15 @@ RECORD_SECONDS = 30
 
 def run_attached(matrix: Matrix, server: Server | None) -> None:
     home = matrix.machine.workspace.root / "prefect"
+    # The flow is pickled for Ray, so it must not refer to the server's process.
+    journal = journal_of(home, server.child.process.pid) if server else None
 
     # Parameters are stored and have a size limit, so the plans stay out of them.
     @flow(name="edgeproof-run", flow_run_name=matrix.name, persist_result=False)
     def run(models: list[str], recipes: list[str]) -> State[Any]:
-        if server:
-            with journal_of(home, server.child.process.pid).open("a") as journal:
-                print(flow_run.id, file=journal)
+        if journal:
+            with journal.open("a") as file:
+                print(flow_run.id, file=file)
         return run_matrix(matrix)
 
     jobs = [item.job for item in matrix.planned]
