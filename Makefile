@@ -34,4 +34,4 @@ lint: install
 	rm -rf build/staged && mkdir -p build/staged && cp -r edgeproof benchmarks build/staged
 	cp -r flows tasks configs build/staged/edgeproof
 	cd build/staged && mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p edgeproof -p benchmarks
-	cd build/staged && PYTHONPATH=. lint-imports --config ../../pyproject.toml --no-cache
+	cd build/staged && PYTHONPATH=. lint-imports --no-cache ../../pyproject.toml

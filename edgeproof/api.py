@@ -78,7 +78,9 @@ def plan(pipeline: Location) -> list[Planned]:
         row = Planned(model=each.job.model, recipe=each.job.recipe.name)
         if isinstance(each, Outcome):
             return row.but(reason=each.error)
-        to_run = tuple(stage for stage, key in each.keys.items() if not workspace.find(stage, key))
+        to_run = tuple(
+            stage for stage, key in each.stage_keys.items() if not workspace.find(stage, key)
+        )
         memory = round(each.memory_bytes / 1e9, 1)
         return row.but(context=each.context, cached=not to_run, to_run=to_run, memory_gb=memory)
 

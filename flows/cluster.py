@@ -143,4 +143,4 @@ def _key(plan: JobPlan) -> str:
     """Everything that shapes the finished folder."""
     job = plan.job.model_dump(mode="json", exclude={"targets", "timeout_minutes"})
     source = (plan.checkpoint.name, plan.checkpoint.revision)
-    return fingerprint(plan.keys, job, source, code("publish", "stages"))
+    return fingerprint(plan.stage_keys, job, source, code("publish", "stages"))

@@ -23,7 +23,9 @@ def build(model, recipe="xnnpack-fp32", **settings):
 def lowered(model, recipe="xnnpack-fp32", **settings):
     """The artifact's folder, before any check."""
     plan, workspace = planned(model, recipe, **settings), Workspace.open()
-    stages = [stage for stage in ("export", "calibrate", "quantize", "lower") if stage in plan.keys]
+    stages = [
+        stage for stage in ("export", "calibrate", "quantize", "lower") if stage in plan.stage_keys
+    ]
     return [run_stage(stage, plan, workspace) for stage in stages][-1].folder
 
 

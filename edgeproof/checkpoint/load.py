@@ -1,6 +1,9 @@
 """Load a checkpoint with stock transformers, and refuse one that does not load exactly."""
 
 import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -44,7 +47,8 @@ def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
     """
     model = _from_pretrained(checkpoint)
     if checkpoint.base:
-        model = _merge(model, checkpoint)
+        with _hidden("gptqmodel"):
+            model = _merge(model, checkpoint)
     model.eval().requires_grad_(False)
     widen_all = generating and 4 * model.num_parameters() <= WIDEN_UP_TO_BYTES
     head = model.get_output_embeddings()
@@ -126,6 +130,17 @@ def _stored_type(checkpoint: Checkpoint) -> torch.dtype:
         if tensor.is_floating_point()
     }
     return types.pop() if len(types) == 1 else torch.float32
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """peft imports every quantiser that it finds, which takes longer than the merge."""
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[package] is None:
+            del sys.modules[package]
 
 
 def _merge(model: Any, adapter: Checkpoint) -> Any:

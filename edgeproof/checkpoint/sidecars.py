@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from edgeproof.checkpoint.files import LEGAL_FILE, write_json
 from edgeproof.checkpoint.source import Checkpoint
@@ -109,5 +109,8 @@ def _from_sentencepiece(checkpoint: Checkpoint, config: Any, folder: Path) -> di
         steps += [] if spaces.prepend_scheme == "never" else [normalizers.Prepend("▁")]
         backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
         backend.pre_tokenizer = None
+        # Without the usual Strip step, on which ExecuTorch raises for a part of a character.
+        restore = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        backend.decoder = decoders.Sequence(restore)
     backend.save(str(folder / "tokenizer.json"))
     return dict(converted.special_tokens_map)

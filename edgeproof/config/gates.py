@@ -12,21 +12,21 @@ Budget = Literal["fp32", "8bit", "4bit", "awq-gemm"]
 class Gates(Settings):
     """A limit that is left out comes from the recipe's budget."""
 
-    max_kl: float | None = Field(None, gt=0)
+    max_kl: float | None = Field(default=None, gt=0)
     """Mean KL(original ‖ artifact), in nats."""
-    min_top1: float | None = Field(None, ge=0, le=1)
-    max_perplexity_ratio: float | None = Field(None, ge=1)
+    min_top1: float | None = Field(default=None, ge=0, le=1)
+    max_perplexity_ratio: float | None = Field(default=None, ge=1)
     identical_greedy: bool | None = None
-    max_late_ratio: float | None = Field(None, ge=1)
+    max_late_ratio: float | None = Field(default=None, ge=1)
     """A passage's KL at the end of the context, over its KL at the start."""
-    late_floor: float | None = Field(None, ge=0)
+    late_floor: float | None = Field(default=None, ge=0)
     """A late KL below this passes whatever the ratio."""
-    min_recall_ratio: float | None = Field(None, ge=0, le=1)
-    min_stop_ratio: float | None = Field(None, ge=0, le=1)
-    max_state_difference: float | None = Field(None, ge=0)
-    max_runtime_kl: float | None = Field(None, gt=0)
+    min_recall_ratio: float | None = Field(default=None, ge=0, le=1)
+    min_stop_ratio: float | None = Field(default=None, ge=0, le=1)
+    max_state_difference: float | None = Field(default=None, ge=0)
+    max_runtime_kl: float | None = Field(default=None, gt=0)
     """Between two runtimes, or two batch rows, on the same file."""
-    min_fp16_headroom: float | None = Field(None, ge=1)
+    min_fp16_headroom: float | None = Field(default=None, ge=1)
     require: Annotated[
         tuple[Annotated[Literal["node", "browser"], AnyCase], ...] | None, OneOrMany
     ] = None

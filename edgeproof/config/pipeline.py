@@ -24,7 +24,7 @@ class Target(Settings):
     """A folder, s3://bucket/prefix or hf://owner/repo. It may hold {model} and {recipe}."""
     private: bool = True
     """Whether a Hub repo that has to be created is private."""
-    max_regression: float | None = Field(None, ge=0)
+    max_regression: float | None = Field(default=None, ge=0)
     """Refuse a release whose KL is above the published one's by more than this fraction."""
 
     @model_validator(mode="before")
@@ -62,7 +62,7 @@ class Overrides(Settings):
 class Model(Overrides):
     model: str = Field(min_length=1)
     """A Hub id, with an optional @revision, or a folder."""
-    name: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w.-]{0,95}$")
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][\w.-]{0,95}$")
     """What {model} stands for in targets. By default, the last part of the id or path."""
 
     @model_validator(mode="before")
@@ -108,9 +108,9 @@ class Pipeline(Overrides):
     """A cron expression, for `edgeproof up` and `edgeproof deploy`."""
     timeout_minutes: float = Field(240, gt=0)
     """The limit for each stage."""
-    memory_gb: float | None = Field(None, gt=0)
+    memory_gb: float | None = Field(default=None, gt=0)
     """What all running jobs may use together. By default, what the machine has."""
-    parallel: int | None = Field(None, ge=1)
+    parallel: int | None = Field(default=None, ge=1)
     """Jobs at once. By default, one for every four cores."""
     ray: Ray | None = None
 

@@ -35,11 +35,11 @@ class Recipe(Settings):
     gates: Gates = Gates()
     methods: Annotated[tuple[Annotated[Method, AnyCase], ...], OneOrMany] = ()
     """With none, weights are rounded to nearest."""
-    group_size: int | None = Field(None, ge=32, multiple_of=32)
-    bits_per_weight: float | None = Field(None, ge=4, le=9)
+    group_size: int | None = Field(default=None, ge=32, multiple_of=32)
+    bits_per_weight: float | None = Field(default=None, ge=4, le=9)
     """The most for each block weight, scales included. Unset, 5.25 unless the budget needs more."""
-    max_kl: float | None = Field(None, gt=0)
-    max_size: float | None = Field(None, gt=0)
+    max_kl: float | None = Field(default=None, gt=0)
+    max_size: float | None = Field(default=None, gt=0)
     """In MB."""
     head_bits: Literal[4, 8] = 8
     half: bool = False

@@ -66,7 +66,7 @@ class Recorder(TorchDispatchMode):
     def like(self, x: Tensor) -> tuple[int, ...]:
         """The shape of a value's node, which stays token-major when the tensor is transposed."""
         origin = self.origin(x)
-        return self.nodes[origin].shape if origin in self.nodes else ()  # type: ignore[index]
+        return self.nodes[origin].shape if origin in self.nodes else ()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -51,9 +51,11 @@ def quantize_model(
         if rows is None:
             kl = None
             break
-        kl, top1 = divergence(graph, weights, scheme, split(rows)[1])
-        # Top-1 misses grow about as the square root of KL.
-        ratio = min(aim / max(kl, 1e-12), (0.9 * misses / max(1 - top1, 1e-12)) ** 2)
+        held = split(rows)[1]
+        kl, top1 = divergence(graph, weights, scheme, held)
+        missed = 1 - top1 + 2 * math.sqrt(top1 * (1 - top1) / held.numel())
+        # Top-1 misses, taken two standard errors high, grow about as the square root of KL.
+        ratio = min(aim / max(kl, 1e-12), (misses / max(missed, 1e-12)) ** 2)
         more = budget.reducing(costs, promoted, 0.85 * ratio)
         if budget.block_bits(more) > ceiling:
             more = promoted | budget.within(costs, ceiling)

@@ -28,7 +28,7 @@ class Quantized:
         return Quantized(self.values[index], self.scales[index], self.bits)
 
     def dequantize(self) -> Tensor:
-        groups = self.values.unflatten(-1, (self.scales.shape[-1], -1))
+        groups: Tensor = self.values.unflatten(-1, (self.scales.shape[-1], -1))
         return (groups * self.scales.float()[..., None]).flatten(-2)
 
     def nibbles(self) -> Tensor:

@@ -30,7 +30,7 @@ class Watched(torch.autograd.Function):
         return widened_matmul(x, probe.weight(node.weight))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         weight = ctx.probe.weight(ctx.node.weight)
         if ctx.node is not ctx.probe.head:
             miss = round_to(weight, ctx.probe.layout).dequantize() - weight

@@ -84,7 +84,7 @@ class Sequential:
         best = min(fits, key=lambda fit: self._error(fit, weight, *held))
 
         if fold and best is not plain:
-            layouts = {each.bits: each for each in (self.scheme.low, self.scheme.high) if each}
+            layouts = {int(each.bits): each for each in (self.scheme.low, self.scheme.high) if each}
             fold.apply(best.scale, self.weights, layouts)
         start = 0
         for layer, count in zip(unit.layers, unit.rows, strict=True):

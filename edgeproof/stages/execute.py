@@ -28,11 +28,11 @@ class Work(Record):
 def run_stage(
     stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None
 ) -> Entry:
-    inputs = {name: workspace.root / "stages" / name / key for name, key in plan.keys.items()}
+    inputs = {name: workspace.root / "stages" / name / key for name, key in plan.stage_keys.items()}
     work = Work(
         stage=stage, plan=plan, inputs=inputs, tools=workspace.folder("tools"), artifact=artifact
     )
-    log = workspace.folder("logs") / f"{stage}-{plan.keys[stage]}.log"
+    log = workspace.folder("logs") / f"{stage}-{plan.stage_keys[stage]}.log"
 
     def build(folder: Path) -> Usage:
         try:
@@ -49,7 +49,7 @@ def run_stage(
         return usage
 
     try:
-        return workspace.make(stage, plan.keys[stage], build)
+        return workspace.make(stage, plan.stage_keys[stage], build)
     except OSError as error:
         raise EdgeproofError(
             f"{stage} cannot write to {workspace.root}: {error.strerror}."

@@ -4,7 +4,6 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import edgeproof
 from edgeproof.record import fingerprint, sha256
 from edgeproof.workspace import files_in
 
@@ -28,7 +27,7 @@ def versions(format_name: str | None = None) -> dict[str, str]:
 @cache
 def code(*names: str) -> str:
     """A digest of some of this package's modules and folders, data files included."""
-    root, digests = Path(edgeproof.__file__).parent, []
+    root, digests = Path(__file__).parents[1], []
     for name in names:
         paths = files_in(root / name).values() if (root / name).is_dir() else [root / name]
         digests += [sha256(path) for path in paths if "__pycache__" not in path.parts]

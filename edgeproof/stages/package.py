@@ -26,7 +26,9 @@ QUANTIZATION = "quantization.json"
 
 def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcome:
     """With no entries given, those in the workspace are used."""
-    entries = entries or [workspace.make(stage, key, _gone) for stage, key in plan.keys.items()]
+    entries = entries or [
+        workspace.make(stage, key, _gone) for stage, key in plan.stage_keys.items()
+    ]
     folders = {entry.stage: entry.folder for entry in entries}
     size = formats.model_bytes(folders["lower"], plan.job.recipe.format)
     manifest = verdict(plan, folders, size)
@@ -44,7 +46,9 @@ def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcom
         manifest.but(files=files).write(folder / MANIFEST)
         return Usage()
 
-    key = fingerprint(plan.keys, manifest, workspace.digests(folders["lower"]), code("publish"))
+    key = fingerprint(
+        plan.stage_keys, manifest, workspace.digests(folders["lower"]), code("publish")
+    )
     folder = workspace.make("package", key, build).folder
     return Outcome(
         job=plan.job,

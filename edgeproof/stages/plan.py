@@ -21,13 +21,13 @@ class JobPlan(Record):
     job: Job
     checkpoint: Checkpoint
     context: int
-    keys: dict[str, str]
+    stage_keys: dict[str, str]
     """Each stage's key in the workspace, in the order that they run."""
     memory_bytes: int
 
     @property
     def stages(self) -> list[str]:
-        return list(self.keys)
+        return list(self.stage_keys)
 
 
 def plan_job(
@@ -68,11 +68,13 @@ def plan_job(
         for stage in CHECKS
     }
     memory = peak_memory(checkpoint, recipe, context)
-    return JobPlan(job=job, checkpoint=checkpoint, context=context, keys=keys, memory_bytes=memory)
+    return JobPlan(
+        job=job, checkpoint=checkpoint, context=context, stage_keys=keys, memory_bytes=memory
+    )
 
 
 def is_cached(plan: JobPlan, workspace: Workspace) -> bool:
-    return all(workspace.find(stage, key) for stage, key in plan.keys.items())
+    return all(workspace.find(stage, key) for stage, key in plan.stage_keys.items())
 
 
 def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:

@@ -63,11 +63,11 @@ def test_pytorch_model_bin(folder):
 
 
 def test_a_trainers_files_are_neither_hashed_nor_shipped(folder):
-    keys = planned(folder).keys
+    keys = planned(folder).stage_keys
     shutil.copytree(folder, folder / "checkpoint-500")
     for name in ("optimizer.pt", "training_args.bin", "trainer_state.json"):
         (folder / name).write_text("{}")
-    assert planned(folder).keys == keys
+    assert planned(folder).stage_keys == keys
     edit(folder / "tokenizer_config.json", name_or_path=str(folder))
     edit(folder / "config.json", _name_or_path=str(folder))
     (folder / "LICENSE.txt").write_text("Terms")

@@ -16,7 +16,7 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def run(home):
     def run(name, on_stage=None, **settings):
-        pipeline = Pipeline(**{"name": name, "recipes": "pt2", "context": 128} | settings)
+        pipeline = Pipeline(**{"name": name, "recipes": "xnnpack-fp32", "context": 128} | settings)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("EDGEPROOF_HOME", str(home))
             return run_pipeline(pipeline, preflight(pipeline.jobs(), Workspace.open()), on_stage)

@@ -80,7 +80,7 @@ def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
     evaluation.write_text(passage("prose")[:2000])
     settings = {
         "models": [tiny("qwen2"), tiny("mistral")],
-        "recipes": ["pt2", "xnnpack-fp32"],
+        "recipes": ["xnnpack-8da8w", "xnnpack-fp32"],
         "evaluation": evaluation,
         "targets": tmp_path / "target",
         "ray": {"address": f"127.0.0.1:{port}", "exchange": EXCHANGE, "cpus": 1},
@@ -97,7 +97,7 @@ def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
     assert [(outcome.status, outcome.error) for outcome in outcomes] == [("passed", None)] * 4
     for outcome in outcomes:
         assert outcome.folder.is_relative_to(home)
-        assert outcome.manifest.metrics["kl_evaluation"] < 1e-5
+        assert outcome.manifest.metrics["kl_evaluation"] < outcome.job.gates.max_kl
         assert (Path(outcome.published[0]) / "config.json").is_file()
     lowered = [{path.name for path in each.glob("stages/lower/*.json")} for each in nodes]
     assert all(lowered)

@@ -18,7 +18,7 @@ from edgeproof.stages.plan import preflight
 from edgeproof.workspace import Workspace
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # Tests in the background ignore it.
-pipeline = Pipeline(name=sys.argv[1], models=sys.argv[2], recipes="pt2", context=128)
+pipeline = Pipeline(name=sys.argv[1], models=sys.argv[2], recipes="xnnpack-fp32", context=128)
 planned = preflight(pipeline.jobs(), Workspace.open())
 try:
     (outcome,) = run_pipeline(pipeline, planned, lambda job, stage: print(stage, flush=True))

@@ -45,20 +45,20 @@ def test_a_killed_job_leaves_the_others_running(first):
 def test_every_step_is_a_task_in_the_workspaces_database(first, home):
     states = task_states(home, "first")
     for step in ["download", *STAGES, "package", "publish", "track"]:
-        assert states[f"{step} · tiny-gemma3 · pt2"] == "COMPLETED"
-    assert states["tiny-llama · pt2"] == "FAILED"
-    assert states["track · tiny-llama · pt2"] == "COMPLETED"
+        assert states[f"{step} · tiny-gemma3 · xnnpack-fp32"] == "COMPLETED"
+    assert states["tiny-llama · xnnpack-fp32"] == "FAILED"
+    assert states["track · tiny-llama · xnnpack-fp32"] == "COMPLETED"
     query = "select type, data from artifact join flow_run f on flow_run_id = f.id where f.name = ?"
     artifacts = dict(prefect_rows(home, query, "first"))
     assert artifacts["progress"] == 100
-    assert "| tiny-gemma3 | pt2 | passed |" in artifacts["markdown"]
+    assert "| tiny-gemma3 | xnnpack-fp32 | passed |" in artifacts["markdown"]
 
 
 def test_mlflow_has_a_child_for_every_job(first, home):
     parent, children = mlflow_runs(home, "prefect.flow_run", "first")
     assert (parent.info.status, len(children)) == ("FAILED", 3)
-    assert children["tiny-llama, pt2"].info.status == "FAILED"
-    assert children["tiny-gemma3, pt2"].data.metrics["kl"] < 1e-5
+    assert children["tiny-llama, xnnpack-fp32"].info.status == "FAILED"
+    assert children["tiny-gemma3, xnnpack-fp32"].data.metrics["kl"] < 1e-5
 
 
 def test_a_cached_job_runs_no_stage_and_needs_no_memory(first, run, tiny, home):
@@ -83,7 +83,7 @@ def test_a_failed_target_spares_the_others_and_a_rerun_finishes(first, run, tiny
     settings = {"models": tiny("gemma3"), "targets": [blocked / "model", tmp_path / "open"]}
     (outcome,) = run("blocked", **settings)
     assert outcome.status == "error"
-    assert outcome.published == (str(tmp_path / "open/tiny-gemma3/pt2"),)
+    assert outcome.published == (str(tmp_path / "open/tiny-gemma3/xnnpack-fp32"),)
     assert str(blocked) in outcome.error
     blocked.unlink()
     (outcome,) = run("unblocked", **settings)

@@ -30,7 +30,7 @@ EDGEPROOF = [sys.executable, "-m", "edgeproof"]
 PIPELINE = """
 name: nightly
 models: ./model
-recipes: pt2
+recipes: xnnpack-fp32
 context: 128
 targets: ./target
 schedule: "* * * * * */5"
@@ -116,7 +116,7 @@ def firings(service, tiny):
     name = "edgeproof-pipeline/nightly"
 
     def published():
-        return read_manifest(service.folder / "target/model/pt2").source
+        return read_manifest(service.folder / "target/model/xnnpack-fp32").source
 
     def converted():
         return [
@@ -182,7 +182,7 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
         form.get_by_text("A Hub id, with an optional @revision").wait_for()
         form.get_by_role("textbox", name="model").fill(str(tiny("gemma3")))
         form.get_by_role("button", name="Select recipes").click()
-        page.get_by_role("option", name="pt2").click()
+        page.get_by_role("option", name="xnnpack-fp32").click()
         page.keyboard.press("Escape")
         form.get_by_role("button", name="Remove xnnpack-8da8w tag").click()
         form.get_by_role("tab", name="int").first.click()
@@ -193,7 +193,10 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
 
         named = {"flow_runs": {"name": {"any_": ["from-the-form"]}}}
         (run,) = eventually(lambda: quiet.api("flow_runs/filter", named), 180, step=1)
-        assert (run["parameters"]["recipes"], run["parameters"]["context"]) == (["pt2"], 128)
+        assert (run["parameters"]["recipes"], run["parameters"]["context"]) == (
+            ["xnnpack-fp32"],
+            128,
+        )
         assert quiet.ending(run["id"])["type"] == "COMPLETED"
         of_run = {"flow_run_id": {"any_": [run["id"]]}, "key": {"any_": ["edgeproof-results"]}}
         (table,) = quiet.api("artifacts/filter", {"artifacts": of_run})
@@ -217,7 +220,9 @@ def test_a_refused_model_fails_the_run_with_the_reason(quiet, tmp_path):
 
 def test_cancelling_stops_the_stages_and_closes_the_mlflow_runs(quiet, tiny, home):
     idle = set(quiet.family.alive())
-    run_id = quiet.start("edgeproof-convert/nightly", model=str(tiny("cohere2")), recipes=["pt2"])
+    run_id = quiet.start(
+        "edgeproof-convert/nightly", model=str(tiny("cohere2")), recipes=["xnnpack-fp32"]
+    )
     (stage, *_) = eventually(lambda: stages_among(quiet.family.alive()))
     stage.suspend()  # So that the job cannot finish first.
     quiet.api(f"flow_runs/{run_id}/set_state", {"state": {"type": "CANCELLING"}})
@@ -229,7 +234,12 @@ def test_cancelling_stops_the_stages_and_closes_the_mlflow_runs(quiet, tiny, hom
 
 def test_a_process_worker_runs_a_deployment(quiet, tiny, home, tmp_path):
     path = tmp_path / "pooled.yaml"
-    settings = {"name": "pooled", "models": str(tiny("gemma3")), "recipes": "pt2", "context": 128}
+    settings = {
+        "name": "pooled",
+        "models": str(tiny("gemma3")),
+        "recipes": "xnnpack-fp32",
+        "context": 128,
+    }
     path.write_text(json.dumps(settings | {"targets": "./target"}))
     variables = {"PREFECT_API_URL": f"{quiet.prefect}/api", "PREFECT_WORKER_QUERY_SECONDS": 1}
     with Family(EDGEPROOF_HOME=home, **variables) as family:
@@ -245,7 +255,7 @@ def test_a_process_worker_runs_a_deployment(quiet, tiny, home, tmp_path):
         assert quiet.ending(run_id)["type"] == "COMPLETED"
     process.wait()
     assert quiet.api(f"flow_runs/{run_id}")["work_pool_name"] == "pool"
-    assert read_manifest(tmp_path / "target/tiny-gemma3/pt2").status == "passed"
+    assert read_manifest(tmp_path / "target/tiny-gemma3/xnnpack-fp32").status == "passed"
 
 
 def test_a_second_service_in_the_workspace_is_refused(quiet, home, monkeypatch):
@@ -255,7 +265,9 @@ def test_a_second_service_in_the_workspace_is_refused(quiet, home, monkeypatch):
 
 
 def test_ctrl_c_stops_everything_even_during_a_run(quiet, tiny, home):
-    run_id = quiet.start("edgeproof-convert/nightly", model=str(tiny("gemma2")), recipes=["pt2"])
+    run_id = quiet.start(
+        "edgeproof-convert/nightly", model=str(tiny("gemma2")), recipes=["xnnpack-fp32"]
+    )
     eventually(lambda: stages_among(quiet.family.alive()))[0].suspend()
     quiet.process.send_signal(signal.SIGINT)
     assert quiet.process.wait(300) == 0

@@ -28,7 +28,7 @@ def workspace(tmp_path, monkeypatch):
 
 def test_what_a_change_reuses(tiny, tmp_path, workspace):
     folder = shutil.copytree(tiny(), tmp_path / "model")
-    first, keys = build(folder, "xnnpack-8da8w"), planned(folder, "xnnpack-8da8w").keys
+    first, keys = build(folder, "xnnpack-8da8w"), planned(folder, "xnnpack-8da8w").stage_keys
     again = build(folder, "xnnpack-8da8w")
     assert (first.cached, again.cached, again.folder) == (False, True, first.folder)
 
@@ -36,13 +36,13 @@ def test_what_a_change_reuses(tiny, tmp_path, workspace):
     assert (strict.cached, strict.status) == (True, "failed")
     assert strict.folder != first.folder
 
-    shared = planned(folder, "pt2").keys.items() & keys.items()
+    shared = planned(folder, "pt2").stage_keys.items() & keys.items()
     assert {stage for stage, _ in shared} == {"export", "reference"}
 
     stat = (folder / "model.safetensors").stat()
     tiny_model(seed=1).save_pretrained(folder)
     os.utime(folder / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert not planned(folder, "xnnpack-8da8w").keys.items() & keys.items()
+    assert not planned(folder, "xnnpack-8da8w").stage_keys.items() & keys.items()
 
 
 def test_damaged_entries_are_made_again(tiny, workspace):
@@ -62,7 +62,7 @@ def test_weights_that_change_during_a_run_are_not_cached(tiny, tmp_path, workspa
     tiny_model(seed=1).save_pretrained(folder)
     with pytest.raises(InputError, match="changed during the run"):
         run_stage("export", plan, workspace)
-    assert workspace.find("export", plan.keys["export"]) is None
+    assert workspace.find("export", plan.stage_keys["export"]) is None
 
 
 def test_two_callers_build_an_entry_once(workspace):

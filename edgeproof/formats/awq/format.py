@@ -38,7 +38,7 @@ def scheme(recipe: Recipe) -> Scheme:
 
 def write(export: Export, folder: Path) -> None:
     gemm = export.recipe.format == "awq-gemm"
-    tensors, layouts = {}, {}
+    tensors, layouts = dict[str, torch.Tensor](), {}
     for name, _ in export.model.named_parameters():  # A tied table is listed once.
         layer, _, kind = name.rpartition(".")
         if kind == "weight" and (matrix := export.weights.matrix(layer)):

@@ -28,7 +28,7 @@ def flatbuffer(schema: str, table: Table) -> bytes:
         (folder / "table.json").write_text(json.dumps(table))
         flatc = package / "data/bin/flatc"
         command = [flatc, "--binary", "-o", folder / "out", package / schema, folder / "table.json"]
-        subprocess.run(command, check=True, stdout=2)
+        subprocess.run(list(map(str, command)), check=True, stdout=2)
         return next((folder / "out").iterdir()).read_bytes()
 
 
