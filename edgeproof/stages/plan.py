@@ -38,7 +38,8 @@ def plan_job(
     source = fingerprint(
         checkpoint.key, versions(), code("checkpoint", "matmul.py", "stages/work.py")
     )
-    writer = (versions(recipe.format), code(f"formats/{formats.FORMATS[recipe.format].package}"))
+    package = f"formats/{formats.FORMATS[recipe.format].package}"
+    writer = (versions(recipe.format), code(package))
     keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
     keys["reference"] = fingerprint(source, context, code("checks", "corpus.py", "evidence.py"))
     if not artifact:
@@ -53,10 +54,8 @@ def plan_job(
             )
         if recipe.bits < 32:
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
-            quantizer = code("graph", "quantize", "config/gates.py")
-            keys["quantize"] = fingerprint(
-                source, keys.get("calibrate"), settings, quantizer, writer
-            )
+            quantizer = code("graph", "quantize", "config/gates.py", f"{package}/format.py")
+            keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
         layout = (recipe.format, recipe.prefill_chunk, keys.get("quantize"))
         artifact = keys["lower"] = fingerprint(keys["export"], layout, writer)
     extras = {

@@ -11,6 +11,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
 from edgeproof.checks.original import TransformersRunner
+from edgeproof.checks.parity import check_parity
 from edgeproof.checks.reference import Probes, Reference, write_reference
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
@@ -186,6 +187,16 @@ def test_state_leaking_between_conversations(reference, tiny):
     assert "largest logit change from a fresh to a later conversation" in failures(evidence)
 
 
+def test_overconfidence_fails_on_perplexity(reference, tiny):
+    class Overconfident(TransformersRunner):
+        def feed(self, tokens, keep=1):
+            return 1.4 * super().feed(tokens, keep)
+
+    model = tiny_model()
+    evidence = check_parity(Overconfident(model, 256, STOPS), reference(model), Tokenizer(tiny()))
+    assert list(failures(evidence)) == ["perplexity ratio"]
+
+
 def test_drift_with_position_fails_even_within_the_budget(reference):
     class Drifting(TransformersRunner):
         def feed(self, tokens, keep=1):
@@ -250,7 +261,6 @@ def test_no_limit_passes_a_figure_that_is_not_finite(limit, value):
     ("gates", "reason"),
     [
         ({"min_top1": 1}, "parity: top-1 agreement"),
-        ({"max_perplexity_ratio": 1}, "parity: perplexity ratio"),
         ({"identical_greedy": True}, "parity: greedy answers that differ"),
     ],
 )

@@ -7,13 +7,13 @@ from edgeproof.workspace import Workspace
 from tests.servers import s3_server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """One workspace for most flow tests, so that they share its servers and conversions."""
+    """One workspace for the tests of a file, so that they share its servers and conversions."""
     return tmp_path_factory.mktemp("workspace")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def run(home):
     def run(name, on_stage=None, **settings):
         pipeline = Pipeline(**{"name": name, "recipes": "xnnpack-fp32", "context": 128} | settings)

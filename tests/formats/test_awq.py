@@ -37,8 +37,8 @@ def test_gptqmodel_unpacks_our_integers():
     assert torch.equal(weight.T.float(), matrix(4).dequantize())
 
 
-@pytest.mark.parametrize("recipe", ["awq", "awq-gemm"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("recipe", ["awq", "awq-gemm"])
 def test_transformers_loads_every_family(tiny, family, recipe):
     folder = lowered(tiny(family), {"base": recipe} | QUICK)
     model, runner = tiny_model(family), load(folder / "model.safetensors", 128)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import as_ids
@@ -76,10 +76,7 @@ def _from_pretrained(folder: Path, **options: Any) -> Any:
 
 def load(file: Path, context: int) -> TransformersRunner:
     """In fp32, which every CPU runs quickly. `check_runtime` loads it with the defaults."""
-    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
-    if read_json(file.parent / "config.json")["quantization_config"]["quant_method"] != "awq":
-        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
-    model = _from_pretrained(file.parent, **options)
+    model = _from_pretrained(file.parent, dtype=torch.float32, attn_implementation="eager")
     return TransformersRunner(model, context, as_ids(model.generation_config.eos_token_id))
 
 

@@ -1,5 +1,6 @@
 """Everything between two attentions, as one XNNPACK call."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,8 @@ from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph import nodes as n
 from edgeproof.quantize.store import Weights
 
-UNARY = {"gelu": "Gelu", "gelu_tanh": "ApproxGelu", "tanh": "Tanh"}
+UNARY = {"gelu": "Gelu", "tanh": "Tanh"}
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def rotation_tables(m: Method, rotation: n.Rotation, positions: Value, count: Value) -> list[Value]:
@@ -56,6 +58,10 @@ class Blocks:
                 return self._rope(x, node, a)
             case n.Activation(kind="silu"):
                 return x.mul(a, x.unary("Sigmoid", a))
+            case n.Activation(kind="gelu_tanh"):
+                # Spelled out: ExecuTorch 1.4, which optimum-executorch pins, lacks ApproxGelu.
+                cubic = x.mul(x.unary("Square", a), x.constant(GELU_SLOPE * 0.044715))
+                return x.mul(a, x.unary("Sigmoid", x.mul(a, x.add(cubic, x.constant(GELU_SLOPE)))))
             case n.Activation():
                 return x.unary(UNARY[node.kind], a)
             case n.Add():

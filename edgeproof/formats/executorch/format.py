@@ -59,7 +59,7 @@ def check_runtime(subject: Subject) -> Evidence:
 
     runner = load(subject.file, context)
     direct = greedy(runner, tokenizer.encode(question), runner.stop_ids, NEW_TOKENS)
-    expected = tokenizer.decode(direct, special=True)
+    expected = "".join(tokenizer.decode([token], special=True) for token in direct)
     agrees = (
         _visible(answer.text).startswith(_visible(expected))
         and answer.new_tokens <= len(direct) + 2
