@@ -50,7 +50,7 @@ def _document(line: str, where: str) -> "str | list[Message]":
 def _message(message: Any, where: str) -> "Message":
     match _lower_keys(message):
         case {"role": str(role), "content": str(content)}:
-            return {"role": role.lower(), "content": content}
+            return {"role": role.strip().lower(), "content": content}
     raise InputError(f"{where}: each message needs a role and a content, both text.")
 
 

@@ -8,6 +8,7 @@ from edgeproof.names import printable
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except (EdgeproofError, OSError) as error:

@@ -194,7 +194,7 @@ def test_overconfidence_fails_on_perplexity(reference, tiny):
 
     model = tiny_model()
     evidence = check_parity(Overconfident(model, 256, STOPS), reference(model), Tokenizer(tiny()))
-    assert list(failures(evidence)) == ["perplexity ratio"]
+    assert list(failures(evidence)) == ["mean KL", "perplexity ratio"]
 
 
 def test_drift_with_position_fails_even_within_the_budget(reference):
