@@ -15,12 +15,12 @@ class Shape:
         self.parameters = self.stored / (4 if wide else 2)
         if checkpoint.base:
             self.stored += int(4 * self.parameters)  # An adapter is merged in fp32.
-        # Google's multimodal Gemma 3 configs leave these two to the defaults.
+        # Google's multimodal Gemma 3 configs leave the vocabulary and the heads to the defaults.
         self.vocabulary = config.get("vocab_size", 262_208)
-        head_size = config.get("head_dim", 256)
-        self.width = config.get("hidden_size", 0)
+        self.width, heads = config.get("hidden_size", 0), config.get("num_attention_heads")
+        head_size = config.get("head_dim") or (self.width // heads if heads else 256)
         self.inner = config.get("intermediate_size", 4 * self.width)
-        keys = min(self.width, config.get("num_key_value_heads", 4) * (head_size or 128))
+        keys = head_size * (config.get("num_key_value_heads") or heads or 4)
         self.cache_per_token = 8 * keys * config.get("num_hidden_layers", 0)
 
 
