@@ -92,9 +92,13 @@ class Workspace:
     def digests(self, folder: Path) -> dict[str, str]:
         return {name: self.digest(path) for name, path in files_in(folder).items()}
 
+    def place(self, stage: str, key: str) -> Path:
+        """Where an entry is, or will be."""
+        return self.root / "stages" / stage / key
+
     def find(self, stage: str, key: str) -> Entry | None:
         """The entry, if it is complete and every file is as it was sealed."""
-        folder = self.root / "stages" / stage / key
+        folder = self.place(stage, key)
         try:
             seal = Seal.read(folder.with_suffix(".json"))
             if self.digests(folder) != seal.files:
@@ -105,7 +109,8 @@ class Workspace:
 
     def make(self, stage: str, key: str, build: Callable[[Path], Usage]) -> Entry:
         """Return the entry, first calling `build` on an empty folder if there is none."""
-        folder = self.folder(f"stages/{stage}") / key
+        folder = self.place(stage, key)
+        folder.parent.mkdir(parents=True, exist_ok=True)
         seal, partial = folder.with_suffix(".json"), folder.with_suffix(".partial")
         with self.lock(f"{stage}-{key}"):
             if entry := self.find(stage, key):

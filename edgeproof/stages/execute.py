@@ -28,7 +28,7 @@ class Work(Record):
 def run_stage(
     stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None
 ) -> Entry:
-    inputs = {name: workspace.root / "stages" / name / key for name, key in plan.stage_keys.items()}
+    inputs = {name: workspace.place(name, key) for name, key in plan.stage_keys.items()}
     work = Work(
         stage=stage, plan=plan, inputs=inputs, tools=workspace.folder("tools"), artifact=artifact
     )
