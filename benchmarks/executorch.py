@@ -12,17 +12,12 @@ import torch
 
 from benchmarks.building import build, plan_of
 from benchmarks.peers import optimum_executorch
-from benchmarks.quality import KINDS, figures, print_head, print_row
+from benchmarks.quality import KINDS, figures, print_head, print_row, spread
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.formats.executorch.stock import run_stock
 
 PROMPT_TOKENS, NEW_TOKENS = 400, 64
 RECIPES = ("xnnpack-8da8w", "xnnpack-8da4w")
-
-
-def spread(values: list[float], digits: int = 0) -> str:
-    middle, low, high = (f"{pick(values):.{digits}f}" for pick in (statistics.median, min, max))
-    return f"{middle} ({low}–{high})"
 
 
 def read_bandwidth() -> float:

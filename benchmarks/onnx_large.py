@@ -5,42 +5,18 @@ twice protobuf's 2 GB limit, in onnxruntime.
 """
 
 import argparse
-import shutil
 from pathlib import Path
 
 import torch
-from transformers import Gemma3ForCausalLM, Gemma3TextConfig
 
 from benchmarks.building import build, plan_of
 from benchmarks.onnx_speed import TEXT, Figures, show, wasm
+from benchmarks.random_gemma import write_random
 from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import mean_kl
 from edgeproof.checks.quality import score_texts
 from edgeproof.formats.onnx.runner import OnnxRunner
-
-SHAPE = {
-    "vocab_size": 262_144,
-    "hidden_size": 1152,
-    "intermediate_size": 6912,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-    "head_dim": 256,
-    "sliding_window": 512,
-}
-
-
-@torch.no_grad()
-def random_checkpoint(tokenizer: Path, folder: Path) -> None:
-    with torch.device("meta"):
-        model = Gemma3ForCausalLM(Gemma3TextConfig(**SHAPE)).bfloat16()
-    model.to_empty(device="cpu").tie_weights()
-    for weight in model.parameters():
-        weight.uniform_(-0.03, 0.03)
-    model.save_pretrained(folder)
-    for path in tokenizer.glob("tokenizer*"):
-        shutil.copyfile(path, folder / path.name)
 
 
 @torch.no_grad()
@@ -51,7 +27,7 @@ def main() -> None:
     args = parser.parse_args()
     source = args.work / "gemma-3-1b-shape"
     if not (source / "tokenizer.json").exists():
-        random_checkpoint(args.gemma, source)
+        write_random("1b", args.gemma, source)
     for recipe in ("onnx-q4", "onnx-fp32"):
         entries = build(plan := plan_of(str(source), {"base": recipe, "methods": []}), checks=False)
         file = next(entries["lower"].folder.glob("onnx/*.onnx"))

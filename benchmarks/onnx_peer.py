@@ -14,29 +14,28 @@ UNDECLARED = ("torch", "onnx", "onnx-ir", "accelerate", "requests", "sympy")
 VARIANTS = {"int4": [], "k_quant_mixed": ["--extra_options", "int4_algo_config=k_quant_mixed"]}
 
 
-def for_transformers_4(source: Path, folder: Path) -> Path:
-    """A linked copy of a checkpoint. transformers 4 ignores `rope_parameters`."""
+def with_config(source: Path, config: Path, folder: Path) -> Path:
+    """A linked copy of a checkpoint."""
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(source.absolute(), folder, copy_function=os.symlink)
-    config = json.loads((folder / "config.json").read_text())
-    rope = config.pop("rope_parameters", {})
-    if "sliding_attention" in rope:
-        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-    if rope:
-        config["rope_theta"] = rope.get("full_attention", rope)["rope_theta"]
     (folder / "config.json").unlink()
-    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copyfile(config, folder / "config.json")
     return folder
 
 
-def genai_builder(source: Path, name: str, variant: str, work: Path) -> tuple[Path, Timing]:
-    """The builder's file, laid out for Transformers.js, and what making it cost."""
+def genai_builder(
+    source: Path, portable_config: Path, name: str, variant: str, work: Path
+) -> tuple[Path, Timing]:
+    """The builder's file, laid out for Transformers.js, and what making it cost.
+
+    It runs transformers 4, which would misread the RoPE keys of a config that version 5 wrote.
+    """
     folder = work / f"{name}-{variant}"
     file, record = folder / "onnx/model_q4.onnx", work / f"{folder.name}.json"
     if file.exists():
         return file, Timing.read(record)
     tools = environment(work / "peer", *PINNED, *UNDECLARED)
-    source = for_transformers_4(source, work / "source")
+    source = with_config(source, portable_config, work / "source")
     places = ("-i", source, "-o", file.parent, "-c", work / "cache")
     options = ("-p", "int4", "-e", "cpu", *VARIANTS[variant])
     timing = timed_once(

@@ -46,7 +46,10 @@ def main() -> None:
         peaks[recipe] = max(entry.usage.peak_mb for entry in entries.values())
     source, peer = plan.checkpoint, f"builder {args.peer}"
     args.work.mkdir(parents=True, exist_ok=True)
-    files[peer], timing = genai_builder(source.folder, Path(source.name).name, args.peer, args.work)
+    config = entries["export"].folder / "source/config.json"
+    files[peer], timing = genai_builder(
+        source.folder, config, Path(source.name).name, args.peer, args.work
+    )
     peaks[peer] = timing.peak_mb
 
     model, tokens = load_model(source), Tokenizer(source.folder).plain(TEXT)[:SCORED]

@@ -1,5 +1,6 @@
 """Score an artifact, in its runtime, on text that is in neither calibration nor the probes."""
 
+import statistics
 from pathlib import Path
 
 import torch
@@ -35,6 +36,11 @@ def figures(artifact: Path, model: str, texts: dict[str, Path]) -> dict[str, dic
         )
         for kind, path in texts.items()
     }
+
+
+def spread(values: list[float], digits: int = 0) -> str:
+    middle, low, high = (f"{pick(values):.{digits}f}" for pick in (statistics.median, min, max))
+    return f"{middle} ({low}–{high})"
 
 
 def print_row(*cells: object) -> None:

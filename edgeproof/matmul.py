@@ -1,17 +1,29 @@
-"""Multiply by a 16-bit matrix in fp32, without an fp32 copy of a whole vocabulary's table."""
+"""Multiply by a matrix of any float type in fp32, without an fp32 copy of a vocabulary's table."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 ROWS = 4096
+CACHED_WEIGHTS, FEW_TOKENS = 2**19, 16
+"""With few tokens the widening is most of the work, and is quickest within the CPU's cache."""
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, with no gradient. On AMD, oneDNN takes half the time of torch's default."""
+    if not torch.backends.mkldnn.is_available():
+        return F.linear(x, weight)
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return y
 
 
 def widened_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    if weight.dtype == torch.float32 or len(weight) <= ROWS:
-        return F.linear(x, weight.float())
+    width = weight.shape[1]
+    step = ROWS if x.numel() > FEW_TOKENS * width else max(64, CACHED_WEIGHTS // width)
+    if weight.dtype == torch.float32 or len(weight) <= step:
+        return linear(x, weight.float())
     # One buffer for all parts: freeing each between small results fragments the heap by gigabytes.
-    y, buffer = x.new_empty(*x.shape[:-1], len(weight)), x.new_empty(ROWS, weight.shape[1])
-    for rows, out in zip(weight.split(ROWS), y.split(ROWS, -1), strict=True):
-        out.copy_(F.linear(x, buffer[: len(rows)].copy_(rows)))
+    y, buffer = x.new_empty(*x.shape[:-1], len(weight)), x.new_empty(step, width)
+    for rows, out in zip(weight.split(step), y.split(step, -1), strict=True):
+        out.copy_(linear(x, buffer[: len(rows)].copy_(rows)))
     return y

@@ -1,12 +1,11 @@
 """One job: download → stages → package on some machine, then publish and track."""
 
-import errno
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from threading import Event
 
 from edgeproof.config.pipeline import Job
-from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.errors import EdgeproofError, InputError, describe
 from edgeproof.outcome import Outcome
 from edgeproof.stages.admission import Capacity, admitted
 from edgeproof.stages.plan import JobPlan, check_disk, is_cached
@@ -25,6 +24,8 @@ class Machine:
     workspace: Workspace
     capacity: Capacity
     on_stage: OnStage | None = None
+    sharers: int = 1
+    """How many jobs divide the cores between them."""
     stopping: Event = field(default_factory=Event)
 
     def begin(self, job: Job, stage: str) -> None:
@@ -45,7 +46,7 @@ def convert(plan: JobPlan, machine: Machine) -> Outcome:
                 download(plan, workspace)
                 for stage in plan.stages:
                     machine.begin(job, stage)
-                    entries.append(stage_task(stage)(plan, workspace))
+                    entries.append(stage_task(stage)(plan, workspace, machine.sharers))
         machine.begin(job, "package")
         return package(plan, workspace, entries)
     except Exception as error:
@@ -69,14 +70,6 @@ def release(outcome: Outcome, machine: Machine) -> Outcome:
 
 def failed(outcome: Outcome, error: Exception) -> Outcome:
     """The outcome with this error added to what was already wrong with it."""
-    if isinstance(error, EdgeproofError):
-        message = str(error)
-    elif isinstance(error, OSError) and error.errno == errno.ENOSPC:
-        message = (
-            "The disk is full. Free some space, with `edgeproof gc` if need be, and run again."
-        )
-    else:
-        message = f"{type(error).__name__}: {error}"
-    message = redact(message)
+    message = redact(describe(error))
     earlier = outcome.result().reason or ""
     return outcome.but(error=earlier if message in earlier else f"{earlier} {message}".strip())

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, as_completed, wait
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 from prefect import get_run_logger
@@ -41,9 +42,11 @@ class Matrix:
     ) -> None:
         workspace = Workspace.open()
         self.name, self.planned = pipeline.name, planned
-        self.machine = Machine(workspace, Capacity.of(pipeline), on_stage)
-        self.cluster = Cluster(pipeline.ray, self.machine) if pipeline.ray else None
         self.uncached = [isinstance(p, JobPlan) and not is_cached(p, workspace) for p in planned]
+        capacity = Capacity.of(pipeline)
+        needs = [p.memory_bytes for p in compress(planned, self.uncached) if isinstance(p, JobPlan)]
+        self.machine = Machine(workspace, capacity, on_stage, capacity.at_once(needs))
+        self.cluster = Cluster(pipeline.ray, self.machine) if pipeline.ray else None
         if any(self.uncached) and not self.cluster:
             warm_up()
         self.tracking = Tracking(workspace)

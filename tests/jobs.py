@@ -4,7 +4,8 @@ import torch
 
 from edgeproof.config import document
 from edgeproof.config.pipeline import Pipeline
-from edgeproof.stages.execute import package, run_stage
+from edgeproof.stages.execute import run_stage
+from edgeproof.stages.package import package
 from edgeproof.stages.plan import preflight
 from edgeproof.workspace import Workspace
 

@@ -55,7 +55,7 @@ def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
     for module in model.modules():
         if widen_all or (generating and module is head):
             module.float()
-        elif type(module) is nn.Linear:
+        if type(module) is nn.Linear:
             module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_widened_embedding, module)  # type: ignore[method-assign]

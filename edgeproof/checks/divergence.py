@@ -36,6 +36,11 @@ def mean_kl(scores: list[Score]) -> float:
     return sum(score.kl for score in scores) / len(scores)
 
 
+def kl_between(expected: Tensor, actual: Tensor) -> float:
+    """The mean over two runs' logits, each [positions, vocabulary]."""
+    return mean_kl([compare(p, q, 0, None) for p, q in zip(expected, actual, strict=True)])
+
+
 def summary(scores: list[Score]) -> dict[str, float]:
     kl = np.array([score.kl for score in scores])
     with np.errstate(all="ignore"):

@@ -67,24 +67,28 @@ class Registration:
     package: str
     pattern: str
     """How its model files are found in a folder."""
+    library: str
+    """What the Hub calls the library that loads it."""
     needs: tuple[str, ...] = ()
-    """Modules that come with the extra named for the format."""
+    """The packages that write and run it. Their versions are part of its stages' keys."""
 
 
 FORMATS = {
-    "executorch": Registration("executorch", "*.pte"),
-    "pt2": Registration("pt2", "*.pt2"),
-    "onnx": Registration("onnx", "**/*.onnx", ("onnx", "onnxruntime")),
-    "awq": Registration("awq", "model*.safetensors", ("compressed_tensors",)),
-    "awq-gemm": Registration("awq", "model*.safetensors", ("gptqmodel",)),
+    "executorch": Registration(
+        "executorch", "*.pte", "executorch", ("executorch", "pytorch-tokenizers")
+    ),
+    "pt2": Registration("pt2", "*.pt2", "pytorch"),
+    "onnx": Registration("onnx", "**/*.onnx", "transformers.js", ("onnx", "onnxruntime")),
+    "awq": Registration("awq", "model*.safetensors", "transformers", ("compressed-tensors",)),
+    "awq-gemm": Registration("awq", "model*.safetensors", "transformers", ("gptqmodel",)),
 }
 
 
 def check_installed(name: str) -> None:
-    for module in FORMATS[name].needs:
-        if find_spec(module) is None:
+    for package in FORMATS[name].needs:
+        if find_spec(package.replace("-", "_")) is None:
             raise InputError(
-                f"The {name} format needs {module}. Install edgeproof's [{name}] extra."
+                f"The {name} format needs {package}. Install edgeproof's [{name}] extra."
             )
 
 

@@ -12,21 +12,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from edgeproof.checkpoint.files import LEGAL_FILE
+from edgeproof.formats import FORMATS
+from edgeproof.formats.onnx.folder import dtype_of
 from edgeproof.manifest import Manifest, Source
 from edgeproof.names import printable
 from edgeproof.publish.figures import figures, number, percent
-from edgeproof.publish.places import dtype_of
 from edgeproof.record import Record
 
 CARD = "README.md"
 SEAL = b"\n<!-- edgeproof keeps this page current until it is edited. "
-LIBRARIES = {
-    "executorch": "executorch",
-    "pt2": "pytorch",
-    "onnx": "transformers.js",
-    "awq": "transformers",
-    "awq-gemm": "transformers",
-}
 
 
 class Notice(Record):
@@ -127,7 +121,7 @@ def _metadata(manifests: Sequence[Manifest]) -> str:
         tags.update([manifest.recipe["format"], manifest.source.model_type])
         if manifest.recipe["bits"] < 32:
             tags.add(f"{manifest.recipe['bits']}-bit")
-    libraries = {LIBRARIES[manifest.recipe["format"]] for manifest in manifests}
+    libraries = {FORMATS[manifest.recipe["format"]].library for manifest in manifests}
     quantized = all(each.source.revision and each.recipe["bits"] < 32 for each in manifests)
     names = sorted(filter(_is_word, bases))
     license = next(iter(licenses), None)

@@ -7,16 +7,9 @@ from typing import Any
 
 from edgeproof.config.pipeline import Target
 from edgeproof.errors import InputError
+from edgeproof.formats.onnx.folder import dtype_of
 
-ONNX_DTYPES = {32: "fp32", 8: "q8", 4: "q4"}
 ALONE = "model"
-
-
-def dtype_of(recipe: Mapping[str, Any]) -> str | None:
-    """What Transformers.js calls an ONNX recipe's file."""
-    if recipe["format"] != "onnx":
-        return None
-    return "q4f16" if recipe.get("half") else ONNX_DTYPES[recipe["bits"]]
 
 
 def slot_of(recipe: Mapping[str, Any]) -> str:

@@ -8,13 +8,12 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from edgeproof.checkpoint.sampling import draw
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Embed, Graph, Linear
-from edgeproof.matmul import ROWS, widened_matmul
+from edgeproof.matmul import ROWS, linear, widened_matmul
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.store import Weights
@@ -34,7 +33,7 @@ class Watched(torch.autograd.Function):
         weight = ctx.probe.weight(ctx.node.weight)
         if ctx.node is not ctx.probe.head:
             miss = round_to(weight, ctx.probe.layout).dequantize() - weight
-            cost = (gradient * F.linear(ctx.saved_tensors[0], miss)).square().sum() / 2
+            cost = (gradient * linear(ctx.saved_tensors[0], miss)).square().sum() / 2
             ctx.probe.costs[ctx.node.name] += float(cost)
         parts = zip(gradient.split(ROWS, -1), weight.split(ROWS), strict=True)
         return sum(part @ rows.float() for part, rows in parts), None, None

@@ -9,11 +9,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Graph, Linear
+from edgeproof.matmul import linear
 from edgeproof.quantize.awq import SAMPLE, Fold, find_fold, search_scale
 from edgeproof.quantize.gptq import Factor, gptq
 from edgeproof.quantize.layout import Layout, Scheme
@@ -43,9 +43,8 @@ class Unfolded(Simulation):
 
     def linear(self, node: Linear, x: Tensor) -> Tensor:
         scale, matrix = self.current[node.name]
-        return F.linear(
-            round_activations(x / scale) if self.scheme.int8_activations else x / scale, matrix
-        )
+        x = x / scale
+        return linear(round_activations(x) if self.scheme.int8_activations else x, matrix)
 
 
 class Sequential:
@@ -99,10 +98,8 @@ class Sequential:
     ) -> tuple[Tensor, Tensor]:
         """Both streams' inputs, [tokens, width]. Huge tokens, such as BOS, are scaled down."""
         x, y = exact[unit.source].flatten(0, 1), rounded[unit.source].flatten(0, 1)
-        if (
-            self.graph.head in unit.layers
-        ):  # No norm follows the head: a large input is a large error.
-            return x, y
+        if self.graph.head in unit.layers:
+            return x, y  # No norm follows the head: a large input is a large error.
         length = x.norm(dim=-1, keepdim=True).clamp(min=1e-12)
         share = (2 * length.median() / length).clamp(max=1)
         return x * share, y * share
@@ -120,8 +117,9 @@ class Sequential:
         if "gptq" in self.methods:
             hessian, drift = torch.zeros(width, width), torch.zeros(width, width)
             for exact, rounded in inputs:
-                hessian.addmm_(rounded.T, rounded, alpha=1 / count)
-                drift.addmm_((exact - rounded).T, rounded, alpha=1 / count)
+                columns = rounded.T.contiguous()
+                hessian.add_(linear(columns, columns), alpha=1 / count)
+                drift.add_(linear(exact.T - columns, columns), alpha=1 / count)
             factor = Factor.of(hessian)
             importance = factor.importance
             if not is_head:  # A tied head is the embedding too, so it stays near its weights.
@@ -149,4 +147,4 @@ class Sequential:
         """On held-out text. For a head, some thousands of its rows stand for the rest."""
         rows = slice(None, None, len(weight) // 32_768 * 8 + 1)
         actual = multiply(rounded / fit.scale, fit.matrix.rows(rows), self.scheme.int8_activations)
-        return float((actual - F.linear(exact, weight[rows].float())).square().sum())
+        return float((actual - linear(exact, weight[rows].float())).square().sum())

@@ -1,12 +1,11 @@
 """Run a quantised model in torch, as its runtime would, without lowering it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Embed, Graph, Linear
-from edgeproof.matmul import ROWS
+from edgeproof.matmul import ROWS, linear
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.rounding import Quantized, round_activations
 from edgeproof.quantize.store import EMBEDDING, REMAINDER, RESCORED, Weights
@@ -16,7 +15,7 @@ def multiply(x: Tensor, matrix: Quantized, int8_activations: bool) -> Tensor:
     x = round_activations(x) if int8_activations else x
     y = x.new_empty(*x.shape[:-1], len(matrix.values))
     for part in (slice(at, at + ROWS) for at in range(0, len(matrix.values), ROWS)):
-        y[..., part] = F.linear(x, matrix.rows(part).dequantize())
+        y[..., part] = linear(x, matrix.rows(part).dequantize())
     return y
 
 

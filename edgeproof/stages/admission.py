@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from threading import Event
 
@@ -34,6 +35,11 @@ class Capacity(Record):
             memory_bytes=int(pipeline.memory_gb * 1e9) if pipeline.memory_gb else machine_memory(),
             parallel=pipeline.parallel or max(1, (os.cpu_count() or 1) // 4),
         )
+
+    def at_once(self, memory_bytes: list[int]) -> int:
+        """The most of these jobs that can run together."""
+        totals = accumulate(sorted(memory_bytes)[: self.parallel])
+        return max(1, sum(total <= self.memory_bytes for total in totals))
 
 
 @dataclass(frozen=True, order=True)

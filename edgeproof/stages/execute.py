@@ -7,11 +7,9 @@ from edgeproof.errors import EdgeproofError
 from edgeproof.evidence import Evidence, confirm
 from edgeproof.record import Record
 from edgeproof.stages import worker
-from edgeproof.stages.package import EVIDENCE, package
+from edgeproof.stages.package import EVIDENCE
 from edgeproof.stages.plan import CHECKS, JobPlan
 from edgeproof.workspace import Entry, Usage, Workspace
-
-__all__ = ["package", "run_stage"]
 
 
 class Work(Record):
@@ -23,14 +21,21 @@ class Work(Record):
     tools: Path
     artifact: Path | None
     """A model file from elsewhere, to check in place of the one that `lower` makes."""
+    sharers: int = 1
+    """How many jobs divide the cores between them."""
 
 
 def run_stage(
-    stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None
+    stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None, sharers: int = 1
 ) -> Entry:
     inputs = {name: workspace.place(name, key) for name, key in plan.stage_keys.items()}
     work = Work(
-        stage=stage, plan=plan, inputs=inputs, tools=workspace.folder("tools"), artifact=artifact
+        stage=stage,
+        plan=plan,
+        inputs=inputs,
+        tools=workspace.folder("tools"),
+        artifact=artifact,
+        sharers=sharers,
     )
     log = workspace.folder("logs") / f"{stage}-{plan.stage_keys[stage]}.log"
 

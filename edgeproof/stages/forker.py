@@ -1,6 +1,5 @@
 """The worker process: reads a `Call` a line, forks for it, and answers with an `Ending`."""
 
-import errno
 import gc
 import os
 import select
@@ -14,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from edgeproof.errors import InputError
+from edgeproof.errors import InputError, describe
 from edgeproof.memory import peak_mb
 from edgeproof.stages.worker import Call, Ending
 from edgeproof.workspace import Usage
@@ -45,13 +44,7 @@ def _child(call: Call, perform: Perform, report: int, lifeline: int) -> NoReturn
     except BaseException as error:
         with suppress(OSError):
             traceback.print_exc()
-        full = os.strerror(errno.ENOSPC) in str(error)
-        advice = (
-            "the disk is full. Free some space, for example with `edgeproof gc`, and run again."
-        )
-        ending = Ending(
-            kind="raised", message=advice if full else f"{type(error).__name__}: {error}"[:2000]
-        )
+        ending = Ending(kind="raised", message=describe(error)[:2000])
     finally:
         os.write(report, ending.model_dump_json().encode())
         os._exit(0)

@@ -4,24 +4,17 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+from edgeproof.formats import FORMATS
 from edgeproof.record import fingerprint, sha256
 from edgeproof.workspace import files_in
 
 BASE_LIBRARIES = ("torch", "transformers", "tokenizers")
-LIBRARIES = {
-    "executorch": ("executorch", "pytorch-tokenizers"),
-    "pt2": (),
-    "onnx": ("onnx", "onnxruntime"),
-    "awq": ("compressed-tensors",),
-    "awq-gemm": ("gptqmodel",),
-}
 
 
 @cache
 def versions(format_name: str | None = None) -> dict[str, str]:
-    return {
-        name: version(name) for name in (*BASE_LIBRARIES, *LIBRARIES.get(format_name or "", ()))
-    }
+    needs = FORMATS[format_name].needs if format_name else ()
+    return {name: version(name) for name in (*BASE_LIBRARIES, *needs)}
 
 
 @cache

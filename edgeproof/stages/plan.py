@@ -14,7 +14,7 @@ from edgeproof.stages.keys import code, versions
 from edgeproof.workspace import Workspace
 
 CHECKS = ("parity", "long-context", "generation", "runtime")
-NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration", "prefill_chunk"}
+NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration", "prefill_chunk", "half"}
 
 
 class JobPlan(Record):
@@ -56,7 +56,7 @@ def plan_job(
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
             quantizer = code("graph", "quantize", "config/gates.py", f"{package}/format.py")
             keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
-        layout = (recipe.format, recipe.prefill_chunk, keys.get("quantize"))
+        layout = (recipe.format, recipe.prefill_chunk, recipe.half, keys.get("quantize"))
         artifact = keys["lower"] = fingerprint(keys["export"], layout, writer)
     extras = {
         "parity": job.evaluation and workspace.digest(job.evaluation),

@@ -157,5 +157,8 @@ STAGES = {
 def perform(argument: str, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     work = Work.model_validate_json(argument)
+    # Idle threads spin, so jobs that each took every core would slow each other many times over.
+    torch.set_num_threads(threads := max(1, torch.get_num_threads() // work.sharers))
+    os.environ["OMP_NUM_THREADS"] = str(threads)
     with torch.no_grad():
         STAGES.get(work.stage, check)(work, folder)

@@ -23,8 +23,6 @@ from edgeproof.tracking.registry import register
 from edgeproof.tracking.report import job_report, run_report
 from edgeproof.workspace import Workspace
 
-__all__ = ["Tracker", "artifact_root", "tracking_uri"]
-
 PARENT, NOTE = "mlflow.parentRunId", "mlflow.note.content"
 HOST, PROCESS = "edgeproof.host", "edgeproof.process"
 REPORT = "report.html"

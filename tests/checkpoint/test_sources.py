@@ -26,13 +26,18 @@ from tests.models import (
     tiny_model,
 )
 
+AWQ_AT_8_BITS = {"base": "awq", "methods": [], "bits_per_weight": 9, "calibration_tokens": 512}
+
 
 def assert_converts_to(folder, model):
-    for recipe, name in (("xnnpack-fp32", "executorch"), ("onnx-fp32", "onnx")):
+    for recipe, name, limit in (
+        ("xnnpack-fp32", "executorch", 1e-8),
+        ("onnx-fp32", "onnx", 1e-8),
+        (AWQ_AT_8_BITS, "awq", 0.02),
+    ):
         (file,) = formats.model_files(lowered(folder, recipe), name)
-        assert (
-            largest_kl(formats.get(name).load(file, 128), model, random_tokens(60), [7, 1]) < 1e-8
-        )
+        runner = formats.get(name).load(file, 128)
+        assert largest_kl(runner, model, random_tokens(60), [7, 1]) < limit
 
 
 def edit(path, **changes):

@@ -102,3 +102,10 @@ def test_a_container_limit_is_the_machines_memory(tmp_path, monkeypatch):
     assert admission.machine_memory() > 123456
     limit.write_text("123456\n")
     assert Capacity.of(Pipeline(models="a/b")).memory_bytes == 123456
+
+
+@pytest.mark.parametrize(
+    ("needs", "count"), [([], 1), ([1], 1), ([1] * 5, 3), ([9, 4, 9, 5], 2), ([20, 20], 1)]
+)
+def test_the_cores_are_divided_between_the_jobs_that_fit_together(needs, count):
+    assert ROOM.at_once(needs) == count

@@ -56,6 +56,14 @@ def test_cache_and_mask_for_any_window_chunk_and_length(
         assert largest_kl(runner, model, random_tokens(context, seed), steps) < 1e-9
 
 
+@pytest.mark.parametrize("key_heads", [1, 2, 4, 8])
+def test_single_tokens_with_any_number_of_key_heads(tmp_path, key_heads):
+    model = tiny_model(num_attention_heads=8, num_key_value_heads=key_heads).requires_grad_(False)
+    runner = pte(tmp_path, model)
+    for seed in (0, 1):
+        assert largest_kl(runner, model, random_tokens(128, seed), [1, 1, 1, 9]) < 1e-9
+
+
 def test_a_window_off_by_one_would_show(tmp_path):
     runner = pte(tmp_path, tiny_model(sliding_window=17).requires_grad_(False))
     assert largest_kl(runner, tiny_model(sliding_window=16), random_tokens(128), [1]) > 1e-4

@@ -12,6 +12,7 @@ import torch
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats import Export, Subject
@@ -97,7 +98,7 @@ def test_quantised_files_compute_with_the_quantisers_integers(tmp_path, family, 
     subject, export = exported(tmp_path, models.tiny_model(family), dtype)
     tokens, runner = random_tokens(40), fmt.load(subject.file, 0)
     actual = torch.cat([runner.feed(tokens[:39], 39), runner.feed(tokens[39:])])
-    assert batches.kl_between(dequantized_logits(export, tokens), actual) < 0.004
+    assert kl_between(dequantized_logits(export, tokens), actual) < 0.004
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_the_widened_branch_is_the_same_product(tmp_path, monkeypatch, dtype, se
     subject, export = exported(tmp_path, model, dtype, **settings)
     tokens = random_tokens(20)
     actual = fmt.load(subject.file, 0).feed(tokens, 20)
-    assert batches.kl_between(dequantized_logits(export, tokens), actual) < 1e-4
+    assert kl_between(dequantized_logits(export, tokens), actual) < 1e-4
 
 
 def test_natively_only_packed_weights_are_left_and_a_tied_table_is_stored_once(tmp_path):
@@ -141,7 +142,7 @@ def test_large_matrices_are_split_over_data_files(tmp_path, monkeypatch, family,
     assert len(sizes) > 2
     assert max(sizes) <= 25_000
     runner = fmt.load(file, 0)
-    assert batches.kl_between(whole, runner.feed(tokens, 44)) < 1e-5
+    assert kl_between(whole, runner.feed(tokens, 44)) < 1e-5
     with pytest.raises(RunnerError, match="rejected 1 tokens at position 44"):
         runner.feed([models.VOCABULARY])
 
@@ -166,7 +167,7 @@ def test_fp16_is_kept_away_from_what_would_overflow(tmp_path):
     tokens, runner = random_tokens(40), fmt.load(subject.file, 0)
     assert check_headroom(subject.file, [tokens]).value >= 4
     assert runner.inputs["past_key_values.0.key"].type == "tensor(float16)"
-    assert batches.kl_between(dequantized_logits(export, tokens), runner.feed(tokens, 40)) < 0.004
+    assert kl_between(dequantized_logits(export, tokens), runner.feed(tokens, 40)) < 0.004
 
 
 def test_an_fp16_graph_without_headroom_fails(tmp_path, monkeypatch):

@@ -7,11 +7,12 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
-from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.errors import EdgeproofError, InputError, describe
 from edgeproof.stages import plan as planning
 from edgeproof.stages import worker
 from edgeproof.stages.execute import run_stage
@@ -43,6 +44,14 @@ def test_what_a_change_reuses(tiny, tmp_path, workspace):
     tiny_model(seed=1).save_pretrained(folder)
     os.utime(folder / "model.safetensors", ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert not planned(folder, "xnnpack-8da8w").stage_keys.items() & keys.items()
+
+
+def test_onnx_in_fp32_and_fp16_share_their_integers_and_no_gate_shapes_a_file(tiny):
+    plain, half = (planned(tiny(), recipe).stage_keys for recipe in ("onnx-q4", "onnx-q4f16"))
+    assert plain["quantize"] == half["quantize"]
+    assert plain["lower"] != half["lower"]
+    strict = {"base": "onnx-q4f16", "gates": {"min_fp16_headroom": 100}}
+    assert planned(tiny(), strict).stage_keys == half
 
 
 def test_damaged_entries_are_made_again(tiny, workspace):
@@ -119,6 +128,12 @@ def test_a_write_that_fails_leaves_nothing_and_a_rerun_resumes(tiny, workspace):
         True,
         False,
     ]
+
+
+def test_a_full_disk_is_told_in_words():
+    with pytest.raises(OSError, match="space") as caught:
+        Path("/dev/full").write_text("x")
+    assert describe(caught.value).startswith("The disk is full.")
 
 
 def test_too_little_disk_is_refused(tiny, workspace):

@@ -11,7 +11,8 @@ import pytest
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError
 from edgeproof.outcome import Outcome
-from edgeproof.tracking.runs import Tracker, artifact_root
+from edgeproof.tracking.connection import artifact_root
+from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Workspace
 from tests.artifacts import artifact, contents, outcome
 from tests.servers import free_ports

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import as_ids
-from edgeproof.checks.divergence import compare, mean_kl
+from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
@@ -85,9 +85,6 @@ def check_runtime(subject: Subject) -> Evidence:
     checked = load(subject.file, subject.context).feed(prompt, keep=len(prompt))
     model, tokens = _from_pretrained(subject.file.parent), torch.tensor([prompt])
     logits = model(tokens).logits[0].float()
-    scores = [
-        compare(a, b, at, None) for at, (a, b) in enumerate(zip(checked, logits, strict=True))
-    ]
     started = time.perf_counter()
     written = model.generate(
         tokens[:, :1], do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
@@ -103,7 +100,7 @@ def check_runtime(subject: Subject) -> Evidence:
             Measurement(
                 gate="runtime",
                 name="KL from fp32 to transformers' default loading",
-                value=mean_kl(scores),
+                value=kl_between(checked, logits),
                 limit="max_runtime_kl",
                 detail="" if ids == subject.tokenizer.plain(text) else differs,
             ),

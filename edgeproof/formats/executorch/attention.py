@@ -5,6 +5,7 @@ p % reach. Every step works out what the slots hold from its own position, so wh
 conversation left behind is never read.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,9 @@ import torch
 from edgeproof.formats.executorch.method import Method, Value
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Attention
+
+FEW_KEY_HEADS = 4
+"""`_one_token` does as many times the work as there are key heads, and pays only up to here."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,8 @@ class Ring:
         self.slot = m.number("mod", step.start, reach)
         self.filled = m.number("sym_min", step.start, reach)
         self.before = m.number("sym_min", step.start, reach - 1)
-        self.single = m.number("eq", step.count, 1)
+        self.live = m.number("add", self.before, 1)
+        self.single, self.several = m.number("eq", step.count, 1), m.number("gt", step.count, 1)
         # Several tokens written past the end would overwrite keys that the first of them needs.
         overrun = m.number("mul", m.number("sub", step.count, 1), m.number("sub", step.end, reach))
         self.masked = m.value(True) if capped else m.number("gt", overrun, 0)
@@ -77,7 +82,12 @@ class Ring:
             with m.when(self.direct):
                 for new, cache in zip((k, v), caches, strict=True):
                     m.call("llama::update_cache.out", new, cache, self.slot, out=m.tensor(1))
-                self._fused(node, q, caches, self.before, None, out)
+                few = k.shape[2] <= FEW_KEY_HEADS
+                if few:
+                    with m.when(self.single):
+                        self._one_token(node, q, caches, out)
+                with m.when(self.several) if few else nullcontext():
+                    self._fused(node, q, caches, self.before, None, out)
         if self.wraps or node.cap is not None:
             with m.when(self.masked):
                 seen = [
@@ -110,6 +120,24 @@ class Ring:
     ) -> None:
         causal = mask is None
         self.m.call("llama::custom_sdpa.out", q, *kv, start, mask, 0.0, causal, node.scale, out=out)
+
+    def _one_token(self, node: Attention, q: Value, caches: list[Value], out: Value) -> None:
+        """Two XNNPACK products read the cache once. The fused operator reads it for each head.
+
+        A slot's key heads stay side by side, and a query is zero under all but its own.
+        """
+        m, x = self.m, Subgraph(self.m)
+        (heads, size), shared = node.shape, caches[0].shape[2]
+        k, v = (x.input(m.first_rows(c, self.live, self.reach, shared * size)) for c in caches)
+        own = torch.eye(shared).repeat_interleave(heads // shared, 0)  # [heads, shared]
+        spread = x.mul(
+            x.reshape(x.input(q), (heads, 1, size), free=0), x.constant(node.scale * own[..., None])
+        )
+        queries = x.reshape(spread, (heads, shared * size), free=0)
+        y = x.matmul(x.unary("Softmax", x.matmul(queries, k, transposed=True)), v)
+        if shared > 1:
+            y = x.matmul(x.constant(own[:, None]), x.reshape(y, (heads, shared, size), free=0))
+        x.call({x.reshape(y, q.shape): out})
 
     def _capped(self, scale: float, cap: float, q: Value, kv: list[Value], out: Value) -> None:
         """The fused operator has no soft-cap, so this is attention spelled out."""

@@ -41,6 +41,7 @@ class Method:
         self.sizes: dict[int, int] = {}
         self.spans: dict[int, tuple[float, float]] = {}
         self.viewed: dict[int, int] = {}
+        self.aliases: dict[int, int] = {}
 
     def value(self, item: Any) -> Value:
         match item:
@@ -82,6 +83,13 @@ class Method:
         self.viewed[out.index] = self.viewed.get(x.index, x.index)
         self._kernel("executorch_prim::et_view.default", [x, sizes or shape, out])
         return out
+
+    def first_rows(self, x: Value, count: Value, *shape: int) -> Value:
+        """The first rows of a kept tensor seen in this shape, without a copy."""
+        out = self._tensor(shape, torch.float32, shape_dynamism="DYNAMIC_BOUND")
+        self.aliases[out.index] = x.index
+        # A view must hold every element. `empty` sets a size and leaves the memory as it is.
+        return self.call("empty.out", [count, *shape[1:]], None, out=out)
 
     def call(self, operator: str, *args: Any, out: Value) -> Value:
         name = operator if "::" in operator else f"aten::{operator}"
@@ -149,6 +157,9 @@ class Method:
             high, low = divmod(offset, 2**32)
             allocation = {"memory_id": 1, "memory_offset_low": low, "memory_offset_high": high}
             self.values[index]["val"]["allocation_info"] = allocation
+        for alias, index in self.aliases.items():
+            allocation = self.values[index]["val"]["allocation_info"]
+            self.values[alias]["val"]["allocation_info"] = allocation
         return max(end for _, end, _, _ in placed)
 
     def _add(self, kind: str, **table: Any) -> Value:

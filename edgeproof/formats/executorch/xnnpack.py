@@ -14,6 +14,7 @@ from edgeproof.quantize.rounding import Quantized
 INVALID_ID = 2**32 - 1
 BY_NAME = 2**64 - 1
 EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
+TRANSPOSE_B = 1
 
 
 class Subgraph:
@@ -52,9 +53,10 @@ class Subgraph:
     def mul(self, x: int, y: int) -> int:
         return self.binary("Multiply", x, y)
 
-    def matmul(self, x: int, y: int) -> int:
-        shape = (*self.shape(x)[:-1], self.shape(y)[-1])
-        return self._node("BatchMatrixMultiply", shape, input1_id=x, input2_id=y)
+    def matmul(self, x: int, y: int, transposed: bool = False) -> int:
+        shape = (*self.shape(x)[:-1], self.shape(y)[-2 if transposed else -1])
+        flags = TRANSPOSE_B if transposed else 0
+        return self._node("BatchMatrixMultiply", shape, input1_id=x, input2_id=y, flags=flags)
 
     def reshape(self, x: int, shape: Sequence[int], free: int = 1) -> int:
         """The axis `free` takes whatever size is left, which XNNPACK writes as 0."""

@@ -1,10 +1,9 @@
-"""Token batches that any runtime can be fed, and how far two runs' logits are apart."""
+"""Token batches that any runtime can be fed."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edgeproof.checks.divergence import compare, mean_kl
 from edgeproof.formats.onnx.javascript import Batch
 from edgeproof.formats.onnx.runner import OnnxRunner
 
@@ -38,7 +37,3 @@ def logits_of(runner: OnnxRunner, batch: Batch) -> Tensor:
         mask = np.arange(runner.position + tokens.shape[1]) >= np.array(batch.padding)[:, None]
         logits.append(runner.step(tokens, mask.astype(np.int64), min(batch.keep, len(rows[0])))[-1])
     return torch.cat(logits)
-
-
-def kl_between(expected: Tensor, actual: Tensor) -> float:
-    return mean_kl([compare(p, q, 0, None) for p, q in zip(expected, actual, strict=True)])

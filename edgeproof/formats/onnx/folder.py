@@ -1,5 +1,6 @@
 """How Transformers.js reads a model's folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ FILES = {
     "q4f16": "model_q4f16.onnx",
     "bnb4": "model_bnb4.onnx",
 }
+
+
+def dtype_of(recipe: Mapping[str, Any]) -> str | None:
+    """What Transformers.js calls a recipe's file, if the recipe is for ONNX."""
+    if recipe["format"] != "onnx":
+        return None
+    return "q4f16" if recipe.get("half") else {32: "fp32", 8: "q8", 4: "q4"}[recipe["bits"]]
 
 
 def folder_of(file: Path) -> Path:

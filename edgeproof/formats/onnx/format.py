@@ -14,7 +14,7 @@ from edgeproof.formats.onnx import runtime
 from edgeproof.formats.onnx.builder import Builder
 from edgeproof.formats.onnx.data import DataFiles
 from edgeproof.formats.onnx.decoder import Decoder
-from edgeproof.formats.onnx.folder import FILES
+from edgeproof.formats.onnx.folder import FILES, dtype_of
 from edgeproof.formats.onnx.merge import DATA_FILES, SECTION, merge_config
 from edgeproof.formats.onnx.precision import half_nodes
 from edgeproof.formats.onnx.runner import OnnxRunner
@@ -37,7 +37,7 @@ def write(export: Export, folder: Path) -> None:
                 f"ONNX's fused attention takes heads whose size is a multiple of 8, and this "
                 f"model's is {node.shape[-1]}. Use an ExecuTorch recipe."
             )
-    dtype = "q4f16" if export.recipe.half else {4: "q4", 8: "q8", 32: "fp32"}[export.recipe.bits]
+    dtype = str(dtype_of(export.recipe.model_dump()))
     file = folder / "onnx" / FILES[dtype]
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))

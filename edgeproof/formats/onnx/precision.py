@@ -13,9 +13,8 @@ from edgeproof.matmul import ROWS
 from edgeproof.quantize.store import Weights
 
 FP16_MAX = 65504.0
-MARGIN = 4
-"""How much larger than the measured peak a value on other text is allowed to be."""
-HEADROOM = 4
+MARGIN = 16
+"""Four times the gate's default headroom, since other text reaches higher than the samples do."""
 TOKENS = 256
 
 
@@ -66,5 +65,4 @@ def half_nodes(export: Export) -> set[str]:
     peaks = Peaks(export.graph, export.weights)
     for tokens in samples(export.tokenizer, export.graph.vocabulary, min(TOKENS, export.context)):
         peaks.run(torch.tensor([tokens]))
-    headroom = export.recipe.gates.min_fp16_headroom or HEADROOM
-    return {name for name, peak in peaks.peaks.items() if peak * MARGIN * headroom <= FP16_MAX}
+    return {name for name, peak in peaks.peaks.items() if peak * MARGIN <= FP16_MAX}

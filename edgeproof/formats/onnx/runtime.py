@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
+from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.probes import passage
 from edgeproof.errors import RunnerError
 from edgeproof.evidence import Evidence, Measurement, confirm
@@ -115,7 +116,7 @@ def _check_padding(runner: OnnxRunner, trial: Trial) -> Measurement:
 
 def _agreement(name: str, trial: Trial, actual: Tensor) -> Measurement:
     expected = trial.logits[name]
-    kl = batches.kl_between(expected, actual.view_as(expected))
+    kl = kl_between(expected, actual.view_as(expected))
     return Measurement(gate="runtime", name=f"{name} KL", value=kl, limit="max_runtime_kl")
 
 

@@ -17,6 +17,9 @@ class Cached(Evaluator):
         super().__init__(module.model_graph, lambda name: getattr(module, _attribute(name)))
         self.context = module.context
 
+    def linear(self, node: Linear, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight(node.weight))
+
     def attention(
         self, node: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor
     ) -> Tensor:
