@@ -31,11 +31,20 @@ def continue_texts(
     texts = torch.full((len(prompts), length), -1)
     for row, prompt in zip(texts, prompts, strict=True):
         row[: len(prompt)] = torch.tensor(prompt[:length])
-    for batch in texts.split(BATCH):
-        # Rows advance together, with no padding: one still in its prompt ignores what was drawn.
-        cache = DynamicCache(config=model.config)
-        for position in range(1, length):
-            logits = model(batch[:, position - 1 : position], cache=cache).logits[:, 0]
-            given = batch[:, position]
-            given.copy_(torch.where(given < 0, draw(logits.div_(temperature), generator), given))
+    # Eager attention copies the cache for each query head. A sample need not be exact.
+    model.config._attn_implementation = "sdpa"
+    try:
+        for batch in texts.split(BATCH):
+            _fill(model, batch, temperature, generator)
+    finally:
+        model.config._attn_implementation = "eager"
     return texts
+
+
+def _fill(model: Any, batch: Tensor, temperature: float, generator: torch.Generator) -> None:
+    """Rows advance together, with no padding: one still in its prompt ignores what was drawn."""
+    cache = DynamicCache(config=model.config)
+    for position in range(1, batch.shape[1]):
+        logits = model(batch[:, position - 1 : position], cache=cache).logits[:, 0]
+        given = batch[:, position]
+        given.copy_(torch.where(given < 0, draw(logits.div_(temperature), generator), given))

@@ -45,7 +45,7 @@ class Recipe(Settings):
     half: bool = False
     """Compute in fp16 wherever that cannot overflow (ONNX)."""
     calibration: LocalPath | None = None
-    calibration_tokens: int = Field(12_288, ge=512, le=2**20)
+    calibration_tokens: int = Field(8192, ge=512, le=2**20)
     seed: int = Field(0, ge=0, lt=2**32)
     prefill_chunk: int = Field(128, ge=1)
 
