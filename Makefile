@@ -3,6 +3,8 @@ BIN := .venv/bin
 UV := .tools/uv/bin/uv
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/uv/bin:$(CURDIR)/.tools/seaweedfs/bin:$(PATH)
+# Many images set this. Every process would then compile torch and Prefect again, for 20 seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint programs
 

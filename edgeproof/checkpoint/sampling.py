@@ -31,8 +31,9 @@ def continue_texts(
     texts = torch.full((len(prompts), length), -1)
     for row, prompt in zip(texts, prompts, strict=True):
         row[: len(prompt)] = torch.tensor(prompt[:length])
-    # Eager attention copies the cache for each query head. A sample need not be exact.
-    model.config._attn_implementation = "sdpa"
+    # Eager attention copies the cache for each query head, but torch's own has no soft-cap.
+    if model._supports_sdpa and not getattr(model.config, "attn_logit_softcapping", None):
+        model.config._attn_implementation = "sdpa"
     try:
         for batch in texts.split(BATCH):
             _fill(model, batch, temperature, generator)

@@ -7,7 +7,7 @@ from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.units import Unit, units_of
 
 DEFAULT_BITS_PER_WEIGHT = 5.25
-BYTES_PER_NODE = 1200
+BYTES_PER_NODE = 1400
 """Room for the graph itself, and for the padding between its tensors."""
 
 

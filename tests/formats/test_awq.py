@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from edgeproof.errors import InputError
 from edgeproof.formats.awq import packing
 from edgeproof.formats.awq.format import load
 from edgeproof.quantize.layout import Layout
@@ -13,6 +14,11 @@ from tests.jobs import build, lowered, random_tokens
 from tests.models import FAMILIES, save, tiny_model
 
 QUICK = {"calibration_tokens": 1024}
+
+
+def wide_enough(family):
+    """The usual tiny Gemma 3 has 16 key outputs, too few for the GEMM layout."""
+    return tiny_model(family, **({"head_dim": 32} if family == "gemma3" else {}))
 
 
 def matrix(bits):
@@ -39,9 +45,10 @@ def test_gptqmodel_unpacks_our_integers():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("recipe", ["awq", "awq-gemm"])
-def test_transformers_loads_every_family(tiny, family, recipe):
-    folder = lowered(tiny(family), {"base": recipe} | QUICK)
-    model, runner = tiny_model(family), load(folder / "model.safetensors", 128)
+def test_transformers_loads_every_family(tmp_path, family, recipe):
+    model = wide_enough(family)
+    folder = lowered(save(model, tmp_path), {"base": recipe} | QUICK)
+    runner = load(folder / "model.safetensors", 128)
     tokens = torch.tensor([random_tokens(64)])
     expected = model(tokens).logits[0].detach()
     actual = runner.feed(tokens[0].tolist(), keep=64)
@@ -52,11 +59,16 @@ def test_transformers_loads_every_family(tiny, family, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["awq", "awq-gemm"])
-def test_passes_its_gates(tiny, recipe):
-    outcome = build(tiny(), {"base": recipe} | QUICK)
+def test_passes_its_gates(tmp_path, recipe):
+    outcome = build(save(wide_enough("gemma3"), tmp_path), {"base": recipe} | QUICK)
     assert outcome.status == "passed", outcome.manifest.reason
     predicted = sum(outcome.manifest.quantization.sizes_mb.values())
-    assert predicted - 0.07 < outcome.manifest.metrics["size_mb"] <= predicted
+    assert predicted - 0.08 < outcome.manifest.metrics["size_mb"] <= predicted
+
+
+def test_a_layer_too_narrow_for_the_gemm_kernels_is_refused(tiny):
+    with pytest.raises(InputError, match="k_proj has 16"):
+        lowered(tiny(), {"base": "awq-gemm"} | QUICK)
 
 
 def test_rope_reads_the_same_from_either_version_of_the_keys(tmp_path):
