@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from uuid import UUID
 
+import httpx
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.events.worker import EventsWorker
@@ -43,7 +44,7 @@ def run_attached(matrix: Matrix, server: Server | None) -> None:
     settings: dict[Any, Any] = {"api.url": os.environ.get("PREFECT_API_URL")}
     if server:
         settings = {"api.url": f"{server.url}/api", "api.key": None, "home": home}
-    with _quiet(), temporary_settings(settings):
+    with _quiet(), temporary_settings(settings), _explained(server):
         check_connection()
         try:
             state = run(sorted(models), sorted(recipes), return_state=True)
@@ -79,13 +80,27 @@ def _await_records(run_id: UUID) -> None:
 
 
 @contextmanager
+def _explained(server: Server | None) -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        advice = "Start or mend it"
+        if server:
+            advice = f"If the disk is full, free some with `edgeproof gc`. See {server.child.log}"
+        raise EdgeproofError(
+            f"The Prefect server failed during the run ({type(error).__name__}). {advice}, "
+            "and run again: finished stages are kept."
+        ) from None
+
+
+@contextmanager
 def _quiet() -> Iterator[None]:
     """Prefect's logs go to its server, and the caller reports the outcomes."""
     logger, internal = logging.getLogger("prefect"), logging.getLogger("prefect._internal")
-    before = logger.propagate, logger.handlers, internal.handlers
-    logger.propagate = False
+    before = logger.propagate, logger.handlers, internal.handlers, logging.raiseExceptions
+    logger.propagate = logging.raiseExceptions = False
     logger.handlers = internal.handlers = [logging.NullHandler()]
     try:
         yield
     finally:
-        logger.propagate, logger.handlers, internal.handlers = before
+        logger.propagate, logger.handlers, internal.handlers, logging.raiseExceptions = before

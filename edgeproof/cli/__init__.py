@@ -3,7 +3,7 @@
 import sys
 
 from edgeproof.cli.commands import app
-from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.errors import EdgeproofError, InputError, describe
 from edgeproof.names import printable
 
 
@@ -12,5 +12,5 @@ def main() -> None:
     try:
         app()
     except (EdgeproofError, OSError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(describe(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -49,6 +49,7 @@ def connect(uri: str) -> "MlflowClient":
 
     if "MLFLOW_LOGGING_LEVEL" not in os.environ:
         logging.getLogger("mlflow").setLevel(logging.WARNING)
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # It raises them too.
     logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # A warning per retry.
     _probe(uri)
     return MlflowClient(tracking_uri=uri, registry_uri=uri)

@@ -1,5 +1,6 @@
 """The embedded flow, called in this process."""
 
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import psutil
 import pytest
 
 from edgeproof.errors import EdgeproofError
+from edgeproof.flows import local
 from edgeproof.workspace import Workspace
 from tests.flows.watch import eventually, mlflow_runs, prefect_rows, stages_among, task_states
 from tests.servers import free_ports
@@ -108,6 +110,22 @@ def test_with_mlflow_down_the_old_release_stays_and_a_rerun_does_not_convert(
     (outcome,) = run("mlflow-back", models=model, targets=target)
     assert (outcome.status, outcome.cached) == ("passed", True)
     assert Workspace(home).digests(target) != old
+
+
+def test_a_prefect_database_that_cannot_be_written_is_explained(first, run, tiny, home, capfd):
+    server = psutil.Process(local._embedded[Workspace(home)].child.process.pid)
+
+    def fill_the_disk(job, stage):
+        server.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+
+    try:
+        with pytest.raises(EdgeproofError, match=r"Prefect server failed.*disk is full"):
+            run("full", fill_the_disk, models=tiny("gemma3"))
+    finally:
+        server.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    assert "Traceback" not in capfd.readouterr().err
+    (outcome,) = run("freed", models=tiny("gemma3"))
+    assert (outcome.status, outcome.cached) == ("passed", True)
 
 
 def test_a_named_prefect_server_that_is_down_is_explained(run, tiny, monkeypatch):
