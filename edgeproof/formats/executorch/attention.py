@@ -15,7 +15,7 @@ from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Attention
 
 FEW_KEY_HEADS = 4
-"""`_one_token` does as many times the work as there are key heads, and pays only up to here."""
+"""`_one_token` does as many times the work as there are key heads, so it is kept to a few."""
 
 
 @dataclass(frozen=True)
