@@ -1,12 +1,25 @@
 """Run edgeproof's stages without Prefect and MLflow, whose start-up is measured apart."""
 
+import os
+import shutil
+from pathlib import Path
 from typing import Any
 
+from edgeproof.checkpoint.files import write_json
 from edgeproof.checkpoint.source import download
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.stages.execute import run_stage
 from edgeproof.stages.plan import CHECKS, JobPlan, preflight
 from edgeproof.workspace import Entry, Workspace
+
+
+def with_config(source: Path, config: dict[str, Any], folder: Path) -> Path:
+    """A linked copy of a checkpoint."""
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(source.absolute(), folder, copy_function=os.symlink)
+    (folder / "config.json").unlink()
+    write_json(folder / "config.json", config)
+    return folder
 
 
 def plan_of(model: str, recipe: Any, context: int = 2048) -> JobPlan:

@@ -1,26 +1,18 @@
 """Convert a model with the onnxruntime-genai builder, which needs its own environment."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
 import onnx
 
+from benchmarks.building import with_config
 from benchmarks.peers import Timing, environment, timed_once
+from edgeproof.checkpoint.files import read_json
 
 PINNED = ("onnxruntime-genai==0.11.4", "transformers==4.57.6")
 UNDECLARED = ("torch", "onnx", "onnx-ir", "accelerate", "requests", "sympy")
 VARIANTS = {"int4": [], "k_quant_mixed": ["--extra_options", "int4_algo_config=k_quant_mixed"]}
-
-
-def with_config(source: Path, config: Path, folder: Path) -> Path:
-    """A linked copy of a checkpoint."""
-    shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(source.absolute(), folder, copy_function=os.symlink)
-    (folder / "config.json").unlink()
-    shutil.copyfile(config, folder / "config.json")
-    return folder
 
 
 def genai_builder(
@@ -35,7 +27,7 @@ def genai_builder(
     if file.exists():
         return file, Timing.read(record)
     tools = environment(work / "peer", *PINNED, *UNDECLARED)
-    source = with_config(source, portable_config, work / "source")
+    source = with_config(source, read_json(portable_config), work / "source")
     places = ("-i", source, "-o", file.parent, "-c", work / "cache")
     options = ("-p", "int4", "-e", "cpu", *VARIANTS[variant])
     timing = timed_once(

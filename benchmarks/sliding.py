@@ -4,17 +4,15 @@ The model's global layers are made sliding too, so that nothing else can grow wi
 """
 
 import argparse
-import os
-import shutil
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
 
-from benchmarks.building import build, plan_of
+from benchmarks.building import build, plan_of, with_config
 from benchmarks.quality import print_head, print_row, spread
-from edgeproof.checkpoint.files import read_json, write_json
+from edgeproof.checkpoint.files import read_json
 from edgeproof.formats.executorch.runner import PteRunner
 
 POSITIONS, CONTEXT, ROUNDS, STEPS = (600, 8000), 8192, 5, 24
@@ -25,11 +23,9 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     source = parser.parse_args().model.absolute()
     with TemporaryDirectory() as name:
-        folder = shutil.copytree(source, Path(name, "sliding"), copy_function=os.symlink)
         config = read_json(source / "config.json")
         config["layer_types"] = ["sliding_attention"] * config["num_hidden_layers"]
-        (folder / "config.json").unlink()
-        write_json(folder / "config.json", config)
+        folder = with_config(source, config, Path(name, "sliding"))
         plan = plan_of(str(folder), {"base": "xnnpack-8da8w", "methods": []}, CONTEXT)
         file = build(plan, checks=False)["lower"].folder / "model.pte"
     runners, memory = {}, {}

@@ -5,7 +5,6 @@ p % reach. Every step works out what the slots hold from its own position, so wh
 conversation left behind is never read.
 """
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -82,12 +81,7 @@ class Ring:
             with m.when(self.direct):
                 for new, cache in zip((k, v), caches, strict=True):
                     m.call("llama::update_cache.out", new, cache, self.slot, out=m.tensor(1))
-                few = k.shape[2] <= FEW_KEY_HEADS
-                if few:
-                    with m.when(self.single):
-                        self._one_token(node, q, caches, out)
-                with m.when(self.several) if few else nullcontext():
-                    self._fused(node, q, caches, self.before, None, out)
+                self._direct(node, q, caches, out)
         if self.wraps or node.cap is not None:
             with m.when(self.masked):
                 seen = [
@@ -98,6 +92,15 @@ class Ring:
                 else:
                     self._capped(node.scale, node.cap, q, seen, out)
         return out
+
+    def _direct(self, node: Attention, q: Value, caches: list[Value], out: Value) -> None:
+        if caches[0].shape[2] > FEW_KEY_HEADS:
+            self._fused(node, q, caches, self.before, None, out)
+            return
+        with self.m.when(self.single):
+            self._one_token(node, q, caches, out)
+        with self.m.when(self.several):
+            self._fused(node, q, caches, self.before, None, out)
 
     def _read_then_write(self, new: Value, cache: Value) -> Value:
         m, (_, chunk, *heads) = self.m, new.shape
