@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
+import edgeproof
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import Gates
 from edgeproof.errors import InputError
 from edgeproof.evidence import Evidence
 from edgeproof.manifest import read_manifest
 from edgeproof.workspace import Workspace
+from tests.artifacts import artifact
+from tests.compatibility.interface import interface
 
 STORED = Path(__file__).parent / "version-1"
 
@@ -41,6 +44,32 @@ def test_the_workspace_opens_and_its_evidence_gives_the_same_verdict(tmp_path):
         evidence = Evidence.read(entry.folder / "evidence.json")
         checks += [judge(each, Gates(**manifest.gates)) for each in evidence.measurements]
     assert tuple(checks) == manifest.checks
+
+
+@pytest.fixture
+def published(tmp_path):
+    """A folder target that has had two releases. A line of text stands for each model."""
+    return shutil.copytree(STORED / "published", tmp_path / "out") / "tiny" / "xnnpack-8da8w"
+
+
+def test_a_published_folder_rolls_back(published):
+    edgeproof.rollback(published.parents[1])
+    assert (published / "model.pte").read_text() == "Stands for a model: xnnpack-8da8w 0 0\n"
+
+
+def test_a_published_folder_takes_a_new_release_and_keeps_its_own_to_go_back_to(
+    published, tmp_path
+):
+    before, new = (published / "model.pte").read_bytes(), artifact(tmp_path / "new", weights=2)
+    edgeproof.publish_folder(new, published.parents[1], max_regression=0)
+    assert (published / "model.pte").read_bytes() == (new / "model.pte").read_bytes()
+    edgeproof.rollback(published)
+    assert (published / "model.pte").read_bytes() == before
+
+
+def test_every_public_name_is_still_there():
+    promised = (STORED / "interface.txt").read_text(encoding="utf-8").splitlines()
+    assert set(promised) - set(interface()) == set()
 
 
 def test_a_manifest_from_a_later_release_says_to_upgrade(tmp_path):
