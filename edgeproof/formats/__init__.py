@@ -49,6 +49,9 @@ class Subject:
 
 
 class Format(Protocol):
+    def accept(self, graph: "Graph", recipe: Recipe) -> None:
+        """Raise an InputError if the runtime cannot take this model's shapes."""
+
     def scheme(self, recipe: Recipe) -> "Scheme":
         """The layouts that the quantiser may use for a 4-bit or 8-bit recipe."""
 

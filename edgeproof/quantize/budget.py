@@ -1,14 +1,15 @@
 """Choose which units get 8 bits, and count what the choice costs."""
 
+import math
 from collections.abc import Collection
 
+from edgeproof.config.recipe import Recipe
+from edgeproof.errors import InputError
 from edgeproof.graph.nodes import Graph, Linear, Norm
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.units import Unit, units_of
 
 DEFAULT_BITS_PER_WEIGHT = 5.25
-BYTES_PER_NODE = 1400
-"""Room for the graph itself, and for the padding between its tensors."""
 
 
 def remainder_layout(head: Layout) -> Layout:
@@ -41,8 +42,27 @@ class Budget:
         bits |= (
             {"embedding and head, tied": head} if graph.tied else {"embedding": table, "head": head}
         )
-        bits["rest"] = floats * float_bits + 8 * BYTES_PER_NODE * len(graph.nodes)
+        bits["rest"] = floats * float_bits + 8 * scheme.bytes_per_node * len(graph.nodes)
         return {name: count / 8e6 for name, count in bits.items()}
+
+    def ceiling(self, recipe: Recipe) -> float:
+        """The most bits that the recipe lets the blocks take."""
+        least, smallest = self.block_bits(()), sum(self.sizes_mb(()).values())
+        ceiling = (recipe.bits_per_weight or math.inf) * self.weights
+        if ceiling < least:
+            raise InputError(
+                f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. "
+                f"With every layer at 4 bits, scales bring it to {least / self.weights:.3g}."
+            )
+        if recipe.max_size is None:
+            return ceiling
+        if recipe.max_size < smallest:
+            parts = ", ".join(f"{name} {size:.3g}" for name, size in self.sizes_mb(()).items())
+            raise InputError(
+                f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits "
+                f"the model takes {smallest * 1.001:.4g} MB ({parts})."
+            )
+        return min(ceiling, least + (recipe.max_size - smallest) * 8e6)
 
     def ranked(self, costs: dict[Unit, float]) -> list[Unit]:
         """The units that gain most for each extra bit come first."""

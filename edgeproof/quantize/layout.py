@@ -44,3 +44,5 @@ class Scheme(Record):
     int8_activations: bool = False
     float_type: ScaleType = "float32"
     """The type of whatever is not quantised."""
+    bytes_per_node: int = 1200
+    """Room for the graph itself, and for the padding between its tensors."""

@@ -32,7 +32,7 @@ def quantize_model(
 ) -> Quantization:
     """Fill `weights` with integers. Without calibration rows, every layer is plainly rounded."""
     budget = Budget(graph, scheme)
-    ceiling = _ceiling(budget, recipe)
+    ceiling = budget.ceiling(recipe)
     promoted: set[Unit] = set()
     costs: dict[Unit, float] = {}
     if rows is not None and recipe.bits == 4 and scheme.high:
@@ -77,26 +77,6 @@ def quantize_model(
         calibration=None if rows is None else f"{rows.numel()} tokens of {source}",
         held_out_kl=kl,
     )
-
-
-def _ceiling(budget: Budget, recipe: Recipe) -> float:
-    """The most bits that the recipe lets the blocks take."""
-    least, smallest = budget.block_bits(()), sum(budget.sizes_mb(()).values())
-    ceiling = (recipe.bits_per_weight or math.inf) * budget.weights
-    if ceiling < least:
-        raise InputError(
-            f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. "
-            f"With every layer at 4 bits, scales bring it to {least / budget.weights:.3g}."
-        )
-    if recipe.max_size is None:
-        return ceiling
-    if recipe.max_size < smallest:
-        parts = ", ".join(f"{name} {size:.3g}" for name, size in budget.sizes_mb(()).items())
-        raise InputError(
-            f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits the model "
-            f"takes {smallest * 1.001:.4g} MB ({parts})."
-        )
-    return min(ceiling, least + (recipe.max_size - smallest) * 8e6)
 
 
 def _quantize_once(

@@ -29,6 +29,7 @@ from edgeproof.errors import InputError, RunnerError
 from edgeproof.evidence import Evidence, confirm
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
+from edgeproof.quantize.budget import Budget
 from edgeproof.quantize.calibration import calibration_rows
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.store import Weights
@@ -47,6 +48,15 @@ def _load_checked(work: Work, generating: bool) -> Any:
             f"context: {context} is beyond the {limit} positions of {checkpoint.name}."
         )
     return model
+
+
+def _confirm_fit(work: Work) -> None:
+    """The refusals that need only the graph, so that they come before minutes of calibration."""
+    recipe, graph = work.plan.job.recipe, Graph.read(work.inputs["export"] / "graph.json")
+    target = formats.get(recipe.format)
+    target.accept(graph, recipe)
+    if recipe.bits < 32:
+        Budget(graph, target.scheme(recipe)).ceiling(recipe)
 
 
 def export(work: Work, folder: Path) -> None:
@@ -160,5 +170,8 @@ def perform(argument: str, folder: Path) -> None:
     # Idle threads spin, so jobs that each took every core would slow each other many times over.
     torch.set_num_threads(threads := max(1, torch.get_num_threads() // work.sharers))
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    # Any of these may be the first to run, since recipes share the ones before it.
+    if "export" in work.inputs and work.stage in ("reference", "calibrate", "quantize", "lower"):
+        _confirm_fit(work)
     with torch.no_grad():
         STAGES.get(work.stage, check)(work, folder)

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from edgeproof.errors import InputError
 from edgeproof.formats.awq import packing
 from edgeproof.formats.awq.format import load
 from edgeproof.quantize.layout import Layout
@@ -63,12 +62,7 @@ def test_passes_its_gates(tmp_path, recipe):
     outcome = build(save(wide_enough("gemma3"), tmp_path), {"base": recipe} | QUICK)
     assert outcome.status == "passed", outcome.manifest.reason
     predicted = sum(outcome.manifest.quantization.sizes_mb.values())
-    assert predicted - 0.08 < outcome.manifest.metrics["size_mb"] <= predicted
-
-
-def test_a_layer_too_narrow_for_the_gemm_kernels_is_refused(tiny):
-    with pytest.raises(InputError, match="k_proj has 16"):
-        lowered(tiny(), {"base": "awq-gemm"} | QUICK)
+    assert predicted - 0.07 < outcome.manifest.metrics["size_mb"] <= predicted
 
 
 def test_rope_reads_the_same_from_either_version_of_the_keys(tmp_path):

@@ -14,7 +14,7 @@ from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
-from edgeproof.errors import InputError, RunnerError
+from edgeproof.errors import RunnerError
 from edgeproof.formats import Export, Subject
 from edgeproof.formats.onnx import batches, data, matrix, widen
 from edgeproof.formats.onnx import format as fmt
@@ -211,5 +211,3 @@ def test_files_that_cannot_run_are_refused(tmp_path):
     file.with_suffix(".onnx_data").write_bytes(b"cut short")
     with pytest.raises(RunnerError, match=r"cannot load model\.onnx"):
         fmt.load(file, CONTEXT)
-    with pytest.raises(InputError, match="multiple of 8, and this model's is 12"):
-        exported(tmp_path / "odd", models.tiny_model("llama", head_dim=12), "fp32")

@@ -18,11 +18,21 @@ from edgeproof.errors import InputError, RunnerError
 from edgeproof.evidence import Evidence, Measurement, confirm
 from edgeproof.formats import Export, Subject
 from edgeproof.formats.awq import packing
+from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
 
 PROMPT_TOKENS, NEW_TOKENS = 48, 4
 GEMM_OUTPUTS = 32
 """On a CPU with AVX-512, gptqmodel refuses a layer whose outputs are not a multiple of this."""
+
+
+def accept(graph: Graph, recipe: Recipe) -> None:
+    for node in graph.linears[:-1] if recipe.format == "awq-gemm" else ():
+        if node.shape[0] % GEMM_OUTPUTS:
+            raise InputError(
+                f"awq-gemm takes layers whose outputs are a multiple of {GEMM_OUTPUTS}, and "
+                f"{node.name} has {node.shape[0]}. Use the awq recipe."
+            )
 
 
 def scheme(recipe: Recipe) -> Scheme:
@@ -40,12 +50,6 @@ def scheme(recipe: Recipe) -> Scheme:
 
 def write(export: Export, folder: Path) -> None:
     gemm = export.recipe.format == "awq-gemm"
-    for node in export.graph.linears[:-1] if gemm else ():
-        if node.shape[0] % GEMM_OUTPUTS:
-            raise InputError(
-                f"awq-gemm takes layers whose outputs are a multiple of {GEMM_OUTPUTS}, and "
-                f"{node.name} has {node.shape[0]}. Use the awq recipe."
-            )
     tensors, layouts = dict[str, torch.Tensor](), {}
     for name, _ in export.model.named_parameters():  # A tied table is listed once.
         layer, _, kind = name.rpartition(".")

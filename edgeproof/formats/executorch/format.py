@@ -12,9 +12,14 @@ from edgeproof.formats import Export, Subject
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.formats.executorch.stock import Reply, run_stock
+from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
 
 NEW_TOKENS = 24
+
+
+def accept(graph: Graph, recipe: Recipe) -> None:
+    """ExecuTorch takes any shapes."""
 
 
 def scheme(recipe: Recipe) -> Scheme:
@@ -27,6 +32,7 @@ def scheme(recipe: Recipe) -> Scheme:
         table=rows,
         head=grouped.but(groups=(32,)) if recipe.head_bits == 4 else None,
         int8_activations=True,
+        bytes_per_node=1400,
     )
 
 

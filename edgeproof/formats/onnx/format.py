@@ -18,10 +18,20 @@ from edgeproof.formats.onnx.folder import FILES, dtype_of
 from edgeproof.formats.onnx.merge import DATA_FILES, SECTION, merge_config
 from edgeproof.formats.onnx.precision import half_nodes
 from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
 
 OPSETS = {"": 21, "com.microsoft": 1}
 IR_VERSION = 10
+
+
+def accept(graph: Graph, recipe: Recipe) -> None:
+    for node in graph.attentions:
+        if node.shape[-1] % 8:
+            raise InputError(
+                f"ONNX's fused attention takes heads whose size is a multiple of 8, and this "
+                f"model's is {node.shape[-1]}. Use an ExecuTorch recipe."
+            )
 
 
 def scheme(recipe: Recipe) -> Scheme:
@@ -31,12 +41,6 @@ def scheme(recipe: Recipe) -> Scheme:
 
 
 def write(export: Export, folder: Path) -> None:
-    for node in export.graph.attentions:
-        if node.shape[-1] % 8:
-            raise InputError(
-                f"ONNX's fused attention takes heads whose size is a multiple of 8, and this "
-                f"model's is {node.shape[-1]}. Use an ExecuTorch recipe."
-            )
     dtype = str(dtype_of(export.recipe.model_dump()))
     file = folder / "onnx" / FILES[dtype]
     file.parent.mkdir(exist_ok=True)

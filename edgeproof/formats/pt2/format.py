@@ -17,9 +17,14 @@ from edgeproof.errors import InputError, RunnerError
 from edgeproof.evidence import Evidence, confirm
 from edgeproof.formats import Export, Subject
 from edgeproof.formats.pt2.program import Program
+from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Scheme
 
 NEW_TOKENS = 16
+
+
+def accept(graph: Graph, recipe: Recipe) -> None:
+    """torch takes any shapes."""
 
 
 def scheme(recipe: Recipe) -> Scheme:
