@@ -12,11 +12,14 @@ from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
 from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.parity import check_parity
+from edgeproof.checks.probes import passage
 from edgeproof.checks.reference import Probes, Reference, write_reference
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
 from edgeproof.evidence import Measurement
+from edgeproof.formats import Subject
 from edgeproof.formats.executorch.attention import Ring
+from edgeproof.formats.executorch.format import check_runtime
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.graph.nodes import Attention
@@ -172,6 +175,14 @@ def test_a_runtime_that_rejects_long_prompts(reference, tmp_path):
     assert (
         "ExecuTorch rejected 129 tokens at position 0" in failed["KL after one long prompt"].detail
     )
+
+
+def test_the_stock_runner_is_given_more_than_the_shipped_text_of_a_long_context(tiny, tmp_path):
+    model, tokenizer = tiny_model("mistral"), Tokenizer(tiny())
+    shipped = len(tokenizer.plain(passage("filler")))
+    file = bare(tmp_path, model, context=shipped + 100)
+    failed = failures(check_runtime(Subject(file, 2 * shipped, tokenizer, model, tmp_path)))
+    assert list(failed) == ["TextLLMRunner takes a long prompt"]
 
 
 def test_state_leaking_between_conversations(reference, tiny):

@@ -1,5 +1,6 @@
 """The ExecuTorch format, and gate 4: the folder works in the stock runner."""
 
+from itertools import cycle, islice
 from os.path import commonprefix
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def scheme(recipe: Recipe) -> Scheme:
         table=rows,
         head=grouped.but(groups=(32,)) if recipe.head_bits == 4 else None,
         int8_activations=True,
-        bytes_per_node=1400,
+        bytes_per_node=1500,
     )
 
 
@@ -51,7 +52,9 @@ def load(file: Path, context: int) -> PteRunner:
 def check_runtime(subject: Subject) -> Evidence:
     tokenizer, context = subject.tokenizer, subject.context
     question = tokenizer.render([user(probes.QUESTIONS[0])])
-    filler = tokenizer.plain(probes.passage("filler"))
+    # Repeating the text hides nothing here: a long prompt only has to be taken.
+    text = cycle(tokenizer.encode(probes.passage("filler")))
+    filler = [*tokenizer.prefix, *islice(text, context)]
     if len(tokenizer.encode(question)) > context // 2:
         question = tokenizer.decode(filler[:16], special=True)
     lengths = (min(400, context // 2), context * 3 // 4)
