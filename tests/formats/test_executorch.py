@@ -1,9 +1,12 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgeproof.config.recipe import Recipe
+from edgeproof.formats.executorch import attention
 from edgeproof.formats.executorch.format import scheme
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
@@ -23,8 +26,16 @@ def pte(folder, model, context=128, chunk=24):
     return PteRunner(folder / "model.pte", context)
 
 
+@pytest.fixture(params=["products", "fused"])
+def kernel(request, monkeypatch):
+    """A tiny model never outgrows the products by itself."""
+    if request.param == "fused":
+        monkeypatch.setattr(attention, "SCRATCH_FLOATS", 0)
+        monkeypatch.setattr(attention, "FEW_KEY_HEADS", 0)
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, *UNLISTED])
-def test_fp32_matches_transformers_in_steps_of_any_size(tmp_path, family):
+def test_fp32_matches_transformers_in_steps_of_any_size(tmp_path, family, kernel):
     model = tiny_model(family).requires_grad_(False)
     runner = pte(tmp_path, model)
     for seed, steps in enumerate(([1], [128], [16], [17, 1, 15], [3, 50, 1, 1, 7])):
@@ -32,7 +43,7 @@ def test_fp32_matches_transformers_in_steps_of_any_size(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma2"])
-def test_past_1024_tokens_with_a_window_over_one_kernel_block(tmp_path, family):
+def test_past_1024_tokens_with_a_window_over_one_kernel_block(tmp_path, family, kernel):
     model = tiny_model(family, sliding_window=520).requires_grad_(False)
     runner = pte(tmp_path, model, context=1300, chunk=128)
     for steps in ([1300], [505, *[1] * 20, 490, *[1] * 30]):
@@ -46,12 +57,14 @@ def test_past_1024_tokens_with_a_window_over_one_kernel_block(tmp_path, family):
     chunk=st.integers(1, 70),
     context=st.integers(2, 90),
     steps=st.lists(st.integers(1, 90), min_size=1, max_size=6),
+    fused_from=st.integers(0, 120),
 )
 def test_cache_and_mask_for_any_window_chunk_and_length(
-    tmp_path_factory, family, window, chunk, context, steps
+    tmp_path_factory, family, window, chunk, context, steps, fused_from
 ):
     model = tiny_model(family, sliding_window=window).requires_grad_(False)
-    runner = pte(tmp_path_factory.mktemp("pte"), model, context, chunk)
+    with patch.object(attention, "SCRATCH_FLOATS", fused_from * 4 * chunk):
+        runner = pte(tmp_path_factory.mktemp("pte"), model, context, chunk)
     for seed in (0, 1):
         assert largest_kl(runner, model, random_tokens(context, seed), steps) < 1e-9
 
@@ -121,6 +134,12 @@ def read_back(folder, model, context=128):
 def test_attention_and_cache_are_the_fused_operators(tmp_path):
     forward = read_back(tmp_path, tiny_model())
     assert {"llama::custom_sdpa", "llama::update_cache"} <= {op.name for op in forward.operators}
+
+
+def test_layers_share_their_attention_delegates(tmp_path):
+    models = [tiny_model("llama", num_hidden_layers=layers) for layers in (2, 5)]
+    few, many = (len(read_back(tmp_path, model).delegates) for model in models)
+    assert many - few == 3
 
 
 def test_a_sliding_model_needs_no_more_memory_for_a_longer_context(tmp_path):

@@ -9,12 +9,16 @@ from dataclasses import dataclass
 
 import torch
 
+from edgeproof.formats.executorch import products
 from edgeproof.formats.executorch.method import Method, Value
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Attention
 
 FEW_KEY_HEADS = 4
-"""`_one_token` does as many times the work as there are key heads, so it is kept to a few."""
+"""`products.one_token` does the work once for each key head, so it is kept to a few."""
+SCRATCH_FLOATS = 2**23
+"""The largest tensor that the products may make. The fused operator works in small blocks."""
+FUSED = "llama::custom_sdpa.out"
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,9 @@ class Ring:
         overrun = m.number("mul", m.number("sub", step.count, 1), m.number("sub", step.end, reach))
         self.masked = m.value(True) if capped else m.number("gt", overrun, 0)
         self.direct = m.number("le", overrun, 0)
-        if self.wraps or capped:
-            with m.when(self.masked):
-                self.mask, self.slots = self._mask_and_slots()
+        with m.when(self.masked if capped else self.several):
+            self.span = m.number("add", self.filled, step.count)
+            self.mask, self.slots = self._mask_and_slots()
 
     def _mask_and_slots(self) -> tuple[Value, Value]:
         """The mask over [filled slots, new keys], and the slots that the new keys go to."""
@@ -81,77 +85,45 @@ class Ring:
             with m.when(self.direct):
                 for new, cache in zip((k, v), caches, strict=True):
                     m.call("llama::update_cache.out", new, cache, self.slot, out=m.tensor(1))
-                self._direct(node, q, caches, out)
+                with m.when(self.single):
+                    self._one_token(node, q, caches, out)
+                with m.when(self.several):
+                    written = [m.part(c, [1, self.span, *c.shape[2:]], *c.shape) for c in caches]
+                    self._many_tokens(node, q, written, out)
         if self.wraps or node.cap is not None:
             with m.when(self.masked):
                 seen = [
                     self._read_then_write(new, c) for new, c in zip((k, v), caches, strict=True)
                 ]
-                if node.cap is None:
-                    self._fused(node, q, seen, 0, self.mask, out)
-                else:
-                    self._capped(node.scale, node.cap, q, seen, out)
+                self._many_tokens(node, q, seen, out)
         return out
-
-    def _direct(self, node: Attention, q: Value, caches: list[Value], out: Value) -> None:
-        if caches[0].shape[2] > FEW_KEY_HEADS:
-            self._fused(node, q, caches, self.before, None, out)
-            return
-        with self.m.when(self.single):
-            self._one_token(node, q, caches, out)
-        with self.m.when(self.several):
-            self._fused(node, q, caches, self.before, None, out)
 
     def _read_then_write(self, new: Value, cache: Value) -> Value:
         m, (_, chunk, *heads) = self.m, new.shape
-        old = m.call(
-            "slice_copy.Tensor_out", cache, 1, 0, self.filled, 1, out=m.tensor(*cache.shape)
-        )
+        old = m.part(cache, [1, self.filled, *heads], *cache.shape)
         both = m.call("cat.out", [old, new], 1, out=m.tensor(1, self.reach + chunk, *heads))
         # Rows are written in order, so the newest key stays where two share a slot.
         m.call("llama::update_cache_with_indices.out", new, cache, 0, self.slots, out=m.tensor(1))
         return both
 
-    def _fused(
-        self,
-        node: Attention,
-        q: Value,
-        kv: list[Value],
-        start: Value | int,
-        mask: Value | None,
-        out: Value,
-    ) -> None:
-        causal = mask is None
-        self.m.call("llama::custom_sdpa.out", q, *kv, start, mask, 0.0, causal, node.scale, out=out)
-
     def _one_token(self, node: Attention, q: Value, caches: list[Value], out: Value) -> None:
-        """Two XNNPACK products read the cache once. The fused operator reads it for each head.
+        m, (_, _, shared, size) = self.m, caches[0].shape
+        if shared > FEW_KEY_HEADS:
+            m.call(FUSED, q, *caches, self.before, None, 0.0, True, node.scale, out=out)
+        else:
+            rows = [
+                m.part(c, [self.live, shared * size], self.reach, shared * size) for c in caches
+            ]
+            products.one_token(m, node, q, rows, out)
 
-        A slot's key heads stay side by side, and a query is zero under all but its own.
-        """
-        m, x = self.m, Subgraph(self.m)
-        (heads, size), shared = node.shape, caches[0].shape[2]
-        k, v = (x.input(m.first_rows(c, self.live, self.reach, shared * size)) for c in caches)
-        own = torch.eye(shared).repeat_interleave(heads // shared, 0)  # [heads, shared]
-        spread = x.mul(
-            x.reshape(x.input(q), (heads, 1, size), free=0), x.constant(node.scale * own[..., None])
-        )
-        queries = x.reshape(spread, (heads, shared * size), free=0)
-        y = x.matmul(x.unary("Softmax", x.matmul(queries, k, transposed=True)), v)
-        if shared > 1:
-            y = x.matmul(x.constant(own[:, None]), x.reshape(y, (heads, shared, size), free=0))
-        x.call({x.reshape(y, q.shape): out})
-
-    def _capped(self, scale: float, cap: float, q: Value, kv: list[Value], out: Value) -> None:
-        """The fused operator has no soft-cap, so this is attention spelled out."""
-        x = Subgraph(self.m)
-        _, chunk, heads, size = q.shape
-        _, span, shared, _ = kv[0].shape
-        grouped = x.reshape(x.input(q), (chunk, shared, heads // shared, size), free=0)
-        k, v = (x.reshape(x.input(each), (span, shared, 1, size), free=0) for each in kv)
-        # [shared, heads // shared, queries, keys]
-        scores = x.matmul(x.transpose(grouped, 1, 2, 0, 3), x.transpose(k, 1, 2, 3, 0))
-        scores = x.mul(x.unary("Tanh", x.mul(scores, x.constant(scale / cap))), x.constant(cap))
-        weights = x.unary("Softmax", x.add(scores, x.input(self.mask)))
-        y = x.transpose(x.matmul(weights, x.transpose(v, 1, 2, 0, 3)), 2, 0, 1, 3)
-        x.call({x.reshape(y, q.shape): out})
+    def _many_tokens(self, node: Attention, q: Value, kv: list[Value], out: Value) -> None:
+        m, (_, chunk, heads, _), (_, keys, shared, size) = self.m, q.shape, kv[0].shape
+        mask = m.view(self.mask, chunk, keys, sizes=[self.step.count, self.span])
+        if node.cap is not None:  # The fused operator has no soft-cap.
+            products.many_tokens(m, node, q, kv, mask, out)
+            return
+        longest = SCRATCH_FLOATS // max(chunk * heads, shared * size)
+        with m.when(m.number("le", self.span, longest)):
+            products.many_tokens(m, node, q, kv, mask, out)
+        with m.when(m.number("gt", self.span, longest)):
+            m.call(FUSED, q, *kv, 0, mask, 0.0, False, node.scale, out=out)

@@ -38,6 +38,7 @@ class Method:
         self.instructions: list[Table] = []
         self.operators: list[str] = []
         self.delegates: list[Table] = []
+        self.blobs: dict[bytes, int] = {}
         self.sizes: dict[int, int] = {}
         self.spans: dict[int, tuple[float, float]] = {}
         self.viewed: dict[int, int] = {}
@@ -84,12 +85,12 @@ class Method:
         self._kernel("executorch_prim::et_view.default", [x, sizes or shape, out])
         return out
 
-    def first_rows(self, x: Value, count: Value, *shape: int) -> Value:
-        """The first rows of a kept tensor seen in this shape, without a copy."""
+    def part(self, x: Value, sizes: list[Value | int], *shape: int) -> Value:
+        """The start of a kept tensor, without a copy. `sizes` is the shape at run time."""
         out = self._tensor(shape, torch.float32, shape_dynamism="DYNAMIC_BOUND")
         self.aliases[out.index] = x.index
         # A view must hold every element. `empty` sets a size and leaves the memory as it is.
-        return self.call("empty.out", [count, *shape[1:]], None, out=out)
+        return self.call("empty.out", sizes, None, out=out)
 
     def call(self, operator: str, *args: Any, out: Value) -> Value:
         name = operator if "::" in operator else f"aten::{operator}"
@@ -111,11 +112,14 @@ class Method:
         return out
 
     def delegate(self, blob: bytes, args: list[Value]) -> None:
-        data = {"location": "SEGMENT", "index": self.container.add_segment(blob)}
-        self.delegates.append({"id": "XnnpackBackend", "processed": data, "compile_specs": []})
+        """Equal subgraphs, such as each layer's attention, share one runtime and its scratch."""
+        if blob not in self.blobs:
+            self.blobs[blob] = len(self.delegates)
+            data = {"location": "SEGMENT", "index": self.container.add_segment(blob)}
+            self.delegates.append({"id": "XnnpackBackend", "processed": data, "compile_specs": []})
         self._use(args)
         indices = [value.index for value in args]
-        self._instruct("DelegateCall", delegate_index=len(self.delegates) - 1, args=indices)
+        self._instruct("DelegateCall", delegate_index=self.blobs[blob], args=indices)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
