@@ -27,12 +27,15 @@ class Factor:
         order = energy.argsort(descending=True, stable=True)
         # Damping each column by its own energy makes the factor indifferent to AWQ's scales.
         spread = (energy + 0.1 * energy.median() + 1e-12).sqrt()[order]
-        unit = hessian[order][:, order] / spread / spread[:, None]
-        unit.diagonal().fill_(1 + DAMPING)
         # Reversed, one Cholesky factor and one inversion give U without forming the inverse.
-        lower = torch.linalg.cholesky(unit.flip(0, 1))
-        inverse = torch.linalg.solve_triangular(lower, torch.eye(len(order)), upper=False)
-        return cls(order, inverse.flip(0, 1) / spread)
+        back, reverse = order.flip(0), spread.flip(0)
+        # One name serves for each step, since a large model's squares are 400 MB each.
+        square = hessian[back[:, None], back].div_(reverse).div_(reverse[:, None])
+        square.diagonal().fill_(1 + DAMPING)
+        square = torch.linalg.cholesky(square)
+        identity = torch.eye(len(order)).T  # By columns, as LAPACK needs it to work in place.
+        square = torch.linalg.solve_triangular(square, identity, upper=False, out=identity)
+        return cls(order, square.flip(0, 1).div_(spread))
 
     def scaled(self, scale: Tensor) -> "Factor":
         """The factor for inputs divided by `scale`."""

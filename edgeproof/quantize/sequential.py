@@ -5,7 +5,7 @@ unit is fitted to give the original's output from the quantised input, so it als
 error before it.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -62,7 +62,7 @@ class Sequential:
         self.quantized = Unfolded(graph, weights, scheme)
         batches = [held[:BATCH], *rows.split(BATCH)]
         self.streams = [({"tokens": batch}, {"tokens": batch}) for batch in batches]
-        self.position = 0
+        self.position, self.count = 0, rows.numel()
 
     def quantize(self, unit: Unit, layout: Layout) -> str:
         """Store the unit's integers, and return the method that won. Call in the graph's order."""
@@ -72,14 +72,14 @@ class Sequential:
         for node in self.graph.nodes[self.position : unit.start]:
             self.quantized.current.pop(node.name, None)
         self.position = unit.start
-        held, *fitted = [self._inputs(unit, *pair) for pair in self.streams]
 
         tensors = [self.weights.source(layer.weight) for layer in unit.layers]
         weight = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
         is_head = self.graph.head in unit.layers
         fold = find_fold(self.graph, unit) if "awq" in self.methods and not is_head else None
         plain = Fit(round_to(weight, layout), torch.ones(unit.width), "rounding")
-        fits = (plain, self._fit(weight, layout, fitted, fold, is_head))
+        fits = (plain, self._fit(unit, weight, layout, fold))
+        held = self._inputs(unit, *self.streams[0])
         best = min(fits, key=lambda fit: self._error(fit, weight, *held))
 
         if fold and best is not plain:
@@ -104,38 +104,42 @@ class Sequential:
         share = (2 * length.median() / length).clamp(max=1)
         return x * share, y * share
 
-    def _fit(
-        self,
-        weight: Tensor,
-        layout: Layout,
-        inputs: list[tuple[Tensor, Tensor]],
-        fold: Fold | None,
-        is_head: bool,
-    ) -> Fit:
-        count, width = sum(len(x) for x, _ in inputs), weight.shape[1]
-        factor = None
+    def _fitted(self, unit: Unit) -> Iterator[tuple[Tensor, Tensor]]:
+        return (self._inputs(unit, *pair) for pair in self.streams[1:])
+
+    def _moments(self, unit: Unit, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The Hessian, and how far the error in the input pulls the weights."""
+        hessian, drift = torch.zeros(unit.width, unit.width), torch.zeros(unit.width, unit.width)
+        for exact, rounded in self._fitted(unit):
+            columns = rounded.T.contiguous()
+            hessian.add_(linear(columns, columns), alpha=1 / self.count)
+            drift.add_(linear(exact.T - columns, columns), alpha=1 / self.count)
+        # A tied head is the embedding too, so it stays near its weights.
+        return hessian, None if self.graph.head in unit.layers else weight.float() @ drift
+
+    def _fit(self, unit: Unit, weight: Tensor, layout: Layout, fold: Fold | None) -> Fit:
+        width, factor = unit.width, None
         if "gptq" in self.methods:
-            hessian, drift = torch.zeros(width, width), torch.zeros(width, width)
-            for exact, rounded in inputs:
-                columns = rounded.T.contiguous()
-                hessian.add_(linear(columns, columns), alpha=1 / count)
-                drift.add_(linear(exact.T - columns, columns), alpha=1 / count)
+            hessian, pull = self._moments(unit, weight)
             factor = Factor.of(hessian)
+            del hessian
             importance = factor.importance
-            if not is_head:  # A tied head is the embedding too, so it stays near its weights.
-                weight = weight.float() + factor.solve(weight.float() @ drift)
+            if pull is not None:
+                weight = weight.float() + factor.solve(pull)
         else:
-            importance = torch.stack([x.square().sum(0) for _, x in inputs]).sum(0) / count
+            energies = [x.square().sum(0) for _, x in self._fitted(unit)]
+            importance = torch.stack(energies).sum(0) / self.count
 
         scale = torch.ones(width)
         if fold:
-            sample = inputs[0][1][:SAMPLE] if self.scheme.int8_activations else None
+            sample = next(self._fitted(unit))[1][:SAMPLE] if self.scheme.int8_activations else None
             scale = search_scale(weight, importance, sample, fold, layout)
             scale = fold.realised(scale, self.weights, getattr(torch, self.scheme.float_type))
             weight = weight * scale
         search = "search" in self.methods or "awq" in self.methods
         if factor:
-            matrix = gptq(weight, factor.scaled(scale), layout, search)
+            factor = factor.scaled(scale)
+            matrix = gptq(weight, factor, layout, search)
         else:
             # AWQ weighs each column's error by its input; the plain search weighs all alike.
             weighted = importance / scale.square() if "awq" in self.methods else torch.ones(width)
