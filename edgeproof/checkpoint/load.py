@@ -4,17 +4,16 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 from transformers.modeling_utils import load_state_dict
 
 from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.errors import InputError
-from edgeproof.matmul import widened_matmul
 from edgeproof.memory import WIDEN_UP_TO_BYTES
 
 TEXT_HALF = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
@@ -50,18 +49,10 @@ def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
         with _hidden("gptqmodel"):
             model = _merge(model, checkpoint)
     model.eval().requires_grad_(False)
-    widen_all = generating and 4 * model.num_parameters() <= WIDEN_UP_TO_BYTES
-    head = model.get_output_embeddings()
-    for module in model.modules():
-        if widen_all or (generating and module is head):
-            module.float()
-        if type(module) is nn.Linear:
-            module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
-        elif isinstance(module, nn.Embedding):
-            module.forward = partial(_widened_embedding, module)  # type: ignore[method-assign]
-        else:
-            for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.float()
+    if generating:
+        small = 4 * model.num_parameters() <= WIDEN_UP_TO_BYTES
+        (model if small else model.get_output_embeddings()).float()
+    widen_on_use(model)
     return model
 
 
@@ -114,10 +105,6 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
                 f"{full.name} {fault} {len(keys)} tensor(s), first {min(keys)}. "
                 "config.json and the weights must come from the same save."
             )
-    # Buffers such as Gemma's embedding scale must not keep a 16-bit rounding.
-    for module in model.modules():
-        if hasattr(module, "scalar_embed_scale"):
-            module.embed_scale = torch.tensor(module.scalar_embed_scale)
     return model
 
 
@@ -164,20 +151,3 @@ def _merge(model: Any, adapter: Checkpoint) -> Any:
         inner = getattr(head, "base_layer", head)
         inner.weight = nn.Parameter(inner.weight.clone())
     return wrapped.merge_and_unload()
-
-
-def _widened_linear(module: nn.Linear, x: Tensor) -> Tensor:
-    y = widened_matmul(x, module.weight)
-    return y if module.bias is None else y + module.bias.float()
-
-
-def _widened_embedding(module: nn.Embedding, tokens: Tensor) -> Tensor:
-    """Run the module's own forward, which may scale its rows, on an fp32 table of the rows used."""
-    table, padding = module.weight, module.padding_idx
-    module.weight = nn.Parameter(table[tokens.flatten()].float(), requires_grad=False)
-    module.padding_idx = None
-    try:
-        rows: Tensor = type(module).forward(module, torch.arange(tokens.numel()).view_as(tokens))
-        return rows
-    finally:
-        module.weight, module.padding_idx = table, padding

@@ -4,6 +4,7 @@ Free-running text departs from the original's by chance even in a good artifact,
 compares texts. Probabilities are compared, on the same prefix.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Final
 
@@ -36,6 +37,7 @@ def check_generation(
     differences = (_conversation(runner, probes) - fresh).abs().amax(-1)
     missing = [token for token in probes.stop_ids if token not in runner.stop_ids]
     del runner  # The original's layers are about to be needed.
+    gc.collect()
 
     scores = score(iter(logits.items()), expected_for(reference.model, tokens), tokens)
     past = [each for each in scores if probes.window and each.position >= probes.window]

@@ -5,6 +5,8 @@ from edgeproof.config.recipe import Recipe
 from edgeproof.memory import WIDEN_UP_TO_BYTES
 
 LIBRARIES_BYTES = 0.75e9
+LOADED_BYTES = {"awq": 2.5, "awq-gemm": 4}
+"""For each weight, where the runtime may unpack the file: awq to bf16, beside the file itself."""
 
 
 class Shape:
@@ -29,18 +31,18 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
     table, fp32 = shape.vocabulary * shape.width, 4 * shape.parameters
     widened = fp32 if fp32 <= WIDEN_UP_TO_BYTES else 4 * table
     cache, logits = shape.cache_per_token * context, 4 * shape.vocabulary * 400
-    artifact = fp32 if recipe.format.startswith("awq") else shape.parameters * recipe.bits / 8
+    artifact = shape.parameters * LOADED_BYTES.get(recipe.format, recipe.bits / 8)
     stages = [
         shape.stored + widened + cache,
         2 * table + artifact + table * recipe.bits / 8 + cache + logits,
         shape.stored + logits + (artifact if recipe.bits == 32 else 0),
     ]
     if recipe.calibrated:
-        streams = 4 * recipe.calibration_tokens * (5 * shape.inner + 6 * shape.width)
+        streams = 4 * recipe.calibration_tokens * (3 * shape.inner + 6 * shape.width)
         stages.append(
             shape.stored + widened + shape.cache_per_token * min(recipe.calibration_tokens, 12_288)
         )
-        stages.append(shape.stored + streams + 24 * shape.inner**2 + logits)
+        stages.append(shape.stored + streams + 20 * shape.inner**2 + logits)
     return int(LIBRARIES_BYTES + max(stages))
 
 

@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from edgeproof.formats.awq import packing
 from edgeproof.formats.awq.format import load
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
-from tests.jobs import build, lowered, random_tokens
+from tests.jobs import build, largest_kl, lowered, random_tokens
 from tests.models import FAMILIES, save, tiny_model
 
 QUICK = {"calibration_tokens": 1024}
@@ -63,6 +63,18 @@ def test_passes_its_gates(tmp_path, recipe):
     assert outcome.status == "passed", outcome.manifest.reason
     predicted = sum(outcome.manifest.quantization.sizes_mb.values())
     assert predicted - 0.07 < outcome.manifest.metrics["size_mb"] <= predicted
+
+
+@pytest.mark.parametrize("family", ["gemma3", "cohere2", "qwen2"])
+def test_the_checks_compute_in_fp32_on_the_matrices_that_users_load(tiny, family):
+    folder = lowered(tiny(family), {"base": "awq"} | QUICK)
+    runner, tokens = load(folder / "model.safetensors", 128), random_tokens(64)
+    assert {p.dtype for p in runner.model.parameters() if p.dim() > 1} == {torch.bfloat16}
+    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    loaded(torch.tensor([[0]]))
+    dense = tiny_model(family)
+    assert not dense.load_state_dict(loaded.state_dict(), strict=False).missing_keys
+    assert largest_kl(runner, dense, tokens, [9, 1]) < 1e-9
 
 
 def test_rope_reads_the_same_from_either_version_of_the_keys(tmp_path):

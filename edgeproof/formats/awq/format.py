@@ -1,5 +1,6 @@
 """4-bit checkpoints, checked by loading the saved folder with stock transformers."""
 
+import gc
 import time
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import as_ids
+from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.probes import passage
@@ -87,14 +89,22 @@ def _from_pretrained(folder: Path, **options: Any) -> Any:
 
 
 def load(file: Path, context: int) -> TransformersRunner:
-    """In fp32, which every CPU runs quickly. `check_runtime` loads it with the defaults."""
-    model = _from_pretrained(file.parent, dtype=torch.float32, attn_implementation="eager")
-    return TransformersRunner(model, context, as_ids(model.generation_config.eos_token_id))
+    """Computing in fp32, which every CPU does quickly. `check_runtime` tries the defaults."""
+    method = read_json(file.parent / "config.json")["quantization_config"]["quant_method"]
+    # compressed-tensors unpacks every matrix into the type given, where other loaders keep 4 bits.
+    dtype = "auto" if method == "compressed-tensors" else torch.float32
+    model = _from_pretrained(file.parent, dtype=dtype, attn_implementation="eager")
+    runner = TransformersRunner(model, context, as_ids(model.generation_config.eos_token_id))
+    runner.feed([0])  # It unpacks on the first call, and needs the modules unchanged until then.
+    runner.reset()
+    widen_on_use(model)
+    return runner
 
 
 def check_runtime(subject: Subject) -> Evidence:
     prompt = subject.tokenizer.plain(passage("essay"))[:PROMPT_TOKENS]
     checked = load(subject.file, subject.context).feed(prompt, keep=len(prompt))
+    gc.collect()  # A model's modules refer to themselves, and two copies may not fit.
     model, tokens = _from_pretrained(subject.file.parent), torch.tensor([prompt])
     logits = model(tokens).logits[0].float()
     started = time.perf_counter()
