@@ -16,15 +16,9 @@ from edgeproof.errors import EdgeproofError, InputError, describe
 from edgeproof.stages import plan as planning
 from edgeproof.stages import worker
 from edgeproof.stages.execute import run_stage
-from edgeproof.workspace import Usage, Workspace
+from edgeproof.workspace import Usage
 from tests.jobs import build, planned
 from tests.models import tiny_model
-
-
-@pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    monkeypatch.setenv("EDGEPROOF_HOME", str(tmp_path / "workspace"))
-    return Workspace.open()
 
 
 def test_what_a_change_reuses(tiny, tmp_path, workspace):

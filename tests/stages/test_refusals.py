@@ -2,15 +2,8 @@ import pytest
 
 from edgeproof.errors import InputError
 from edgeproof.stages.execute import run_stage
-from edgeproof.workspace import Workspace
 from tests.jobs import build, planned
 from tests.models import save, tiny_model
-
-
-@pytest.fixture(autouse=True)
-def empty_workspace(tmp_path_factory, monkeypatch):
-    """A stage that another test left in the cache would not run, and so would refuse nothing."""
-    monkeypatch.setenv("EDGEPROOF_HOME", str(tmp_path_factory.mktemp("workspace")))
 
 
 @pytest.mark.parametrize(
@@ -23,16 +16,16 @@ def empty_workspace(tmp_path_factory, monkeypatch):
     ],
 )
 def test_a_model_that_does_not_fit_its_recipe_is_refused_by_whichever_stage_runs_first(
-    tmp_path, changes, recipe, message
+    tmp_path, workspace, changes, recipe, message
 ):
-    plan, workspace = planned(save(tiny_model(**changes), tmp_path), recipe), Workspace.open()
+    plan = planned(save(tiny_model(**changes), tmp_path / "model"), recipe)
     run_stage("export", plan, workspace)
     for stage in plan.stages[1 : plan.stages.index("lower") + 1]:
         with pytest.raises(InputError, match=message):
             run_stage(stage, plan, workspace)
 
 
-def test_stages_cached_by_a_recipe_that_fits_do_not_let_a_misfit_through(tiny):
+def test_stages_cached_by_a_recipe_that_fits_do_not_let_a_misfit_through(tiny, workspace):
     build(tiny(), "xnnpack-8da8w")
     with pytest.raises(InputError, match="k_proj has 16"):
         build(tiny(), "awq-gemm")
