@@ -5,8 +5,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from edgeproof.memory import peak_mb
-from edgeproof.record import Record
+from edgeproof.process.memory import peak_mb
+from edgeproof.records.base import Record
 
 
 class Timing(Record):

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from edgeproof import corpus, formats
+from edgeproof import formats
 from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import summary
 from edgeproof.checks.quality import score_texts
+from edgeproof.data import corpus
 from edgeproof.workspace import Workspace
 
 TEXTS = Path(__file__).parent / "texts"

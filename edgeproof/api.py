@@ -9,8 +9,8 @@ from edgeproof.config import document
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Job, Pipeline, Target
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
-from edgeproof.outcome import Outcome, Result
-from edgeproof.record import Record
+from edgeproof.records.base import Record
+from edgeproof.records.outcome import Outcome, Result
 from edgeproof.stages.plan import JobPlan, is_cached, preflight
 from edgeproof.stages.verify import verify_artifact
 from edgeproof.stages.worker import warm_up

@@ -15,8 +15,8 @@ from edgeproof.config.pipeline import MAX_JOBS, Ray
 from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.flows.exchange import Exchange, Inputs, Parcel
 from edgeproof.flows.job import Machine, convert, failed
-from edgeproof.outcome import Outcome
-from edgeproof.record import Record, fingerprint
+from edgeproof.records.base import Record, fingerprint
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages.admission import Capacity, machine_memory
 from edgeproof.stages.keys import code
 from edgeproof.stages.plan import JobPlan, plan_job

@@ -11,9 +11,9 @@ from edgeproof.config.pipeline import DEFAULT_RECIPE, Pipeline, Ray
 from edgeproof.config.recipe import built_in
 from edgeproof.errors import EdgeproofError
 from edgeproof.flows.matrix import Matrix, run_matrix
-from edgeproof.names import printable
 from edgeproof.publish.release import check_targets
 from edgeproof.stages.plan import preflight
+from edgeproof.text.names import printable
 from edgeproof.workspace import Workspace
 
 RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]

@@ -9,7 +9,7 @@ from typing import Any
 from edgeproof.checkpoint.source import Checkpoint, confirm_unchanged, resolve
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
-from edgeproof.record import Record, fingerprint, sha256
+from edgeproof.records.base import Record, fingerprint, sha256
 from edgeproof.workspace import Usage, Workspace
 
 Parcel = dict[str, str]

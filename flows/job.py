@@ -6,12 +6,12 @@ from threading import Event
 
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError, InputError, describe
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages.admission import Capacity, admitted
 from edgeproof.stages.plan import JobPlan, check_disk, is_cached
 from edgeproof.tasks.convert import download, package, stage_task
 from edgeproof.tasks.publish import publish
-from edgeproof.tracking.redact import redact
+from edgeproof.text.redact import redact
 from edgeproof.workspace import Entry, Workspace
 
 OnStage = Callable[[Job, str], None]

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 from edgeproof.config.pipeline import Job, Pipeline
 from edgeproof.flows.servers import Server, listen, prefect_home, start_prefect
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages.plan import JobPlan
 from edgeproof.workspace import Workspace
 

@@ -18,7 +18,7 @@ from edgeproof.flows.cluster import Cluster
 from edgeproof.flows.job import Machine, OnStage, convert, failed, release
 from edgeproof.flows.threads import DaemonTaskRunner
 from edgeproof.flows.tracking import Tracking
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages.admission import Capacity
 from edgeproof.stages.plan import JobPlan, is_cached
 from edgeproof.stages.worker import stop_workers, warm_up

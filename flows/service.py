@@ -14,8 +14,8 @@ from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.flows import servers
 from edgeproof.flows.tether import Tethered
 from edgeproof.publish.release import check_targets
+from edgeproof.text.redact import without_credentials
 from edgeproof.tracking.connection import is_server, tracking_uri
-from edgeproof.tracking.redact import without_credentials
 from edgeproof.workspace import Workspace
 
 

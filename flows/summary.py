@@ -15,9 +15,9 @@ from prefect.artifacts import (
 )
 from prefect.states import Completed, Failed, State
 
-from edgeproof.names import printable
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 from edgeproof.tasks import step
+from edgeproof.text.names import printable
 
 LAST_TASK = "show the results"
 

@@ -6,7 +6,7 @@ from prefect.runtime import flow_run
 
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 from edgeproof.tasks.track import compare, track
 from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Workspace

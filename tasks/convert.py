@@ -3,7 +3,7 @@
 from functools import cache
 
 from edgeproof.checkpoint import source
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages import package as packaging
 from edgeproof.stages.execute import run_stage
 from edgeproof.stages.plan import JobPlan

@@ -1,6 +1,6 @@
 """Record jobs and runs in MLflow."""
 
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 from edgeproof.tasks import step
 from edgeproof.tracking.runs import Tracker
 

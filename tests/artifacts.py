@@ -5,11 +5,11 @@ import random
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.recipe import Recipe
-from edgeproof.evidence import Sample
-from edgeproof.manifest import MANIFEST, Check, File, Layer, Manifest, Quantization, Source
-from edgeproof.outcome import Outcome
 from edgeproof.publish.card import write_card
-from edgeproof.record import sha256
+from edgeproof.records.base import sha256
+from edgeproof.records.evidence import Sample
+from edgeproof.records.manifest import MANIFEST, Check, File, Layer, Manifest, Quantization, Source
+from edgeproof.records.outcome import Outcome
 from edgeproof.workspace import Usage, files_in
 
 MODEL_FILES = {

@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.errors import InputError
-from edgeproof.memory import WIDEN_UP_TO_BYTES
+from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 
 TEXT_HALF = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 VISION_HALF = ("vision_tower.", "multi_modal_projector.")

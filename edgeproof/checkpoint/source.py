@@ -8,8 +8,8 @@ from typing import Any
 from edgeproof.checkpoint import hub, validate
 from edgeproof.checkpoint.files import ADAPTER_CONFIG, is_side_file, read_json, weight_files
 from edgeproof.errors import InputError
-from edgeproof.names import folder_name
-from edgeproof.record import Record, fingerprint
+from edgeproof.records.base import Record, fingerprint
+from edgeproof.text.names import folder_name
 from edgeproof.workspace import Workspace
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", re.ASCII)

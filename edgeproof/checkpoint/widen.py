@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from edgeproof.matmul import widened_matmul
+from edgeproof.checkpoint.matmul import widened_matmul
 
 
 def widen_on_use(model: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgeproof.errors import RunnerError
-from edgeproof.evidence import Gate, Measurement, not_applicable
+from edgeproof.records.evidence import Gate, Measurement, not_applicable
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from edgeproof.checks.reference import Probes, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import expected_for, score, stepwise
 from edgeproof.errors import RunnerError
-from edgeproof.evidence import Evidence, Measurement, Sample, confirm, not_applicable
+from edgeproof.records.evidence import Evidence, Measurement, Sample, confirm, not_applicable
 
 GATE: Final = "generation"
 SCORED = 128

@@ -10,7 +10,7 @@ from edgeproof.checks.reference import Probes, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, score, stepwise
 from edgeproof.errors import RunnerError
-from edgeproof.evidence import Evidence, Measurement, confirm, not_applicable
+from edgeproof.records.evidence import Evidence, Measurement, confirm, not_applicable
 
 GATE: Final = "long-context"
 SAMPLES = 128

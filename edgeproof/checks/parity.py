@@ -9,7 +9,7 @@ from edgeproof.checks.divergence import kl_measurement, mean_kl, summary
 from edgeproof.checks.reference import ANSWER_TOKENS, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, score
-from edgeproof.evidence import Evidence, Measurement, Sample
+from edgeproof.records.evidence import Evidence, Measurement, Sample
 
 
 def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> Evidence:

@@ -12,7 +12,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
 from edgeproof.checks import probes
 from edgeproof.checks.decoding import greedy
 from edgeproof.checks.original import TransformersRunner, final_states, logits_of
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 
 PASSAGE_TOKENS = 160
 ANSWER_TOKENS = 40

@@ -1,8 +1,8 @@
 """Hold measurements against limits. Needs no torch, so a changed gate is judged at once."""
 
 from edgeproof.config.gates import Gates
-from edgeproof.evidence import Figure, Measurement
-from edgeproof.manifest import Check
+from edgeproof.records.evidence import Figure, Measurement
+from edgeproof.records.manifest import Check
 
 
 def judge(measurement: Measurement, gates: Gates) -> Check:

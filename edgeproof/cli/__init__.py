@@ -4,7 +4,7 @@ import sys
 
 from edgeproof.cli.commands import app
 from edgeproof.errors import EdgeproofError, InputError, describe
-from edgeproof.names import printable
+from edgeproof.text.names import printable
 
 
 def main() -> None:

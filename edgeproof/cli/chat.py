@@ -9,7 +9,7 @@ from pathlib import Path
 from edgeproof import formats
 from edgeproof.config.pipeline import DEFAULT_CONTEXT
 from edgeproof.errors import InputError
-from edgeproof.names import printable
+from edgeproof.text.names import printable
 from edgeproof.workspace import Workspace
 
 

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from edgeproof.names import printable, safe_name
+from edgeproof.text.names import printable, safe_name
 
 if TYPE_CHECKING:
     from edgeproof.api import Planned, Result
-    from edgeproof.record import Record
+    from edgeproof.records.base import Record
 
 COLOURS = {"passed": "green", "failed": "red", "error": "red"}
 FIGURES = {

@@ -9,8 +9,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from edgeproof.config.gates import BUDGETS, Gates
 from edgeproof.config.recipe import Recipe
 from edgeproof.config.settings import LocalPath, OneOrMany, Settings, folder_of
-from edgeproof.names import safe_name
-from edgeproof.record import Record
+from edgeproof.records.base import Record
+from edgeproof.text.names import safe_name
 
 DEFAULT_RECIPE = "xnnpack-8da8w"
 DEFAULT_CONTEXT = 2048

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from edgeproof.config import document
 from edgeproof.config.gates import Budget, Gates
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of, suggestion
-from edgeproof.names import safe_name
+from edgeproof.text.names import safe_name
 
 Method = Literal["search", "awq", "gptq"]
 FormatName = Literal["executorch", "pt2", "onnx", "awq", "awq-gemm"]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 
 
 def suggestion(word: str, known: list[str]) -> str:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from edgeproof.checkpoint.files import read_json
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
-from edgeproof.manifest import MANIFEST, read_manifest
+from edgeproof.records.manifest import MANIFEST, read_manifest
 
 if TYPE_CHECKING:
     from edgeproof.checkpoint.tokenizer import Tokenizer
     from edgeproof.checks.runner import Runner
-    from edgeproof.evidence import Evidence
     from edgeproof.graph.nodes import Graph
     from edgeproof.quantize.layout import Scheme
     from edgeproof.quantize.store import Weights
+    from edgeproof.records.evidence import Evidence
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import widened_matmul
 from edgeproof.graph import nodes as n
-from edgeproof.matmul import widened_matmul
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 
 
 class Base(Record):

@@ -9,11 +9,11 @@ from pydantic import ValidationError
 
 from edgeproof.config.recipe import BITS
 from edgeproof.errors import PublishError
-from edgeproof.manifest import MANIFEST, Manifest, read_manifest
 from edgeproof.publish.card import CARD
 from edgeproof.publish.layout import INDEX, Blob, Index, Release, Stored, Version, stays_inside
 from edgeproof.publish.places import slot_of
 from edgeproof.publish.store import Store, changed
+from edgeproof.records.manifest import MANIFEST, Manifest, read_manifest
 from edgeproof.workspace import Workspace
 
 

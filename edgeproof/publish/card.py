@@ -14,10 +14,10 @@ from markupsafe import Markup
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.formats import FORMATS
 from edgeproof.formats.onnx.folder import dtype_of
-from edgeproof.manifest import Manifest, Source
-from edgeproof.names import printable
 from edgeproof.publish.figures import figures, number, percent
-from edgeproof.record import Record
+from edgeproof.records.base import Record
+from edgeproof.records.manifest import Manifest, Source
+from edgeproof.text.names import printable
 
 CARD = "README.md"
 SEAL = b"\n<!-- edgeproof keeps this page current until it is edited. "

@@ -5,12 +5,12 @@ from functools import reduce
 
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.formats.onnx.merge import merge_config
-from edgeproof.manifest import MANIFEST, Source
 from edgeproof.publish.artifact import Artifact, content_of
 from edgeproof.publish.card import CARD, overview
 from edgeproof.publish.layout import ORIGINALS, Blob
 from edgeproof.publish.places import ALONE
 from edgeproof.publish.store import Store
+from edgeproof.records.manifest import MANIFEST, Source
 
 CONFIG = "config.json"
 SHARED = (CARD, CONFIG, MANIFEST)

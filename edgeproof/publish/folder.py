@@ -12,7 +12,7 @@ from edgeproof.errors import PublishError
 from edgeproof.publish.layout import INDEX, Blob, Index, Stored
 from edgeproof.publish.store import Change, Head, changed
 from edgeproof.publish.swap import exchange
-from edgeproof.record import sha256
+from edgeproof.records.base import sha256
 from edgeproof.workspace import Workspace
 
 STATE = ".edgeproof"

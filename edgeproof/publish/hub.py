@@ -22,11 +22,11 @@ from huggingface_hub import (
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
 from edgeproof.errors import InputError, PublishError
-from edgeproof.manifest import MANIFEST, Manifest
 from edgeproof.publish.card import CARD, front_page, is_front_page
 from edgeproof.publish.layout import INDEX, Blob, Index, Stored, stays_inside
 from edgeproof.publish.staging import checked_copy, staging_folder
 from edgeproof.publish.store import Change, Conflict, Head, changed
+from edgeproof.records.manifest import MANIFEST, Manifest
 from edgeproof.workspace import Workspace
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that can write to it."

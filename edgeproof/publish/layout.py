@@ -9,8 +9,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field
 
 from edgeproof.errors import PublishError
-from edgeproof.manifest import File
-from edgeproof.record import Record
+from edgeproof.records.base import Record
+from edgeproof.records.manifest import File
 
 FORMAT_VERSION = 1
 INDEX = "release.json"

@@ -15,7 +15,7 @@ from edgeproof.publish.layout import Index
 from edgeproof.publish.places import ALONE, fields_of, normalized, place_of, slot_of
 from edgeproof.publish.revise import Place
 from edgeproof.publish.store import Change, Conflict, Store
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 from edgeproof.workspace import Workspace
 
 logger = logging.getLogger(__name__)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from edgeproof.errors import PublishError
-from edgeproof.manifest import MANIFEST
 from edgeproof.publish.artifact import Artifact, stored_artifacts
 from edgeproof.publish.card import CARD
 from edgeproof.publish.compose import belong_together, compose
 from edgeproof.publish.layout import Blob, Index, Release, Stored, Version
 from edgeproof.publish.store import Change, Head, Store
-from edgeproof.record import fingerprint
+from edgeproof.records.base import fingerprint
+from edgeproof.records.manifest import MANIFEST
 
 KL_NOISE = 1e-6
 """Two fp32 exports differ by many times their KL, and neither is worse."""

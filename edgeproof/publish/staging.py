@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory, mkdtemp
 from filelock import FileLock, Timeout
 
 from edgeproof.errors import PublishError
-from edgeproof.manifest import File
 from edgeproof.publish.store import changed
-from edgeproof.record import sha256
+from edgeproof.records.base import sha256
+from edgeproof.records.manifest import File
 from edgeproof.workspace import Workspace
 
 

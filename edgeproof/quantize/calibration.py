@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgeproof import corpus
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
+from edgeproof.data import corpus
 from edgeproof.errors import InputError
 
 LENGTH = 128

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edgeproof.matmul import ROWS
+from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import Quantized, choose_scales, limits, stack
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from edgeproof.errors import InputError
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 
 ScaleType = Literal["float32", "bfloat16", "float16"]
 

@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.graph.nodes import Graph
-from edgeproof.manifest import Layer, Quantization
-from edgeproof.matmul import ROWS
 from edgeproof.quantize.budget import DEFAULT_BITS_PER_WEIGHT, Budget, remainder_layout
 from edgeproof.quantize.calibration import split
 from edgeproof.quantize.layout import Layout, Scheme
@@ -20,6 +19,7 @@ from edgeproof.quantize.sequential import Sequential
 from edgeproof.quantize.simulate import divergence
 from edgeproof.quantize.store import EMBEDDING, REMAINDER, Weights
 from edgeproof.quantize.units import Unit
+from edgeproof.records.manifest import Layer, Quantization
 
 MARGIN = 0.7
 """The search aims this far below a limit, since the gates use other text than calibration does."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edgeproof.matmul import ROWS
+from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.quantize.layout import Layout
 
 CLIPPING = torch.linspace(1.12, 0.66, 12)

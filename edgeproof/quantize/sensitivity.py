@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import ROWS, linear, widened_matmul
 from edgeproof.checkpoint.sampling import draw
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Embed, Graph, Linear
-from edgeproof.matmul import ROWS, linear, widened_matmul
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.store import Weights

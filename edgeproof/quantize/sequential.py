@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import linear
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Graph, Linear
-from edgeproof.matmul import linear
 from edgeproof.quantize.awq import SAMPLE, Fold, find_fold, search_scale
 from edgeproof.quantize.gptq import Factor, gptq
 from edgeproof.quantize.layout import Layout, Scheme

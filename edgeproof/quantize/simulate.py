@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import ROWS, linear
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Embed, Graph, Linear
-from edgeproof.matmul import ROWS, linear
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.rounding import Quantized, round_activations
 from edgeproof.quantize.store import EMBEDDING, REMAINDER, RESCORED, Weights

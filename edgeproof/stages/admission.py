@@ -13,7 +13,7 @@ import psutil
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 from edgeproof.workspace import Workspace
 
 CGROUP_LIMITS = (

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from edgeproof.checkpoint.source import confirm_unchanged
 from edgeproof.errors import EdgeproofError
-from edgeproof.evidence import Evidence, confirm
-from edgeproof.record import Record
+from edgeproof.records.base import Record
+from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.stages import worker
 from edgeproof.stages.package import EVIDENCE
 from edgeproof.stages.plan import CHECKS, JobPlan

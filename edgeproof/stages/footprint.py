@@ -2,7 +2,7 @@
 
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.config.recipe import Recipe
-from edgeproof.memory import WIDEN_UP_TO_BYTES
+from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 
 LIBRARIES_BYTES = 0.75e9
 LOADED_BYTES = {"awq": 2.5, "awq-gemm": 4}

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from edgeproof.errors import InputError, describe
-from edgeproof.memory import peak_mb
+from edgeproof.process.memory import peak_mb
 from edgeproof.stages.worker import Call, Ending
 from edgeproof.workspace import Usage
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from edgeproof.formats import FORMATS
-from edgeproof.record import fingerprint, sha256
+from edgeproof.records.base import fingerprint, sha256
 from edgeproof.workspace import files_in
 
 BASE_LIBRARIES = ("torch", "transformers", "tokenizers")

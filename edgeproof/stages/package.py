@@ -11,11 +11,11 @@ from edgeproof.checkpoint.licence import licence_of
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checks.verdict import explain, first_bad_position, judge
 from edgeproof.errors import EdgeproofError
-from edgeproof.evidence import Evidence, confirm
-from edgeproof.manifest import MANIFEST, File, Manifest, Quantization, Source, read_manifest
-from edgeproof.outcome import Outcome
 from edgeproof.publish.card import write_card
-from edgeproof.record import fingerprint
+from edgeproof.records.base import fingerprint
+from edgeproof.records.evidence import Evidence, confirm
+from edgeproof.records.manifest import MANIFEST, File, Manifest, Quantization, Source, read_manifest
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages.keys import code, versions
 from edgeproof.stages.plan import CHECKS, JobPlan
 from edgeproof.workspace import Entry, Usage, Workspace, files_in

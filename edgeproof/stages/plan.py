@@ -5,10 +5,10 @@ import shutil
 from edgeproof import formats
 from edgeproof.checkpoint.source import Checkpoint, resolve
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
-from edgeproof.corpus import read_documents
+from edgeproof.data.corpus import read_documents
 from edgeproof.errors import InputError
-from edgeproof.outcome import Outcome
-from edgeproof.record import Record, fingerprint
+from edgeproof.records.base import Record, fingerprint
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages.footprint import disk_bytes, peak_memory
 from edgeproof.stages.keys import code, versions
 from edgeproof.workspace import Workspace
@@ -35,20 +35,18 @@ def plan_job(
 ) -> JobPlan:
     """With the digest of an `artifact` that exists already, only its checks are planned."""
     recipe, context = job.recipe, _context(job, checkpoint)
-    source = fingerprint(
-        checkpoint.key, versions(), code("checkpoint", "matmul.py", "stages/work.py")
-    )
+    source = fingerprint(checkpoint.key, versions(), code("checkpoint", "stages/work.py"))
     package = f"formats/{formats.FORMATS[recipe.format].package}"
     writer = (versions(recipe.format), code(package))
     keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
-    keys["reference"] = fingerprint(source, context, code("checks", "corpus.py", "evidence.py"))
+    keys["reference"] = fingerprint(source, context, code("checks", "data", "records/evidence.py"))
     if not artifact:
         if recipe.calibrated:
             text = recipe.calibration and (
                 recipe.calibration.name,
                 workspace.digest(recipe.calibration),
             )
-            sampler = code("quantize/calibration.py", "quantize/seeds.json", "corpus.py")
+            sampler = code("quantize/calibration.py", "quantize/seeds.json", "data")
             keys["calibrate"] = fingerprint(
                 source, text, recipe.calibration_tokens, recipe.seed, sampler
             )

@@ -10,11 +10,11 @@ from edgeproof.config import document
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job, Pipeline
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.evidence import Evidence, confirm
-from edgeproof.manifest import MANIFEST, Manifest, read_manifest
-from edgeproof.outcome import Outcome
 from edgeproof.publish.layout import ORIGINALS
-from edgeproof.record import fingerprint
+from edgeproof.records.base import fingerprint
+from edgeproof.records.evidence import Evidence, confirm
+from edgeproof.records.manifest import MANIFEST, Manifest, read_manifest
+from edgeproof.records.outcome import Outcome
 from edgeproof.stages import worker
 from edgeproof.stages.execute import Work, run_stage
 from edgeproof.stages.package import verdict

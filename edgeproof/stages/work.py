@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 # Loaded before the fork, since every model's own module starts by importing what this one does.
 from transformers.models.llama import modeling_llama  # noqa: F401
 
-from edgeproof import corpus, formats
+from edgeproof import formats
 from edgeproof.checkpoint.load import check_finite, load_model, window_of
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -25,14 +25,15 @@ from edgeproof.checks.parity import check_parity
 from edgeproof.checks.quality import score_texts
 from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.runner import Runner
+from edgeproof.data import corpus
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.evidence import Evidence, confirm
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.budget import Budget
 from edgeproof.quantize.calibration import calibration_rows
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.store import Weights
+from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.stages.execute import Work
 from edgeproof.stages.package import EVIDENCE, QUANTIZATION
 

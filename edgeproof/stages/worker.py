@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 from edgeproof.workspace import Usage
 
 TUNING = {

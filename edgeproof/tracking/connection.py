@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from edgeproof.errors import EdgeproofError
-from edgeproof.names import printable
-from edgeproof.tracking.redact import redact
+from edgeproof.text.names import printable
+from edgeproof.text.redact import redact
 from edgeproof.workspace import Workspace
 
 if TYPE_CHECKING:

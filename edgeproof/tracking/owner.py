@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from edgeproof.record import fingerprint
+from edgeproof.records.base import fingerprint
 
 
 def this_host() -> str:

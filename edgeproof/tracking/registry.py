@@ -6,9 +6,9 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from edgeproof.manifest import Manifest
 from edgeproof.publish.card import CARD
-from edgeproof.record import fingerprint
+from edgeproof.records.base import fingerprint
+from edgeproof.records.manifest import Manifest
 from edgeproof.workspace import Workspace
 
 CONTENT = "edgeproof.content"

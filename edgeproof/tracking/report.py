@@ -7,12 +7,12 @@ from itertools import takewhile
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from edgeproof.evidence import Sample
-from edgeproof.names import printable
-from edgeproof.outcome import Outcome
 from edgeproof.publish.figures import figures, number, percent
+from edgeproof.records.evidence import Sample
+from edgeproof.records.outcome import Outcome
+from edgeproof.text.names import printable
+from edgeproof.text.redact import redact
 from edgeproof.tracking.chart import Chart, thinned
-from edgeproof.tracking.redact import redact
 
 
 def _as_text(value: object) -> object:

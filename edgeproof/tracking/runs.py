@@ -12,13 +12,13 @@ from mlflow.exceptions import MlflowException
 
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
-from edgeproof.manifest import MANIFEST
-from edgeproof.names import printable
-from edgeproof.outcome import Outcome
+from edgeproof.records.manifest import MANIFEST
+from edgeproof.records.outcome import Outcome
+from edgeproof.text.names import printable
+from edgeproof.text.redact import redact, without_credentials
 from edgeproof.tracking import owner
 from edgeproof.tracking.chart import thinned
 from edgeproof.tracking.connection import artifact_root, connect, explained, is_server, tracking_uri
-from edgeproof.tracking.redact import redact, without_credentials
 from edgeproof.tracking.registry import register
 from edgeproof.tracking.report import job_report, run_report
 from edgeproof.workspace import Workspace

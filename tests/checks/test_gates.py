@@ -16,7 +16,6 @@ from edgeproof.checks.probes import passage
 from edgeproof.checks.reference import Probes, Reference, write_reference
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
-from edgeproof.evidence import Measurement
 from edgeproof.formats import Subject
 from edgeproof.formats.executorch.attention import Ring
 from edgeproof.formats.executorch.format import check_runtime
@@ -25,6 +24,7 @@ from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.graph.nodes import Attention
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.store import Weights
+from edgeproof.records.evidence import Measurement
 from tests.jobs import build
 from tests.models import END_OF_TURN, EOS, FAMILIES, WINDOW, save, tiny_model
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.manifest import read_manifest
-from edgeproof.record import sha256
+from edgeproof.records.base import sha256
+from edgeproof.records.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
 KEYS = ["model", "recipe", "status", "path", "cached", "reason", "metrics"]

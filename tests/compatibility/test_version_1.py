@@ -10,8 +10,8 @@ import edgeproof
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import Gates
 from edgeproof.errors import InputError
-from edgeproof.evidence import Evidence
-from edgeproof.manifest import read_manifest
+from edgeproof.records.evidence import Evidence
+from edgeproof.records.manifest import read_manifest
 from edgeproof.workspace import Workspace
 from tests.artifacts import artifact
 from tests.compatibility.interface import interface

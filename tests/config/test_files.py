@@ -7,7 +7,7 @@ import pytest
 from edgeproof.config import document
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.recipe import Recipe, built_in
-from edgeproof.corpus import read_documents
+from edgeproof.data.corpus import read_documents
 from edgeproof.errors import InputError
 
 CLEAN = "models: [me/a]\nrecipes: [xnnpack-8da4w]\ntargets: [out]\n"

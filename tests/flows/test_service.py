@@ -21,7 +21,7 @@ from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_f
 
 from edgeproof.errors import InputError
 from edgeproof.flows.service import up
-from edgeproof.manifest import read_manifest
+from edgeproof.records.manifest import read_manifest
 from tests.flows.watch import Family, eventually, mlflow_runs, stages_among
 from tests.servers import free_ports
 

@@ -5,7 +5,7 @@ from markdown_it import MarkdownIt
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.flows import summary
 from edgeproof.flows.job import failed
-from edgeproof.outcome import Outcome
+from edgeproof.records.outcome import Outcome
 
 (JOB,) = Pipeline(models="owner/model").jobs()
 

@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from edgeproof.manifest import Check
 from edgeproof.publish.card import overview, write_card
+from edgeproof.records.manifest import Check
 from tests.artifacts import MODEL_FILES, contents, manifest
 
 HOSTILE = "<img src=x> **b** [l](http://x.test) `c` | d\n\n# h\n---\nlicense: mit \x1b[2J {{ 1 }}"

@@ -5,8 +5,8 @@ import pytest
 
 from edgeproof.config.pipeline import Target
 from edgeproof.errors import InputError, PublishError
-from edgeproof.manifest import File, read_manifest
 from edgeproof.publish.release import publish, rollback
+from edgeproof.records.manifest import File, read_manifest
 from tests.artifacts import contents, holds
 
 

@@ -4,10 +4,11 @@ import re
 import pytest
 import torch
 
-from edgeproof import corpus, formats
+from edgeproof import formats
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
+from edgeproof.data import corpus
 from edgeproof.errors import InputError
 from edgeproof.graph.trace import trace
 from edgeproof.quantize import sequential

@@ -17,11 +17,11 @@ from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.evidence import Evidence, Measurement, confirm
 from edgeproof.formats import Export, Subject
 from edgeproof.formats.awq import packing
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 PROMPT_TOKENS, NEW_TOKENS = 48, 4
 GEMM_OUTPUTS = 32

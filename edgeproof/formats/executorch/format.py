@@ -8,13 +8,13 @@ from edgeproof.checkpoint.tokenizer import user
 from edgeproof.checks import probes
 from edgeproof.checks.decoding import greedy
 from edgeproof.config.recipe import Recipe
-from edgeproof.evidence import Evidence, Measurement, confirm
 from edgeproof.formats import Export, Subject
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.formats.executorch.stock import Reply, run_stock
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 NEW_TOKENS = 24
 

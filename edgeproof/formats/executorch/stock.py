@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import RunnerError
-from edgeproof.memory import own_peak_mb
-from edgeproof.record import Record
+from edgeproof.process.memory import own_peak_mb
+from edgeproof.records.base import Record
 
 
 class Reply(Record):

@@ -8,7 +8,6 @@ from onnx import helper
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
-from edgeproof.evidence import Evidence
 from edgeproof.formats import Export, Subject
 from edgeproof.formats.onnx import runtime
 from edgeproof.formats.onnx.builder import Builder
@@ -20,6 +19,7 @@ from edgeproof.formats.onnx.precision import half_nodes
 from edgeproof.formats.onnx.runner import OnnxRunner
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.records.evidence import Evidence
 
 OPSETS = {"": 21, "com.microsoft": 1}
 IR_VERSION = 10

@@ -14,7 +14,7 @@ from filelock import FileLock
 from edgeproof.errors import EdgeproofError, RunnerError
 from edgeproof.formats.onnx.folder import folder_of, load_options
 from edgeproof.formats.onnx.server import WEB, serving
-from edgeproof.record import Record, sha256
+from edgeproof.records.base import Record, sha256
 
 BROWSERS = (
     "chromium",

@@ -5,11 +5,11 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
 from edgeproof.formats import Export
 from edgeproof.graph import nodes as n
 from edgeproof.graph.evaluate import Evaluator
-from edgeproof.matmul import ROWS
 from edgeproof.quantize.store import Weights
 
 FP16_MAX = 65504.0

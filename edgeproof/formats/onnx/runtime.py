@@ -12,12 +12,12 @@ from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.probes import passage
 from edgeproof.errors import RunnerError
-from edgeproof.evidence import Evidence, Measurement, confirm
 from edgeproof.formats import Subject
 from edgeproof.formats.onnx import batches, javascript
 from edgeproof.formats.onnx.headroom import check_headroom
 from edgeproof.formats.onnx.javascript import Provider, Report, Request
 from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 TEXT = "Café 42 opens at 7:30, and its 1250 regulars say"
 QUESTION = "Name a river in Peru."

@@ -14,11 +14,11 @@ from edgeproof.checks.decoding import greedy
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.evidence import Evidence, confirm
 from edgeproof.formats import Export, Subject
 from edgeproof.formats.pt2.program import Program
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Scheme
+from edgeproof.records.evidence import Evidence, confirm
 
 NEW_TOKENS = 16
 

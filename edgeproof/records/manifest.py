@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import InputError
-from edgeproof.evidence import Figure, Gate, Sample, Status
-from edgeproof.record import Record
+from edgeproof.records.base import Record
+from edgeproof.records.evidence import Figure, Gate, Sample, Status
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 from edgeproof.config.pipeline import Job
-from edgeproof.manifest import Manifest
-from edgeproof.record import Record
+from edgeproof.records.base import Record
+from edgeproof.records.manifest import Manifest
 from edgeproof.workspace import Usage
 
 Status = Literal["passed", "failed", "error"]

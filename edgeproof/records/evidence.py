@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from edgeproof.record import Record
+from edgeproof.records.base import Record
 
 Figure = Annotated[
     float | None, BeforeValidator(lambda x: x if x is None or math.isfinite(x) else None)

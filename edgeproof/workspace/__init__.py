@@ -13,7 +13,7 @@ from platformdirs import user_data_path
 from pydantic import ValidationError
 
 from edgeproof.errors import InputError
-from edgeproof.record import Record, fingerprint, sha256
+from edgeproof.records.base import Record, fingerprint, sha256
 
 FORMAT_VERSION = 1
 

@@ -1,0 +1,1 @@
+"""Users' own rows, for calibration and evaluation."""

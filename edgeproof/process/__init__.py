@@ -1,0 +1,1 @@
+"""Child processes, their time limits, and admission by memory."""

@@ -1,0 +1,1 @@
+"""The data that is stored or returned."""

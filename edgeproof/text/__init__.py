@@ -1,0 +1,1 @@
+"""Make users' and models' text safe to print, store and publish."""
