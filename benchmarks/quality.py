@@ -12,6 +12,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import summary
 from edgeproof.checks.quality import score_texts
 from edgeproof.data import corpus
+from edgeproof.formats.locate import locate
 from edgeproof.workspace import Workspace
 
 TEXTS = Path(__file__).parent / "texts"
@@ -25,8 +26,8 @@ def figures(artifact: Path, model: str, texts: dict[str, Path]) -> dict[str, dic
     """The summary for each text. Every window starts with BOS where the model needs it."""
     checkpoint = resolve(model, Workspace.open())
     original, tokenizer = load_model(checkpoint), Tokenizer(checkpoint.folder)
-    name, file, _ = formats.locate(artifact)
-    runner = formats.get(name).load(file, 2048)
+    traits, file = locate(artifact)
+    runner = formats.get(traits.name).load(file, 2048)
     return {
         kind: summary(
             score_texts(

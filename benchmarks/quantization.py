@@ -34,7 +34,7 @@ def main() -> None:
 
     def report(label: str, folder: Path, name: str, seconds: float) -> None:
         found = figures(folder, args.model, texts)
-        prose, size = found["prose"], formats.model_bytes(folder, name) / 1e6
+        prose, size = found["prose"], formats.FORMATS[name].model_bytes(folder) / 1e6
         others = (f"{found[kind]['kl']:.3f}" for kind in ("languages", "code"))
         kl = f"{prose['kl']:.3f} ± {prose['kl_error']:.3f}"
         print_row(label, f"{size:.0f}", kl, f"{prose['top1']:.0%}", *others, f"{seconds:.0f} s")

@@ -9,24 +9,20 @@ from pathlib import Path
 from edgeproof import formats
 from edgeproof.config.pipeline import DEFAULT_CONTEXT
 from edgeproof.errors import InputError
+from edgeproof.formats.locate import locate
 from edgeproof.text.names import printable
 from edgeproof.workspace import Workspace
 
 
 def in_browser(path: Path) -> None:
-    name, file, folder = formats.locate(path)
-    if name != "onnx":
-        raise InputError(
-            f"--browser is for ONNX folders, and {path} is {name}. Convert with onnx-q4."
-        )
-    from edgeproof.formats.onnx.page import serve_chat
-
-    serve_chat(folder, file, Workspace.open().folder("tools"))
+    traits, file = locate(path)
+    traits.serve_chat(file, Workspace.open().folder("tools"))
 
 
 def in_terminal(path: Path, prompt: str | None, max_tokens: int) -> None:
-    name, file, folder = formats.locate(path)
-    formats.check_installed(name)
+    traits, file = locate(path)
+    traits.check_installed()
+    folder = traits.folder_of(file)
     if not (folder / "tokenizer.json").is_file():
         raise InputError(f"{folder} has no tokenizer.json. Copy the model's beside {file.name}.")
     logging.disable(logging.WARNING)  # Importing torchao warns of its own deprecations.
@@ -35,7 +31,7 @@ def in_terminal(path: Path, prompt: str | None, max_tokens: int) -> None:
     from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
     from edgeproof.checks.decoding import greedy_tokens
 
-    tokenizer, runner = Tokenizer(folder), formats.get(name).load(file, DEFAULT_CONTEXT)
+    tokenizer, runner = Tokenizer(folder), formats.get(traits.name).load(file, DEFAULT_CONTEXT)
     stops, history = {*runner.stop_ids, *tokenizer.stop_ids}, []
     for question in _typed() if prompt is None else [prompt]:
         history.append(user(question))

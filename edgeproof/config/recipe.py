@@ -5,17 +5,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 from ruamel.yaml import YAML
 
 from edgeproof.config import document
 from edgeproof.config.gates import Budget, Gates
-from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of, suggestion
+from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, folder_of, suggestion
+from edgeproof.formats import FORMATS, FormatKeys
 from edgeproof.text.names import safe_name
 
 Method = Literal["search", "awq", "gptq"]
-FormatName = Literal["executorch", "pt2", "onnx", "awq", "awq-gemm"]
-BITS = {"executorch": (4, 8, 32), "pt2": (32,), "onnx": (4, 8, 32), "awq": (4,), "awq-gemm": (4,)}
 
 
 @cache
@@ -26,10 +25,10 @@ def built_in() -> dict[str, dict[str, Any]]:
     }
 
 
-class Recipe(Settings):
+class Recipe(FormatKeys):
     name: Annotated[str, AnyCase] = Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,63}$")
     description: str = ""
-    format: Annotated[FormatName, AnyCase]
+    format: Annotated[str, AnyCase]
     bits: Literal[4, 8, 32]
     budget: Annotated[Budget, AnyCase]
     gates: Gates = Gates()
@@ -41,13 +40,9 @@ class Recipe(Settings):
     max_kl: float | None = Field(default=None, gt=0)
     max_size: float | None = Field(default=None, gt=0)
     """In MB."""
-    head_bits: Literal[4, 8] = 8
-    half: bool = False
-    """Compute in fp16 wherever that cannot overflow (ONNX)."""
     calibration: LocalPath | None = None
     calibration_tokens: int = Field(8192, ge=512, le=2**20)
     seed: int = Field(0, ge=0, lt=2**32)
-    prefill_chunk: int = Field(128, ge=1)
 
     @property
     def calibrated(self) -> bool:
@@ -72,10 +67,17 @@ class Recipe(Settings):
             )
         return {"name": name, **built_in()[name], **{k: v for k, v in value.items() if k != "base"}}
 
+    @field_validator("format")
+    @classmethod
+    def _registered(cls, name: str) -> str:
+        if name not in FORMATS:
+            raise ValueError(f"no format is called {name}. {suggestion(name, list(FORMATS))}")
+        return name
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.bits not in BITS[self.format]:
-            raise ValueError(f"bits: {self.format} takes {BITS[self.format]}, not {self.bits}.")
+        if self.bits not in (taken := FORMATS[self.format].bits):
+            raise ValueError(f"bits: {self.format} takes {taken}, not {self.bits}.")
         if self.bits != 4 and (self.max_kl or self.max_size or self.group_size):
             raise ValueError(
                 f"max_kl, max_size and group_size are for 4-bit recipes, not {self.name}."
@@ -84,8 +86,6 @@ class Recipe(Settings):
             raise ValueError(
                 f"{self.name} does not quantise, so it takes no methods or calibration."
             )
-        if self.half and (self.format, self.bits) != ("onnx", 4):
-            raise ValueError("half is for 4-bit ONNX recipes.")
-        if self.head_bits == 4 and (self.format, self.bits) != ("executorch", 4):
-            raise ValueError("head_bits: 4 is for 4-bit ExecuTorch recipes.")
+        for traits in FORMATS.values():
+            traits.check_recipe(dict(self))
         return self

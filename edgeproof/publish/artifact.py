@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from edgeproof.config.recipe import BITS
 from edgeproof.errors import PublishError
+from edgeproof.formats import FORMATS
 from edgeproof.publish.card import CARD
 from edgeproof.publish.layout import INDEX, Blob, Index, Release, Stored, Version, stays_inside
 from edgeproof.publish.places import slot_of
@@ -105,7 +105,8 @@ def _passed(content: bytes, location: str) -> Manifest:
 def _check_names(manifest: Manifest) -> None:
     """These become paths in the target."""
     recipe = manifest.recipe
-    if recipe.get("bits") not in BITS.get(str(recipe.get("format")), ()):
+    traits = FORMATS.get(str(recipe.get("format")))
+    if not traits or recipe.get("bits") not in traits.bits:
         raise ValueError("its recipe has no known format and bits")
     for name in (manifest.name, recipe.get("name")):
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name):

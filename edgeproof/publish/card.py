@@ -8,13 +8,13 @@ from importlib.resources import files
 from pathlib import Path
 
 from huggingface_hub.repocard_data import ModelCardData
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.formats import FORMATS
-from edgeproof.formats.onnx.folder import dtype_of
 from edgeproof.publish.figures import figures, number, percent
+from edgeproof.publish.places import variant_of
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import Manifest, Source
 from edgeproof.text.names import printable
@@ -40,14 +40,17 @@ def _as_text(value: object) -> str:
 
 
 TEMPLATES = Environment(
-    loader=PackageLoader("edgeproof.publish"),
+    loader=ChoiceLoader(
+        [PackageLoader("edgeproof.publish"), PackageLoader("edgeproof", "formats")]
+    ),
     finalize=_as_text,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-TEMPLATES.filters.update(number=number, percent=percent, dtype=dtype_of)
+TEMPLATES.filters.update(number=number, percent=percent, variant=variant_of)
+TEMPLATES.globals.update(formats=FORMATS)
 
 
 def write_card(folder: Path, manifest: Manifest) -> None:

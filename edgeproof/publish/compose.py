@@ -1,10 +1,10 @@
-"""Put one release together from one artifact, or from several ONNX dtypes of one model."""
+"""Put one release together from one artifact, or from several variants of one model."""
 
 import json
 from functools import reduce
 
 from edgeproof.checkpoint.files import LEGAL_FILE
-from edgeproof.formats.onnx.merge import merge_config
+from edgeproof.formats import FORMATS
 from edgeproof.publish.artifact import Artifact, content_of
 from edgeproof.publish.card import CARD, overview
 from edgeproof.publish.layout import ORIGINALS, Blob
@@ -17,7 +17,7 @@ SHARED = (CARD, CONFIG, MANIFEST)
 
 
 def belong_together(one: Artifact, other: Artifact) -> bool:
-    """Whether they are ONNX dtypes of the same weights, with the same tokenizer."""
+    """Whether they are variants of the same weights, with the same tokenizer."""
     if ALONE in (one.slot, other.slot) or one.slot == other.slot:
         return False
     both = {name for name in one.blobs if name in other.blobs and not _may_differ(name)}
@@ -45,7 +45,8 @@ def compose(artifacts: list[Artifact], store: Store, owner_has_card: bool) -> di
 
 def _shared_files(artifacts: list[Artifact], store: Store) -> dict[str, Blob]:
     configs = [json.loads(content_of(each.blobs[CONFIG], store)) for each in artifacts]
-    config = json.dumps(reduce(merge_config, configs), indent=2, ensure_ascii=False) + "\n"
+    merge = FORMATS[artifacts[0].manifest.recipe["format"]].merge_config
+    config = json.dumps(reduce(merge, configs), indent=2, ensure_ascii=False) + "\n"
     cards = {f"{ORIGINALS}/{each.recipe}/{CARD}": each.manifest for each in artifacts}
     shared = {CONFIG: Blob.of(config.encode()), CARD: Blob.of(overview(cards))}
     manifest = artifacts[0].manifest

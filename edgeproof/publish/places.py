@@ -7,14 +7,18 @@ from typing import Any
 
 from edgeproof.config.pipeline import Target
 from edgeproof.errors import InputError
-from edgeproof.formats.onnx.folder import dtype_of
+from edgeproof.formats import FORMATS
 
 ALONE = "model"
 
 
+def variant_of(recipe: Mapping[str, Any]) -> str | None:
+    return FORMATS[recipe["format"]].variant(recipe)
+
+
 def slot_of(recipe: Mapping[str, Any]) -> str:
-    """A place holds one artifact for each ONNX dtype, or one of any other format alone."""
-    return dtype_of(recipe) or ALONE
+    """A place holds one artifact for each variant, or one alone if its format has none."""
+    return variant_of(recipe) or ALONE
 
 
 def fields_of(target: Target) -> set[str]:
@@ -22,15 +26,15 @@ def fields_of(target: Target) -> set[str]:
 
 
 def place_of(target: Target, model: str, recipe: Mapping[str, Any]) -> str:
-    fields, onnx = fields_of(target), dtype_of(recipe) is not None
+    fields, shared = fields_of(target), variant_of(recipe) is not None
     on_hub = target.to.startswith("hf://")
     parts = [target.to.format(model=model, recipe=recipe["name"]).rstrip("/")]
     if on_hub and len(normalized(parts[0]).split("/")) < 4:
         raise InputError(f"{target.to} names no repo. Use hf://owner/repo.")
     if "model" not in fields and not on_hub:
         parts.append(model)
-    if "recipe" not in fields and not (on_hub and onnx):
-        parts.append("onnx" if onnx else recipe["name"])
+    if "recipe" not in fields and not (on_hub and shared):
+        parts.append(recipe["format" if shared else "name"])
     return normalized("/".join(parts))
 
 

@@ -10,7 +10,7 @@ from edgeproof.config.gates import BUDGETS
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.graph.nodes import Graph
-from edgeproof.quantize.budget import DEFAULT_BITS_PER_WEIGHT, Budget, remainder_layout
+from edgeproof.quantize.allocation import DEFAULT_BITS_PER_WEIGHT, Allocation, remainder_layout
 from edgeproof.quantize.calibration import split
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.rounding import round_to, stack
@@ -31,23 +31,23 @@ def quantize_model(
     graph: Graph, weights: Weights, scheme: Scheme, recipe: Recipe, rows: Tensor | None
 ) -> Quantization:
     """Fill `weights` with integers. Without calibration rows, every layer is plainly rounded."""
-    budget = Budget(graph, scheme)
-    ceiling = budget.ceiling(recipe)
+    allocation = Allocation(graph, scheme)
+    ceiling = allocation.ceiling(recipe)
     promoted: set[Unit] = set()
     costs: dict[Unit, float] = {}
     if rows is not None and recipe.bits == 4 and scheme.high:
         found = sensitivities(
             graph, weights, scheme.low, split(rows)[0][:SENSITIVITY_ROWS], recipe.seed
         )
-        costs = {unit: sum(found[layer.name] for layer in unit.layers) for unit in budget.units}
+        costs = {unit: sum(found[layer.name] for layer in unit.layers) for unit in allocation.units}
         if not recipe.max_kl:
-            default = DEFAULT_BITS_PER_WEIGHT * budget.weights
-            promoted = budget.within(costs, ceiling if ceiling < math.inf else default)
+            default = DEFAULT_BITS_PER_WEIGHT * allocation.weights
+            promoted = allocation.within(costs, ceiling if ceiling < math.inf else default)
 
     gates = BUDGETS[recipe.budget]
     aim, misses = MARGIN * (recipe.max_kl or gates.max_kl or 0), 1 - (gates.min_top1 or 0)
     while True:
-        layers = _quantize_once(budget, weights, recipe, promoted, rows)
+        layers = _quantize_once(allocation, weights, recipe, promoted, rows)
         if rows is None:
             kl = None
             break
@@ -56,14 +56,14 @@ def quantize_model(
         missed = 1 - top1 + 2 * math.sqrt(top1 * (1 - top1) / held.numel())
         # Top-1 misses, taken two standard errors high, grow about as the square root of KL.
         ratio = min(aim / max(kl, 1e-12), (misses / max(missed, 1e-12)) ** 2)
-        more = budget.reducing(costs, promoted, 0.85 * ratio)
-        if budget.block_bits(more) > ceiling:
-            more = promoted | budget.within(costs, ceiling)
-        if ratio >= 1 or more == promoted or budget.block_bits(more) > ceiling:
+        more = allocation.reducing(costs, promoted, 0.85 * ratio)
+        if allocation.block_bits(more) > ceiling:
+            more = promoted | allocation.within(costs, ceiling)
+        if ratio >= 1 or more == promoted or allocation.block_bits(more) > ceiling:
             break
         promoted = more
 
-    sizes = budget.sizes_mb(promoted)
+    sizes = allocation.sizes_mb(promoted)
     if recipe.max_kl and kl is not None and not kl <= recipe.max_kl:
         raise InputError(
             f"max_kl: {recipe.max_kl:g} cannot be met. This recipe's lowest KL is {kl:.2g}, "
@@ -71,7 +71,7 @@ def quantize_model(
         )
     source = recipe.calibration.name if recipe.calibration else "the model's own samples"
     return Quantization(
-        bits_per_weight=budget.block_bits(promoted) / budget.weights,
+        bits_per_weight=allocation.block_bits(promoted) / allocation.weights,
         layers=tuple(layers),
         sizes_mb=sizes,
         calibration=None if rows is None else f"{rows.numel()} tokens of {source}",
@@ -80,9 +80,13 @@ def quantize_model(
 
 
 def _quantize_once(
-    budget: Budget, weights: Weights, recipe: Recipe, promoted: set[Unit], rows: Tensor | None
+    allocation: Allocation,
+    weights: Weights,
+    recipe: Recipe,
+    promoted: set[Unit],
+    rows: Tensor | None,
 ) -> list[Layer]:
-    graph, scheme = budget.graph, budget.scheme
+    graph, scheme = allocation.graph, allocation.scheme
     weights.clear()
     if scheme.table and not graph.tied:
         weights.put_matrix(
@@ -92,8 +96,8 @@ def _quantize_once(
         weights.put_matrix(
             graph.head.name, round_to(weights.source(graph.head.weight), scheme.table)
         )
-    plan = [(unit, budget.layout(unit, promoted)) for unit in budget.units]
-    plan += [(budget.head, scheme.head)] if scheme.head else []
+    plan = [(unit, allocation.layout(unit, promoted)) for unit in allocation.units]
+    plan += [(allocation.head, scheme.head)] if scheme.head else []
 
     fitter = None
     if rows is not None and recipe.methods:

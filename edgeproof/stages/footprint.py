@@ -2,11 +2,10 @@
 
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.config.recipe import Recipe
+from edgeproof.formats import FORMATS
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 
 LIBRARIES_BYTES = 0.75e9
-LOADED_BYTES = {"awq": 2.5, "awq-gemm": 4}
-"""For each weight, where the runtime may unpack the file: awq to bf16, beside the file itself."""
 
 
 class Shape:
@@ -31,7 +30,7 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
     table, fp32 = shape.vocabulary * shape.width, 4 * shape.parameters
     widened = fp32 if fp32 <= WIDEN_UP_TO_BYTES else 4 * table
     cache, logits = shape.cache_per_token * context, 4 * shape.vocabulary * 400
-    artifact = shape.parameters * LOADED_BYTES.get(recipe.format, recipe.bits / 8)
+    artifact = shape.parameters * FORMATS[recipe.format].loaded_bytes(recipe.bits)
     stages = [
         shape.stored + widened + cache,
         2 * table + artifact + table * recipe.bits / 8 + cache + logits,

@@ -5,12 +5,12 @@ import shutil
 from importlib.metadata import version
 from pathlib import Path
 
-from edgeproof import formats
 from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.licence import licence_of
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checks.verdict import explain, first_bad_position, judge
 from edgeproof.errors import EdgeproofError
+from edgeproof.formats import FORMATS
 from edgeproof.publish.card import write_card
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
@@ -30,7 +30,7 @@ def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcom
         workspace.make(stage, key, _gone) for stage, key in plan.stage_keys.items()
     ]
     folders = {entry.stage: entry.folder for entry in entries}
-    size = formats.model_bytes(folders["lower"], plan.job.recipe.format)
+    size = FORMATS[plan.job.recipe.format].model_bytes(folders["lower"])
     manifest = verdict(plan, folders, size)
 
     def build(folder: Path) -> Usage:

@@ -2,11 +2,11 @@
 
 import shutil
 
-from edgeproof import formats
 from edgeproof.checkpoint.source import Checkpoint, resolve
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
 from edgeproof.data.corpus import read_documents
 from edgeproof.errors import InputError
+from edgeproof.formats import FORMATS
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.footprint import disk_bytes, peak_memory
@@ -14,7 +14,9 @@ from edgeproof.stages.keys import code, versions
 from edgeproof.workspace import Workspace
 
 CHECKS = ("parity", "long-context", "generation", "runtime")
-NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration", "prefill_chunk", "half"}
+NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration"} | {
+    key for traits in FORMATS.values() for key in traits.layout_keys
+}
 
 
 class JobPlan(Record):
@@ -34,9 +36,9 @@ def plan_job(
     job: Job, checkpoint: Checkpoint, workspace: Workspace, artifact: str | None = None
 ) -> JobPlan:
     """With the digest of an `artifact` that exists already, only its checks are planned."""
-    recipe, context = job.recipe, _context(job, checkpoint)
+    recipe, context, traits = job.recipe, _context(job, checkpoint), FORMATS[job.recipe.format]
     source = fingerprint(checkpoint.key, versions(), code("checkpoint", "stages/work.py"))
-    package = f"formats/{formats.FORMATS[recipe.format].package}"
+    package = f"formats/{traits.package}"
     writer = (versions(recipe.format), code(package))
     keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
     keys["reference"] = fingerprint(source, context, code("checks", "data", "records/evidence.py"))
@@ -54,11 +56,11 @@ def plan_job(
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
             quantizer = code("graph", "quantize", "config/gates.py", f"{package}/format.py")
             keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
-        layout = (recipe.format, recipe.prefill_chunk, recipe.half, keys.get("quantize"))
-        artifact = keys["lower"] = fingerprint(keys["export"], layout, writer)
+        layout = recipe.model_dump(include={"format", *traits.layout_keys})
+        artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)
     extras = {
         "parity": job.evaluation and workspace.digest(job.evaluation),
-        "runtime": sorted(_missing(job)),
+        "runtime": sorted(traits.missing_runtimes()),
     }
     keys |= {
         stage: fingerprint(keys["reference"], artifact, writer, extras.get(stage))
@@ -100,8 +102,9 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
 
 
 def check_requirements(job: Job) -> None:
-    formats.check_installed(job.recipe.format)
-    if lacking := _missing(job) & set(job.gates.require or ()):
+    traits = FORMATS[job.recipe.format]
+    traits.check_installed()
+    if lacking := traits.missing_runtimes() & set(job.gates.require or ()):
         raise InputError(
             f"gates.require: {job.recipe.name} must be checked in {' and '.join(sorted(lacking))}, "
             "which this machine lacks. Install Node.js and Chromium, or drop the requirement."
@@ -118,14 +121,6 @@ def check_disk(plan: JobPlan, workspace: Workspace) -> None:
             f"{plan.job.name} needs {needed / 1e9:.2g} GB of disk, and {workspace.root} has "
             f"{free / 1e9:.2g} GB free. Run `edgeproof gc`, or move EDGEPROOF_HOME."
         )
-
-
-def _missing(job: Job) -> set[str]:
-    if job.recipe.format != "onnx":
-        return set()
-    from edgeproof.formats.onnx.javascript import missing_runtimes
-
-    return set(missing_runtimes())
 
 
 def _context(job: Job, checkpoint: Checkpoint) -> int:

@@ -4,12 +4,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from edgeproof import formats
 from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job, Pipeline
 from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.formats.locate import locate
+from edgeproof.formats.traits import Traits
 from edgeproof.publish.layout import ORIGINALS
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
@@ -30,21 +31,20 @@ def verify_artifact(
     workspace: Workspace,
     on_stage: Callable[[Job, str], None],
 ) -> Outcome:
-    name, file, folder = formats.locate(path)
+    traits, file = locate(path)
+    folder = traits.folder_of(file)
     manifest, own = _manifest_of(file, folder)
-    job = _job(reference, name, manifest, budget, context)
+    job = _job(reference, traits, manifest, budget, context)
     check_requirements(job)
     checkpoint = resolve(reference, workspace)
-    digest = fingerprint(
-        file.name, [workspace.digest(each) for each in formats.files_read(file, folder, name)]
-    )
+    digest = fingerprint(file.name, [workspace.digest(each) for each in traits.files_read(file)])
     plan = plan_job(job, checkpoint, workspace, digest)
     worker.warm_up()
     try:
         with workspace.in_use():
             on_stage(job, "download")
             download(checkpoint, workspace)
-            if job.context is None and name in ("executorch", "pt2"):
+            if job.context is None and traits.declares_context:
                 plan = plan_job(
                     job.but(context=_declared(plan, file)), checkpoint, workspace, digest
                 )
@@ -54,7 +54,7 @@ def verify_artifact(
                 entries.append(run_stage(stage, plan, workspace, file))
             folders = {entry.stage: entry.folder for entry in entries}
             intact = _intact(manifest, (own, folder), workspace) if manifest else None
-            found = verdict(plan, folders, formats.model_bytes(file, name), intact)
+            found = verdict(plan, folders, traits.model_bytes(file), intact)
     except InputError:
         raise
     except EdgeproofError as error:
@@ -75,12 +75,16 @@ def _manifest_of(file: Path, folder: Path) -> tuple[Manifest | None, Path]:
 
 
 def _job(
-    reference: str, name: str, manifest: Manifest | None, budget: str | None, context: int | None
+    reference: str,
+    traits: Traits,
+    manifest: Manifest | None,
+    budget: str | None,
+    context: int | None,
 ) -> Job:
     recipe = {
-        "name": name,
-        "format": name,
-        "bits": 32 if name == "pt2" else 4,
+        "name": traits.name,
+        "format": traits.name,
+        "bits": min(traits.bits),
         "budget": budget or "4bit",
     }
     gates = Gates()

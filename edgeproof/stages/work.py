@@ -27,9 +27,10 @@ from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.runner import Runner
 from edgeproof.data import corpus
 from edgeproof.errors import InputError, RunnerError
+from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
-from edgeproof.quantize.budget import Budget
+from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.calibration import calibration_rows
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.store import Weights
@@ -55,9 +56,9 @@ def _confirm_fit(work: Work) -> None:
     """The refusals that need only the graph, so that they come before minutes of calibration."""
     recipe, graph = work.plan.job.recipe, Graph.read(work.inputs["export"] / "graph.json")
     target = formats.get(recipe.format)
-    target.accept(graph, recipe)
+    target.accept(graph, Tokenizer(work.inputs["export"] / "source"), recipe)
     if recipe.bits < 32:
-        Budget(graph, target.scheme(recipe)).ceiling(recipe)
+        Allocation(graph, target.scheme(recipe)).ceiling(recipe)
 
 
 def export(work: Work, folder: Path) -> None:
@@ -96,7 +97,7 @@ def quantize(work: Work, folder: Path) -> None:
 def lower(work: Work, folder: Path) -> None:
     recipe, model = work.plan.job.recipe, load_model(work.plan.checkpoint)
     shutil.copytree(work.inputs["export"] / "source", folder, dirs_exist_ok=True)
-    exported = formats.Export(
+    exported = Export(
         graph=Graph.read(work.inputs["export"] / "graph.json"),
         weights=Weights(model.get_parameter, work.inputs.get("quantize", work.inputs["export"])),
         model=model,
@@ -109,7 +110,7 @@ def lower(work: Work, folder: Path) -> None:
 
 def check(work: Work, folder: Path) -> None:
     plan, name = work.plan, work.plan.job.recipe.format
-    file = work.artifact or formats.model_files(work.inputs["lower"], name)[0]
+    file = work.artifact or formats.FORMATS[name].model_files(work.inputs["lower"])[0]
     model = load_model(plan.checkpoint)
     original = Reference(work.inputs["reference"], model)
     tokenizer = Tokenizer(work.inputs["reference"] / "source")
@@ -128,7 +129,7 @@ def check(work: Work, folder: Path) -> None:
             case "generation":
                 evidence = check_generation(load, original, tokenizer)
             case _:
-                subject = formats.Subject(file, plan.context, tokenizer, model, work.tools)
+                subject = Subject(file, plan.context, tokenizer, model, work.tools)
                 evidence = formats.get(name).check_runtime(subject)
     except RunnerError as error:
         message = str(error).replace(f"{file.parent}{os.sep}", "")

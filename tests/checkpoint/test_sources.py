@@ -35,7 +35,7 @@ def assert_converts_to(folder, model):
         ("onnx-fp32", "onnx", 1e-8),
         (AWQ_AT_8_BITS, "awq", 0.02),
     ):
-        (file,) = formats.model_files(lowered(folder, recipe), name)
+        (file,) = formats.FORMATS[name].model_files(lowered(folder, recipe))
         runner = formats.get(name).load(file, 128)
         assert largest_kl(runner, model, random_tokens(60), [7, 1]) < limit
 

@@ -16,11 +16,11 @@ from edgeproof.checks.probes import passage
 from edgeproof.checks.reference import Probes, Reference, write_reference
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
-from edgeproof.formats import Subject
 from edgeproof.formats.executorch.attention import Ring
 from edgeproof.formats.executorch.format import check_runtime
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.formats.interface import Subject
 from edgeproof.graph.nodes import Attention
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.store import Weights

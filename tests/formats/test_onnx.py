@@ -15,11 +15,11 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import RunnerError
-from edgeproof.formats import Export, Subject
+from edgeproof.formats.interface import Export, Subject
 from edgeproof.formats.onnx import batches, data, matrix, widen
 from edgeproof.formats.onnx import format as fmt
+from edgeproof.formats.onnx.folder import merge_config
 from edgeproof.formats.onnx.headroom import check_headroom
-from edgeproof.formats.onnx.merge import merge_config
 from edgeproof.formats.onnx.runner import OnnxRunner
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.trace import trace

@@ -10,15 +10,16 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgeproof.checkpoint.files import read_json, write_json
-from edgeproof.checkpoint.tokenizer import as_ids
+from edgeproof.checkpoint.tokenizer import Tokenizer, as_ids
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.formats import Export, Subject
 from edgeproof.formats.awq import packing
+from edgeproof.formats.awq.traits import quant_method
+from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.records.evidence import Evidence, Measurement, confirm
@@ -28,7 +29,7 @@ GEMM_OUTPUTS = 32
 """On a CPU with AVX-512, gptqmodel refuses a layer whose outputs are not a multiple of this."""
 
 
-def accept(graph: Graph, recipe: Recipe) -> None:
+def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
     for node in graph.linears[:-1] if recipe.format == "awq-gemm" else ():
         if node.shape[0] % GEMM_OUTPUTS:
             raise InputError(
@@ -90,9 +91,8 @@ def _from_pretrained(folder: Path, **options: Any) -> Any:
 
 def load(file: Path, context: int) -> TransformersRunner:
     """Computing in fp32, which every CPU does quickly. `check_runtime` tries the defaults."""
-    method = read_json(file.parent / "config.json")["quantization_config"]["quant_method"]
     # compressed-tensors unpacks every matrix into the type given, where other loaders keep 4 bits.
-    dtype = "auto" if method == "compressed-tensors" else torch.float32
+    dtype = "auto" if quant_method(file.parent) == "compressed-tensors" else torch.float32
     model = _from_pretrained(file.parent, dtype=dtype, attn_implementation="eager")
     runner = TransformersRunner(model, context, as_ids(model.generation_config.eos_token_id))
     runner.feed([0])  # It unpacks on the first call, and needs the modules unchanged until then.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from edgeproof.formats.executorch import products
-from edgeproof.formats.executorch.method import Method, Value
+from edgeproof.formats.executorch.assembler import Assembler, Value
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Attention
 
@@ -35,7 +35,7 @@ class Step:
 class Ring:
     """What one step needs to know of all the caches of one size."""
 
-    def __init__(self, m: Method, step: Step, reach: int, context: int, capped: bool) -> None:
+    def __init__(self, m: Assembler, step: Step, reach: int, context: int, capped: bool) -> None:
         self.m, self.step, self.reach = m, step, reach
         self.wraps = reach < context
         self.slot = m.number("mod", step.start, reach)

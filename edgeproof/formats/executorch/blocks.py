@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from edgeproof.formats.executorch.method import Method, Value
+from edgeproof.formats.executorch.assembler import Assembler, Value
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph import nodes as n
 from edgeproof.quantize.store import Weights
@@ -15,7 +15,9 @@ UNARY = {"gelu": "Gelu", "tanh": "Tanh"}
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
-def rotation_tables(m: Method, rotation: n.Rotation, positions: Value, count: Value) -> list[Value]:
+def rotation_tables(
+    m: Assembler, rotation: n.Rotation, positions: Value, count: Value
+) -> list[Value]:
     """Cosines and sines, [count, 1, head size]. Each pair's first sine is negated."""
     half = torch.tensor(rotation.frequencies)
     frequencies = torch.stack((-half, half), -1 if rotation.interleaved else 0).view(1, 1, -1)
@@ -30,7 +32,7 @@ def rotation_tables(m: Method, rotation: n.Rotation, positions: Value, count: Va
 
 class Blocks:
     def __init__(
-        self, m: Method, graph: n.Graph, weights: Weights, tables: list[list[Value]]
+        self, m: Assembler, graph: n.Graph, weights: Weights, tables: list[list[Value]]
     ) -> None:
         self.m, self.graph, self.weights, self.tables = m, graph, weights, tables
 

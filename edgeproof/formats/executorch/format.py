@@ -4,14 +4,14 @@ from itertools import cycle, islice
 from os.path import commonprefix
 from pathlib import Path
 
-from edgeproof.checkpoint.tokenizer import user
+from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.checks import probes
 from edgeproof.checks.decoding import greedy
 from edgeproof.config.recipe import Recipe
-from edgeproof.formats import Export, Subject
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.formats.executorch.stock import Reply, run_stock
+from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.records.evidence import Evidence, Measurement, confirm
@@ -19,7 +19,7 @@ from edgeproof.records.evidence import Evidence, Measurement, confirm
 NEW_TOKENS = 24
 
 
-def accept(graph: Graph, recipe: Recipe) -> None:
+def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
     """ExecuTorch takes any shapes."""
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from edgeproof.formats.executorch.assembler import Assembler
 from edgeproof.formats.executorch.attention import Ring, Step
 from edgeproof.formats.executorch.blocks import Blocks, rotation_tables
 from edgeproof.formats.executorch.container import Container, Table
-from edgeproof.formats.executorch.method import Method
 from edgeproof.formats.executorch.table import embed, rescore
 from edgeproof.graph.nodes import Attention, Graph
 from edgeproof.quantize.store import REMAINDER, Weights
@@ -47,7 +47,7 @@ def write_pte(
         methods = [_forward(container, graph, weights, context, min(chunk, context))]
         for name, answer in facts.items():
             if answer:
-                method = Method(name, container)
+                method = Assembler(name, container)
                 methods.append(method.finish([], [method.value(each) for each in answer]))
         container.write(path, methods)
 
@@ -55,7 +55,7 @@ def write_pte(
 def _forward(
     container: Container, graph: Graph, weights: Weights, context: int, chunk: int
 ) -> Table:
-    m = Method("forward", container)
+    m = Assembler("forward", container)
     tokens = m.tensor(1, context, dtype=torch.int64, kept=True)
     positions = m.tensor(context, dtype=torch.int64, kept=True)
     total = m.number("aten::sym_size.int", tokens, 1)

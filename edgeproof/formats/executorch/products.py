@@ -2,12 +2,12 @@
 
 import torch
 
-from edgeproof.formats.executorch.method import Method, Value
+from edgeproof.formats.executorch.assembler import Assembler, Value
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Attention
 
 
-def one_token(m: Method, node: Attention, q: Value, kv: list[Value], out: Value) -> None:
+def one_token(m: Assembler, node: Attention, q: Value, kv: list[Value], out: Value) -> None:
     """Keys and values are [positions, key heads × head size], and are read once, as they lie.
 
     A query is zero under all key heads but its own.
@@ -27,7 +27,7 @@ def one_token(m: Method, node: Attention, q: Value, kv: list[Value], out: Value)
 
 
 def many_tokens(
-    m: Method, node: Attention, q: Value, kv: list[Value], mask: Value, out: Value
+    m: Assembler, node: Attention, q: Value, kv: list[Value], mask: Value, out: Value
 ) -> None:
     """Keys and values are [1, positions, key heads, head size]."""
     x = Subgraph(m)

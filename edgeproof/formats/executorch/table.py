@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from edgeproof.formats.executorch.method import Method, Value
+from edgeproof.formats.executorch.assembler import Assembler, Value
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.rounding import Quantized
@@ -14,7 +14,7 @@ FLOAT = 6
 """The ScalarType of fp32."""
 
 
-def embed(m: Method, graph: Graph, weights: Weights, tokens: Value) -> Value:
+def embed(m: Assembler, graph: Graph, weights: Weights, tokens: Value) -> Value:
     table = weights.matrix(graph.head.name if graph.tied else EMBEDDING)
     out = m.tensor(*tokens.shape, *graph.embedding.shape)
     if table is None:
@@ -33,7 +33,7 @@ def embed(m: Method, graph: Graph, weights: Weights, tokens: Value) -> Value:
     return out
 
 
-def rescore(m: Method, logits: Value, hidden: Value, remainder: Quantized) -> Value:
+def rescore(m: Assembler, logits: Value, hidden: Value, remainder: Quantized) -> Value:
     """Add to the highest logits what the 4-bit head left out of them."""
     vocabulary, width = remainder.values.shape
     flat = m.view(logits, vocabulary)
@@ -46,7 +46,7 @@ def rescore(m: Method, logits: Value, hidden: Value, remainder: Quantized) -> Va
     )
 
 
-def _highest(m: Method, logits: Value) -> Value:
+def _highest(m: Assembler, logits: Value) -> Value:
     """Their indices. `topk` is slow, so it sees only a grid's columns with the highest maxima."""
     (vocabulary,) = logits.shape
     rows = math.gcd(vocabulary, 32)
@@ -72,7 +72,7 @@ def _swapped(table: Quantized) -> Quantized:
     return Quantized(table.values.unflatten(1, (-1, 2)).flip(-1).flatten(1), table.scales, 4)
 
 
-def _nibble_rows(m: Method, table: Quantized, indices: Value) -> Value:
+def _nibble_rows(m: Assembler, table: Quantized, indices: Value) -> Value:
     out = m.tensor(*indices.shape, table.values.shape[1])
     args = (table.nibbles(), table.scales, None, -8, 7, indices, FLOAT)
     return m.call("quantized_decomposed::embedding_4bit.dtype_out", *args, out=out)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgeproof.formats.executorch.assembler import Assembler, Value
 from edgeproof.formats.executorch.container import Table, aligned, flatbuffer, union
-from edgeproof.formats.executorch.method import Method, Value
 from edgeproof.quantize.rounding import Quantized
 
 INVALID_ID = 2**32 - 1
@@ -20,8 +20,8 @@ TRANSPOSE_B = 1
 class Subgraph:
     """Tensors are integer ids. Shapes are upper bounds; the runtime infers the real ones."""
 
-    def __init__(self, method: Method) -> None:
-        self.method = method
+    def __init__(self, m: Assembler) -> None:
+        self.m = m
         self.tensors: list[Table] = []
         self.values: list[Table] = []
         self.nodes: list[Table] = []
@@ -114,7 +114,7 @@ class Subgraph:
         start, end = aligned(30), aligned(30) + aligned(len(body))
         header = struct.pack("<4x4sHIIIQ", b"XH00", 30, start, len(body), end, 0)
         blob = (header.ljust(start, b"\0") + body).ljust(end, b"\0")
-        self.method.delegate(blob, [*self.inputs, *outputs.values()])
+        self.m.delegate(blob, [*self.inputs, *outputs.values()])
 
     def _quantized(self, weight: Quantized) -> int:
         scales = {
@@ -133,7 +133,7 @@ class Subgraph:
         return self._tensor(weight.values.shape, kind, layout, constant_buffer_idx=self._data(data))
 
     def _data(self, tensor: Tensor) -> int:
-        name = self.method.container.add_named(tensor)
+        name = self.m.container.add_named(tensor)
         self.data.append({"offset": BY_NAME, "size": tensor.nbytes, "named_key": name})
         return len(self.data) - 1
 

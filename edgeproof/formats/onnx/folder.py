@@ -6,6 +6,8 @@ from typing import Any
 
 from edgeproof.checkpoint.files import read_json
 
+SECTION = "transformers.js_config"
+DATA_FILES = "use_external_data_format"
 FILES = {
     "fp32": "model.onnx",
     "fp16": "model_fp16.onnx",
@@ -18,10 +20,8 @@ FILES = {
 }
 
 
-def dtype_of(recipe: Mapping[str, Any]) -> str | None:
-    """What Transformers.js calls a recipe's file, if the recipe is for ONNX."""
-    if recipe["format"] != "onnx":
-        return None
+def dtype_of(recipe: Mapping[str, Any]) -> str:
+    """What Transformers.js calls a recipe's file."""
     return "q4f16" if recipe.get("half") else {32: "fp32", 8: "q8", 4: "q4"}[recipe["bits"]]
 
 
@@ -49,3 +49,18 @@ def stop_ids(folder: Path) -> list[int]:
         settings |= found | (found.get("text_config") or {})
     ids = settings.get("eos_token_id")
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def merge_config(published: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The new config, still describing the dtypes that were published before it.
+
+    The default dtype stays the published one, so that adding a dtype changes nobody's page.
+    """
+    before, after = published.get(SECTION) or {}, new.get(SECTION) or {}
+    counts = before.get(DATA_FILES) or {}
+    if not isinstance(counts, dict):  # One count for every file; "model" matches any dtype.
+        counts = {"model": int(counts)}
+    section = before | after | {DATA_FILES: counts | after.get(DATA_FILES, {})}
+    if "dtype" in before:
+        section["dtype"] = before["dtype"]
+    return new | {SECTION: section}

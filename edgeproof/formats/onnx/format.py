@@ -6,15 +6,15 @@ import onnx
 from onnx import helper
 
 from edgeproof.checkpoint.files import read_json, write_json
+from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
-from edgeproof.formats import Export, Subject
+from edgeproof.formats.interface import Export, Subject
 from edgeproof.formats.onnx import runtime
 from edgeproof.formats.onnx.builder import Builder
 from edgeproof.formats.onnx.data import DataFiles
 from edgeproof.formats.onnx.decoder import Decoder
-from edgeproof.formats.onnx.folder import FILES, dtype_of
-from edgeproof.formats.onnx.merge import DATA_FILES, SECTION, merge_config
+from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of, merge_config
 from edgeproof.formats.onnx.precision import half_nodes
 from edgeproof.formats.onnx.runner import OnnxRunner
 from edgeproof.graph.nodes import Graph
@@ -25,7 +25,7 @@ OPSETS = {"": 21, "com.microsoft": 1}
 IR_VERSION = 10
 
 
-def accept(graph: Graph, recipe: Recipe) -> None:
+def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
     for node in graph.attentions:
         if node.shape[-1] % 8:
             raise InputError(
@@ -41,7 +41,7 @@ def scheme(recipe: Recipe) -> Scheme:
 
 
 def write(export: Export, folder: Path) -> None:
-    dtype = str(dtype_of(export.recipe.model_dump()))
+    dtype = dtype_of(export.recipe.model_dump())
     file = folder / "onnx" / FILES[dtype]
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
-from edgeproof.formats import Export
+from edgeproof.formats.interface import Export
 from edgeproof.graph import nodes as n
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.quantize.store import Weights

@@ -12,7 +12,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.probes import passage
 from edgeproof.errors import RunnerError
-from edgeproof.formats import Subject
+from edgeproof.formats.interface import Subject
 from edgeproof.formats.onnx import batches, javascript
 from edgeproof.formats.onnx.headroom import check_headroom
 from edgeproof.formats.onnx.javascript import Provider, Report, Request

@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.decoding import greedy
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.formats import Export, Subject
+from edgeproof.formats.interface import Export, Subject
 from edgeproof.formats.pt2.program import Program
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Scheme
@@ -23,7 +24,7 @@ from edgeproof.records.evidence import Evidence, confirm
 NEW_TOKENS = 16
 
 
-def accept(graph: Graph, recipe: Recipe) -> None:
+def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
     """torch takes any shapes."""
 
 

@@ -16,7 +16,7 @@ def remainder_layout(head: Layout) -> Layout:
     return head.but(groups=())
 
 
-class Budget:
+class Allocation:
     def __init__(self, graph: Graph, scheme: Scheme) -> None:
         self.graph, self.scheme = graph, scheme
         *self.units, self.head = units_of(graph)

@@ -31,7 +31,7 @@ class Value:
     shape: tuple[int, ...] = ()
 
 
-class Method:
+class Assembler:
     def __init__(self, name: str, container: Container) -> None:
         self.name, self.container = name, container
         self.values: list[Table] = []

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+from edgeproof.checkpoint.files import read_json
+from edgeproof.errors import InputError
+from edgeproof.formats.traits import Traits
+
+
+def quant_method(folder: Path) -> str:
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    if method := (config.get("quantization_config") or {}).get("quant_method"):
+        return str(method)
+    raise InputError(f"{folder} is an unquantised checkpoint. Run `edgeproof convert` on it.")
+
+
+class Awq(Traits):
+    name = package = "awq"
+    pattern, library = "model*.safetensors", "transformers"
+    bits = (4,)
+    needs = ("compressed-tensors",)
+
+    def loaded_bytes(self, bits: int) -> float:
+        return 2.5  # Unpacked to bf16, beside the file itself.
+
+    def weight_files(self, file: Path) -> list[Path]:
+        return self.model_files(file.parent)
+
+
+class AwqGemm(Awq):
+    name = "awq-gemm"
+    needs = ("gptqmodel",)
+
+    def loaded_bytes(self, bits: int) -> float:
+        return 4
+
+    def claims(self, file: Path) -> bool:
+        return quant_method(file.parent) == "awq"

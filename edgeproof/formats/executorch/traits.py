@@ -1,0 +1,25 @@
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from edgeproof.config.settings import Settings
+from edgeproof.formats.traits import Traits
+
+
+class ExecutorchKeys(Settings):
+    head_bits: Literal[4, 8] = 8
+    prefill_chunk: int = Field(128, ge=1)
+
+
+class Executorch(Traits):
+    name = package = library = "executorch"
+    pattern = "*.pte"
+    bits = (4, 8, 32)
+    needs = ("executorch", "pytorch-tokenizers")
+    layout_keys = ("prefill_chunk",)
+    declares_context = True
+
+    def check_recipe(self, recipe: Mapping[str, Any]) -> None:
+        if recipe["head_bits"] == 4 and (recipe["format"], recipe["bits"]) != (self.name, 4):
+            raise ValueError("head_bits: 4 is for 4-bit ExecuTorch recipes.")

@@ -1,0 +1,29 @@
+"""Find the model in an artifact that is given as a file or as a folder."""
+
+from pathlib import Path
+
+from edgeproof.errors import InputError
+from edgeproof.formats import FORMATS
+from edgeproof.formats.traits import Traits
+from edgeproof.records.manifest import MANIFEST, read_manifest
+
+
+def locate(path: Path) -> tuple[Traits, Path]:
+    """The format, and the model file."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    path = path.absolute()
+    for traits in FORMATS.values():
+        is_file = path.is_file() and path.suffix.lower() == Path(traits.pattern).suffix
+        files = [path] if is_file else traits.model_files(path)
+        if files and traits.claims(files[0]):
+            break
+    else:
+        raise InputError(f"{path} is not a .pte, .pt2, .onnx or AWQ model, nor a folder with one.")
+    if len(files) > 1 and (path / MANIFEST).is_file():  # It is that of the default variant.
+        listed = read_manifest(path).files
+        files = [file for file in files if file.relative_to(path).as_posix() in listed] or files
+    if len(files) > 1 and not set(files) <= set(traits.weight_files(files[0])):
+        names = ", ".join(str(file.relative_to(path)) for file in files)
+        raise InputError(f"{path} holds several models ({names}). Give the path of one.")
+    return traits, files[0]

@@ -1,0 +1,46 @@
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from edgeproof.config.settings import Settings
+from edgeproof.formats.onnx import folder
+from edgeproof.formats.traits import Traits
+
+
+class OnnxKeys(Settings):
+    half: bool = False
+    """Compute in fp16 wherever that cannot overflow."""
+
+
+class Onnx(Traits):
+    name = package = "onnx"
+    pattern, library = "**/*.onnx", "transformers.js"
+    bits = (4, 8, 32)
+    needs = ("onnx", "onnxruntime")
+    layout_keys = ("half",)
+
+    def check_recipe(self, recipe: Mapping[str, Any]) -> None:
+        if recipe["half"] and (recipe["format"], recipe["bits"]) != (self.name, 4):
+            raise ValueError("half is for 4-bit ONNX recipes.")
+
+    def missing_runtimes(self) -> set[str]:
+        from edgeproof.formats.onnx.javascript import missing_runtimes
+
+        return missing_runtimes()
+
+    def folder_of(self, file: Path) -> Path:
+        return folder.folder_of(file)
+
+    def weight_files(self, file: Path) -> list[Path]:
+        return sorted(each for each in file.parent.iterdir() if each.name.startswith(file.name))
+
+    def variant(self, recipe: Mapping[str, Any]) -> str:
+        return folder.dtype_of(recipe)
+
+    def merge_config(self, published: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        return folder.merge_config(published, new)
+
+    def serve_chat(self, file: Path, tools: Path) -> None:
+        from edgeproof.formats.onnx.page import serve_chat
+
+        serve_chat(self.folder_of(file), file, tools)

@@ -1,0 +1,8 @@
+from edgeproof.formats.traits import Traits
+
+
+class Pt2(Traits):
+    name = package = "pt2"
+    pattern, library = "*.pt2", "pytorch"
+    bits = (32,)
+    declares_context = True

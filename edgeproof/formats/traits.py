@@ -1,0 +1,87 @@
+"""What planning, verifying and publishing know of a format, without importing its runtime."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from edgeproof.errors import InputError
+
+SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "additional_chat_templates/*")
+
+
+class Traits:
+    """The defaults suit a format whose model is one file, alone in its folder."""
+
+    name: str
+    package: str
+    """Its folder, which also has the card's `usage.md.jinja`."""
+    pattern: str
+    """How its model files are found in a folder."""
+    library: str
+    """What the Hub calls the library that loads it."""
+    bits: tuple[int, ...]
+    needs: tuple[str, ...] = ()
+    """The packages that write and run it. Their versions are part of its stages' keys."""
+    layout_keys: tuple[str, ...] = ()
+    """Its recipe keys that shape the file and not the integers."""
+    declares_context = False
+    """Whether the context of a file from elsewhere is read from the file."""
+
+    def check_installed(self) -> None:
+        for package in self.needs:
+            if find_spec(package.replace("-", "_")) is None:
+                raise InputError(
+                    f"The {self.name} format needs {package}. "
+                    f"Install edgeproof's [{self.name}] extra."
+                )
+
+    def check_recipe(self, recipe: Mapping[str, Any]) -> None:
+        """Raise a ValueError if any recipe, of this format or another, misuses this one's keys."""
+
+    def missing_runtimes(self) -> set[str]:
+        """The programs that its checks would use, and that this machine lacks."""
+        return set()
+
+    def loaded_bytes(self, bits: int) -> float:
+        """The memory that a weight takes while the file is checked."""
+        return bits / 8
+
+    def claims(self, file: Path) -> bool:
+        """Whether a file that matches `pattern` is of this format."""
+        return True
+
+    def model_files(self, folder: Path) -> list[Path]:
+        return sorted(folder.glob(self.pattern))
+
+    def folder_of(self, file: Path) -> Path:
+        """The folder with the config and the tokenizer."""
+        return file.parent
+
+    def weight_files(self, file: Path) -> list[Path]:
+        """A model file, with its shards or external data."""
+        return [file]
+
+    def model_bytes(self, path: Path) -> int:
+        """Of a model file, or of the one model in a folder."""
+        file = self.model_files(path)[0] if path.is_dir() else path
+        return sum(each.stat().st_size for each in self.weight_files(file))
+
+    def files_read(self, file: Path) -> list[Path]:
+        """Everything that a runtime may read when it is given this model."""
+        beside = (path for pattern in SIDE_FILES for path in self.folder_of(file).glob(pattern))
+        return sorted({*self.weight_files(file), *filter(Path.is_file, beside)})
+
+    def variant(self, recipe: Mapping[str, Any]) -> str | None:
+        """What tells a recipe's file from the others in a folder, if they can share one."""
+        return None
+
+    def merge_config(self, published: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        """The config.json of a folder that variants share."""
+        return new
+
+    def serve_chat(self, file: Path, tools: Path) -> None:
+        raise InputError(
+            f"--browser is for ONNX folders, and {file.parent} is {self.name}. "
+            "Convert with onnx-q4."
+        )
