@@ -85,7 +85,7 @@ def main() -> None:
     os.dup2(2, 1)  # Whatever a library prints must not reach the caller's pipe.
     gc.disable()
     try:
-        from edgeproof.stages.work import perform
+        from edgeproof.stages.compute import perform
     except Exception as error:
         problem = error
 

@@ -37,7 +37,7 @@ def plan_job(
 ) -> JobPlan:
     """With the digest of an `artifact` that exists already, only its checks are planned."""
     recipe, context, traits = job.recipe, _context(job, checkpoint), FORMATS[job.recipe.format]
-    source = fingerprint(checkpoint.key, versions(), code("checkpoint", "stages/work.py"))
+    source = fingerprint(checkpoint.key, versions(), code("checkpoint", "stages/compute.py"))
     package = f"formats/{traits.package}"
     writer = (versions(recipe.format), code(package))
     keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}

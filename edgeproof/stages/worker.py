@@ -82,7 +82,7 @@ def stop_workers() -> None:
 
 
 def call(name: str, argument: Record, folder: Path, log: Path, timeout_minutes: float) -> Usage:
-    """Run `edgeproof.stages.work.perform` in a child, which writes into `folder`."""
+    """Run `edgeproof.stages.compute.perform` in a child, which writes into `folder`."""
     request = Call(
         argument=argument.model_dump_json(),
         folder=folder,

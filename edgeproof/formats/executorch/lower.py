@@ -15,8 +15,15 @@ from edgeproof.formats.executorch.attention import Ring, Step
 from edgeproof.formats.executorch.blocks import Blocks, rotation_tables
 from edgeproof.formats.executorch.container import Container, Table
 from edgeproof.formats.executorch.table import embed, rescore
+from edgeproof.formats.interface import Export
 from edgeproof.graph.nodes import Attention, Graph
 from edgeproof.quantize.store import REMAINDER, Weights
+
+
+def write_model(export: Export, path: Path) -> None:
+    tokenizer, chunk = export.tokenizer, export.recipe.prefill_chunk
+    graph, weights, context = export.graph, export.weights, export.context
+    write_pte(path, graph, weights, context, chunk, tokenizer.bos_id, tokenizer.stop_ids)
 
 
 def write_pte(
