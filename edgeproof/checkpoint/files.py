@@ -1,4 +1,4 @@
-"""Which of a checkpoint's files matter. Optimizer state and subfolders never do."""
+"""Which of a checkpoint's files matter. Optimizer state and earlier saves never do."""
 
 import json
 import re
@@ -10,26 +10,34 @@ from edgeproof.checkpoint.validate import GGUF_ADVICE, check_not_lfs_pointer
 from edgeproof.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
+TEMPLATES = "additional_chat_templates"
 SIDE_FILES = {
     ADAPTER_CONFIG,
     "README.md",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
 }
 LEGAL_FILE = re.compile(r"(licen[cs]e|notice|use_policy)[\w-]*(\.txt|\.md)?", re.IGNORECASE)
+VOCABULARY_FILE = re.compile(
+    r"tokenizer(\.\d[\d.]*)?\.json|tekken\.json|vocab\.(json|txt)"
+    r"|(tokenizer|tiktoken|spiece|spm|sentencepiece(\.bpe)?)\.model"
+)
+TOKENIZER_FILE = re.compile(
+    rf"{VOCABULARY_FILE.pattern}|merges\.txt|bpe\.codes|chat_template\.(jinja|json)"
+    rf"|(added_tokens|emoji|special_tokens_map|tokenizer_config)\.json|{TEMPLATES}/[^/\\]+\.jinja"
+)
+"""Everything that AutoTokenizer may read for a decoder, beside config.json."""
 
 
 def is_side_file(name: str) -> bool:
-    return name in SIDE_FILES or LEGAL_FILE.fullmatch(name) is not None
+    return name in SIDE_FILES or any(kind.fullmatch(name) for kind in (LEGAL_FILE, TOKENIZER_FILE))
+
+
+def names_in(folder: Path) -> list[str]:
+    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def read_json(path: Path) -> dict[str, Any]:

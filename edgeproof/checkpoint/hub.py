@@ -17,7 +17,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.file_download import repo_folder_name
 
-from edgeproof.checkpoint.files import ADAPTER_CONFIG
+from edgeproof.checkpoint.files import ADAPTER_CONFIG, names_in
 from edgeproof.errors import InputError
 
 UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
@@ -39,7 +39,7 @@ def list_files(repo: str, revision: str | None) -> Listing:
                 cached = try_to_load_from_cache(repo, config, revision=revision)
                 if isinstance(cached, str):
                     folder = Path(cached).parent
-                    return Listing(folder.name, [path.name for path in folder.iterdir()], False)
+                    return Listing(folder.name, names_in(folder), False)
             raise
     return Listing(str(info.sha), [file.rfilename for file in info.siblings or []], True)
 

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.checkpoint import hub, validate
-from edgeproof.checkpoint.files import ADAPTER_CONFIG, is_side_file, read_json, weight_files
+from edgeproof.checkpoint.files import (
+    ADAPTER_CONFIG,
+    VOCABULARY_FILE,
+    is_side_file,
+    names_in,
+    read_json,
+    weight_files,
+)
 from edgeproof.errors import InputError
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.text.names import folder_name
@@ -52,19 +59,22 @@ class Checkpoint(Record):
         return {**config, **(config.get("text_config") or {})}
 
 
-def resolve(model: str, workspace: Workspace) -> Checkpoint:
-    checkpoint = _resolve_one(model, workspace)
+def resolve(model: str, workspace: Workspace, base: str | None = None) -> Checkpoint:
+    """`base` takes the place of the model that an adapter's config names."""
+    checkpoint = locate(model, workspace)
     if ADAPTER_CONFIG in checkpoint.digests:
-        base = _resolve_one(_base_of(checkpoint), workspace)
-        if ADAPTER_CONFIG in base.digests:
+        full = locate(base or _base_of(checkpoint), workspace)
+        if ADAPTER_CONFIG in full.digests:
             raise InputError(
-                f"{model}: its base, {base.name}, is an adapter too. Merge that first."
+                f"{model}: its base, {full.name}, is an adapter too. Merge that first."
             )
-        checkpoint = checkpoint.but(base=base)
+        checkpoint = checkpoint.but(base=full)
+    elif base:
+        raise InputError(f"{model} is a whole model, not an adapter. Leave out --base.")
     validate.check_config(checkpoint.name, checkpoint.full.json_file("config.json"))
-    if not (checkpoint.file("tokenizer.json") or checkpoint.file("tokenizer.model")):
+    if not any(map(VOCABULARY_FILE.fullmatch, checkpoint.digests | checkpoint.full.digests)):
         raise InputError(
-            f"{model} has no tokenizer.json or tokenizer.model. "
+            f"{model} has no tokenizer.json, tokenizer.model or vocab.json. "
             "Save the tokenizer beside the weights with tokenizer.save_pretrained()."
         )
     return checkpoint
@@ -93,7 +103,8 @@ def confirm_unchanged(checkpoint: Checkpoint, workspace: Workspace) -> None:
                 )
 
 
-def _resolve_one(model: str, workspace: Workspace) -> Checkpoint:
+def locate(model: str, workspace: Workspace) -> Checkpoint:
+    """One folder or repo, without an adapter's base."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         return _from_folder(path.absolute(), workspace)
@@ -107,7 +118,7 @@ def _resolve_one(model: str, workspace: Workspace) -> Checkpoint:
 
 
 def _from_folder(folder: Path, workspace: Workspace) -> Checkpoint:
-    names = [path.name for path in folder.iterdir() if path.is_file()]
+    names = names_in(folder)
     weights = weight_files(str(folder), folder, names)
     for name in weights:
         validate.check_weight_file(folder / name)
