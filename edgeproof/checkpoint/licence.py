@@ -5,14 +5,30 @@ from yaml import YAMLError
 
 from edgeproof.checkpoint.source import Checkpoint
 
+KEYS = ("license", "license_name", "license_link")
+
 
 def licence_of(checkpoint: Checkpoint) -> str | None:
+    return stated_licence(checkpoint)["license"]
+
+
+def stated_licence(checkpoint: Checkpoint) -> dict[str, str | None]:
+    """What this checkpoint's own card says under each of `KEYS`. Its base's does not count."""
+    card = _metadata(checkpoint)
+    licence, name, link = (_first(card.get(key)) for key in KEYS)
+    return dict(zip(KEYS, (licence and licence.lower(), name, link), strict=True))
+
+
+def _metadata(checkpoint: Checkpoint) -> dict[str, object]:
     if "README.md" not in checkpoint.digests:
-        return None
+        return {}
     text = (checkpoint.folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
     try:
-        licence = ModelCard(text, ignore_metadata_errors=True).data.get("license")
+        return dict(ModelCard(text, ignore_metadata_errors=True).data.to_dict())
     except (ValueError, TypeError, YAMLError):
-        return None
-    licence = licence[0] if isinstance(licence, list) and licence else licence
-    return licence.strip().lower() if isinstance(licence, str) else None
+        return {}
+
+
+def _first(value: object) -> str | None:
+    value = value[0] if isinstance(value, list) and value else value
+    return value.strip() or None if isinstance(value, str) else None

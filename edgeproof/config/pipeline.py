@@ -1,51 +1,24 @@
 """A pipeline is models × recipes, with the gates they face and the targets they go to."""
 
+import os
 from pathlib import Path
-from string import Formatter
 from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from edgeproof.config.gates import BUDGETS, Gates
 from edgeproof.config.recipe import Recipe
-from edgeproof.config.settings import LocalPath, OneOrMany, Settings, folder_of
+from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of
+from edgeproof.config.target import Target as Target
 from edgeproof.records.base import Record
-from edgeproof.text.names import safe_name
+from edgeproof.text.locations import typed, typed_path
+from edgeproof.text.names import named_origin, origin_of, safe_name
 
 DEFAULT_RECIPE = "xnnpack-8da8w"
 DEFAULT_CONTEXT = 2048
 MAX_JOBS = 500
 
 Context = Annotated[int, Field(ge=128, le=2**20)]
-
-
-class Target(Settings):
-    to: str = Field(min_length=1)
-    """A folder, s3://bucket/prefix or hf://owner/repo. It may hold {model} and {recipe}."""
-    private: bool = True
-    """Whether a Hub repo that has to be created is private."""
-    max_regression: float | None = Field(default=None, ge=0)
-    """Refuse a release whose KL is above the published one's by more than this fraction."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_text(cls, value: Any) -> Any:
-        return {"to": str(value)} if isinstance(value, str | Path) else value
-
-    @field_validator("to")
-    @classmethod
-    def _locate(cls, to: str, info: ValidationInfo) -> str:
-        for _, field, spec, conversion in Formatter().parse(to):
-            if field not in (None, "model", "recipe") or spec or conversion:
-                raise ValueError(
-                    f"only {{model}} and {{recipe}} can be filled in, not {{{field}}}."
-                )
-        scheme, separator, rest = to.partition("://")
-        if not separator:
-            return str(folder_of(info) / Path(to).expanduser())
-        if scheme.lower() not in ("s3", "hf"):
-            raise ValueError(f"{scheme}:// is not a target. Use a folder, s3:// or hf://.")
-        return f"{scheme.lower()}://{rest}"
 
 
 class Overrides(Settings):
@@ -57,11 +30,15 @@ class Overrides(Settings):
     targets: Annotated[tuple[Target, ...] | None, OneOrMany] = None
     evaluation: LocalPath | None = None
     """The user's own text. Its KL is reported beside the checks."""
+    license: Annotated[str | None, AnyCase] = Field(default=None, pattern=r"^[a-z0-9][a-z0-9.-]*$")
+    """The Hub's id of the licence that the model is published under, in place of its card's."""
 
 
 class Model(Overrides):
     model: str = Field(min_length=1)
     """A Hub id, with an optional @revision, or a folder."""
+    base: str | None = None
+    """A Hub id or a folder that takes the place of the base that an adapter names."""
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][\w.-]{0,95}$")
     """What {model} stands for in targets. By default, the last part of the id or path."""
 
@@ -70,12 +47,14 @@ class Model(Overrides):
     def _from_text(cls, value: Any) -> Any:
         return {"model": str(value)} if isinstance(value, str | Path) else value
 
-    @field_validator("model")
+    @field_validator("model", "base")
     @classmethod
-    def _locate(cls, model: str, info: ValidationInfo) -> str:
-        path = folder_of(info) / Path(model).expanduser()
+    def _locate(cls, model: str | None, info: ValidationInfo) -> str | None:
+        if model is None:
+            return None
+        model, path = typed(model), folder_of(info) / typed_path(model)
         in_file = (info.context or {}).get("folder")
-        return str(path) if in_file and (path.exists() or model.startswith(".")) else model
+        return str(path) if in_file and (os.path.exists(path) or model.startswith(".")) else model
 
 
 class Ray(Settings):
@@ -99,6 +78,10 @@ class Job(Record):
     targets: tuple[Target, ...]
     evaluation: Path | None
     timeout_minutes: float
+    base: str | None = None
+    license: str | None = None
+    origin: str | None = None
+    """What stays the same from one version of a model to the next."""
 
 
 class Pipeline(Overrides):
@@ -132,6 +115,9 @@ class Pipeline(Overrides):
                 targets=(self.targets if model.targets is None else model.targets) or (),
                 evaluation=model.evaluation or self.evaluation,
                 timeout_minutes=self.timeout_minutes,
+                base=model.base,
+                license=model.license or self.license,
+                origin=named_origin(model.name) if model.name else origin_of(model.model),
             )
             for model in self.models
             for recipe in model.recipes or self.recipes or [Recipe.model_validate(DEFAULT_RECIPE)]

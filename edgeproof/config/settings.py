@@ -2,12 +2,14 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+from pydantic import BeforeValidator, ConfigDict, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
+from ruamel.yaml.scalarbool import ScalarBoolean
 
 from edgeproof.records.base import Record
+from edgeproof.text.locations import typed_path
 
 
 def suggestion(word: str, known: list[str]) -> str:
@@ -20,6 +22,15 @@ def folder_of(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder") or Path.cwd())
 
 
+def _located(value: Any, info: ValidationInfo) -> Any:
+    return folder_of(info) / typed_path(value) if isinstance(value, str | Path) else value
+
+
+def _is_number(annotation: Any) -> bool:
+    plain = annotation in (int, float) or type(annotation) is int
+    return plain or any(map(_is_number, get_args(annotation)))
+
+
 def _as_list(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
@@ -30,7 +41,7 @@ def _lower(value: Any) -> Any:
 
 OneOrMany = BeforeValidator(_as_list)
 AnyCase = BeforeValidator(_lower)
-LocalPath = Annotated[Path, AfterValidator(lambda path, info: folder_of(info) / path.expanduser())]
+LocalPath = Annotated[Path, BeforeValidator(_located)]
 
 
 class Settings(Record):
@@ -48,3 +59,11 @@ class Settings(Record):
                 raise PydanticCustomError("unknown_key", "unknown key. {advice}", context)
         # A key with nothing after it, as is left when its lines are commented out, is not set.
         return {key: item for key, item in value.items() if item is not None}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool | ScalarBoolean) and _is_number(annotation):
+            raise ValueError(f"this takes a number, not {str(bool(value)).lower()}.")
+        return value

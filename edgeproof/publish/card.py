@@ -17,7 +17,7 @@ from edgeproof.publish.figures import figures, number, percent
 from edgeproof.publish.places import variant_of
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import Manifest, Source
-from edgeproof.text.names import printable
+from edgeproof.text.markdown import as_text
 
 CARD = "README.md"
 SEAL = b"\n<!-- edgeproof keeps this page current until it is edited. "
@@ -32,11 +32,7 @@ class Notice(Record):
 
 def _as_text(value: object) -> str:
     """Every value that a template prints stays text, on one line, unless it is marked `safe`."""
-    if isinstance(value, Markup):
-        return str(value)
-    line = printable(re.sub(r"\s+", " ", str(value)))
-    line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"[\\`*_\[\]#|~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", line)
+    return str(value) if isinstance(value, Markup) else as_text(str(value))
 
 
 TEMPLATES = Environment(

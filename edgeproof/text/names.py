@@ -1,5 +1,6 @@
 """Names for models that are safe to publish and to print."""
 
+import hashlib
 import os
 import re
 import unicodedata
@@ -16,10 +17,24 @@ def folder_name(folder: Path) -> str:
 
 def safe_name(model: str) -> str:
     """The last part of a Hub id or a path, fit for a path, a repo id and MLflow."""
-    path = Path(model).expanduser()
-    name = folder_name(path if path.is_dir() else Path(model.partition("@")[0]))
+    path = Path(os.path.expanduser(model))
+    name = folder_name(path if os.path.isdir(path) else Path(model.partition("@")[0]))
     letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^\w.]+|\.{2,}", "-", letters).replace("--", "-")[:64].strip("-._") or "model"
+
+
+def origin_of(model: str) -> str:
+    """A Hub repo at any revision, or a folder whatever it holds. It is published, so no path."""
+    path = Path(os.path.abspath(os.path.expanduser(model)))
+    if not os.path.isdir(path):
+        return f"hub:{model.partition('@')[0].lower()}"
+    if path.parent.name == "snapshots" and (repo := path.parents[1].name).startswith("models--"):
+        return f"hub:{repo.removeprefix('models--').replace('--', '/').lower()}"
+    return f"folder:{hashlib.sha256(os.fsencode(path)).hexdigest()[:24]}"
+
+
+def named_origin(name: str) -> str:
+    return f"name:{name.lower()}"
 
 
 def printable(text: str) -> str:

@@ -116,15 +116,22 @@ class Workspace:
             if entry := self.find(stage, key):
                 seal.touch()  # Collection goes by last use.
                 return entry
-            _remove(folder)
+            seal.unlink(missing_ok=True)
+            shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
             try:
                 usage = build(partial)
+                shutil.rmtree(folder, ignore_errors=True)  # Last: a run may still be reading it.
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
             Seal(files=self.digests(folder), usage=usage).write(seal)
         return Entry(stage=stage, key=key, folder=folder, usage=usage, cached=False)
+
+    def discard(self, stage: str, key: str) -> None:
+        """Have the next `make` build again. Waits for a running build, and spares its readers."""
+        with self.lock(f"{stage}-{key}"):
+            self.place(stage, key).with_suffix(".json").unlink(missing_ok=True)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
