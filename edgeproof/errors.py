@@ -25,6 +25,10 @@ class PublishError(EdgeproofError):
     """A target did not take a release. What it held before is unchanged."""
 
 
+class Crash(EdgeproofError):
+    """Native code aborted or faulted."""
+
+
 class RunnerError(EdgeproofError):
     """A runtime could not load an artifact, or rejected a step."""
 

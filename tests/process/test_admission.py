@@ -7,15 +7,15 @@ import pytest
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.stages import admission
-from edgeproof.stages.admission import Capacity, admitted
+from edgeproof.process import admission
+from edgeproof.process.admission import Capacity, admitted
 from edgeproof.workspace import Workspace
 from tests.flows.watch import eventually
 
 ROOM = Capacity(memory_bytes=10, parallel=3)
 HOLDER = """
 import sys, threading, pathlib
-from edgeproof.stages.admission import Capacity, admitted
+from edgeproof.process.admission import Capacity, admitted
 from edgeproof.workspace import Workspace
 room, workspace = Capacity(memory_bytes=10, parallel=3), Workspace(pathlib.Path(sys.argv[1]))
 with admitted(8, room, workspace, threading.Event()):
