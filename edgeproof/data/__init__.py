@@ -1,1 +1,1 @@
-"""Users' own rows, for calibration and evaluation."""
+"""Users' own rows, for calibration, evaluation and tasks."""
