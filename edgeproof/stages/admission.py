@@ -1,1 +1,0 @@
-from edgeproof.process.admission import Capacity, admitted, machine_memory  # noqa: F401
