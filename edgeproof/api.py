@@ -1,24 +1,25 @@
 """The Python API. Each function does what the command of the same name does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from edgeproof.config import document
-from edgeproof.config.pipeline import DEFAULT_RECIPE, Job, Pipeline, Target
+from edgeproof.config.pipeline import DEFAULT_RECIPE, Pipeline, Target
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
+from edgeproof.publish import release
 from edgeproof.records.base import Record
 from edgeproof.records.outcome import Outcome, Result
-from edgeproof.stages.plan import JobPlan, is_cached, preflight
+from edgeproof.service.embedded import run_here
+from edgeproof.stages.machine import Machine, Progress, stages_to_run
+from edgeproof.stages.matrix import Matrix
+from edgeproof.stages.plan import JobPlan, preflight
 from edgeproof.stages.verify import verify_artifact
-from edgeproof.stages.worker import warm_up
 from edgeproof.workspace import Workspace
 
 Location = str | PathLike[str]
-Progress = Callable[[str, str, str], None]
-"""Called with a model, a recipe and the stage that their job is starting."""
 
 
 class Planned(Record):
@@ -69,19 +70,14 @@ def run(pipeline: Location, *, progress: Progress | None = None) -> list[Result]
 
 def plan(pipeline: Location) -> list[Planned]:
     """Validate a pipeline file and list its jobs, without downloading weights."""
-    from edgeproof.publish.release import check_places
-
     workspace, jobs = Workspace.open(), document.read(Path(pipeline).expanduser(), Pipeline).jobs()
-    check_places(jobs)
+    release.check_places(jobs)
 
     def describe(each: JobPlan | Outcome) -> Planned:
         row = Planned(model=each.job.model, recipe=each.job.recipe.name)
         if isinstance(each, Outcome):
             return row.but(reason=each.error)
-        to_run = tuple(
-            stage for stage, key in each.stage_keys.items() if not workspace.find(stage, key)
-        )
-        memory = round(each.memory_bytes / 1e9, 1)
+        to_run, memory = stages_to_run(each, workspace), round(each.memory_bytes / 1e9, 1)
         return row.but(context=each.context, cached=not to_run, to_run=to_run, memory_gb=memory)
 
     return [describe(each) for each in preflight(jobs, workspace)]
@@ -96,9 +92,9 @@ def verify(
     progress: Progress | None = None,
 ) -> Result:
     """Check any artifact against the model that it was made from."""
-    path = Path(path).expanduser()
+    machine = Machine(Workspace.open(), progress)
     return verify_artifact(
-        path, str(reference), budget, context, Workspace.open(), _told(progress)
+        Path(path).expanduser(), str(reference), budget, context, machine
     ).result()
 
 
@@ -106,8 +102,6 @@ def publish_folder(
     folder: Location, to: Location, *, private: bool = True, max_regression: float | None = None
 ) -> str:
     """Publish a folder that passed its checks. Returns where it now is."""
-    from edgeproof.publish import release
-
     target = document.validate(
         Target, {"to": str(to), "private": private, "max_regression": max_regression}
     )
@@ -116,29 +110,11 @@ def publish_folder(
 
 def rollback(target: Location, *, recipe: str | None = None) -> str:
     """Restore the release before the current one. Returns where it is."""
-    from edgeproof.publish import release
-
     return release.rollback(document.validate(Target, str(target)), recipe).location
 
 
 def _run(pipeline: Pipeline, progress: Progress | None) -> list[Result]:
-    from edgeproof.publish.release import check_targets
-
-    workspace, jobs = Workspace.open(), pipeline.jobs()
-    planned = preflight(jobs, workspace)
-    check_targets(jobs)
-    if not pipeline.ray and any(
-        isinstance(p, JobPlan) and not is_cached(p, workspace) for p in planned
-    ):
-        warm_up()
-
-    from edgeproof.flows.local import run_pipeline
-
-    outcomes = run_pipeline(pipeline, planned, _told(progress))
+    outcomes = run_here(Matrix(pipeline, progress))
     if all(outcome.refused for outcome in outcomes):
         raise InputError("\n".join(dict.fromkeys(outcome.error or "" for outcome in outcomes)))
     return [outcome.result() for outcome in outcomes]
-
-
-def _told(progress: Progress | None) -> Callable[[Job, str], None]:
-    return lambda job, stage: progress(job.model, job.recipe.name, stage) if progress else None

@@ -1,1 +1,1 @@
-"""Prefect flows: fan out, collect, report."""
+"""Prefect flows: one job, the matrix of jobs, the deployed pair, and jobs on a cluster."""

@@ -3,22 +3,21 @@
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from prefect.events.worker import EventsWorker
-
-from edgeproof.config.pipeline import MAX_JOBS, Ray
+from edgeproof.config.pipeline import Ray
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.flows.exchange import Exchange, Inputs, Parcel
-from edgeproof.flows.job import Machine, convert, failed
+from edgeproof.flows.job import convert
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.outcome import Outcome
-from edgeproof.stages.admission import Capacity, machine_memory
+from edgeproof.service.internals import flush
+from edgeproof.stages.exchange import Exchange, Inputs, Parcel
 from edgeproof.stages.keys import code
+from edgeproof.stages.machine import Machine, stages_to_run
 from edgeproof.stages.plan import JobPlan, plan_job
 from edgeproof.tasks import step
 from edgeproof.workspace import Usage, Workspace, files_in
@@ -34,19 +33,19 @@ class Returned(Record):
     folder: Parcel
 
 
-@step(name="node", task_run_name="on Ray · {inputs.job.name} · {inputs.job.recipe.name}")
+@step("on Ray · {inputs.job.name} · {inputs.job.recipe.name}", name="node")
 def convert_on_node(inputs: Inputs, location: str) -> Returned:
     workspace = Workspace.open()
     exchange = Exchange(location, workspace)
-    # Ray has counted the cores. Admission still guards against runs that are not Ray's.
-    machine = Machine(workspace, Capacity(memory_bytes=machine_memory(), parallel=MAX_JOBS))
     try:
         with workspace.in_use():
-            outcome = convert(plan_job(*exchange.receive_inputs(inputs), workspace), machine)
+            plan = plan_job(*exchange.receive_inputs(inputs), workspace)
+            # Ray has counted the cores. Admission still guards against runs that are not Ray's.
+            outcome = convert(plan, Machine(workspace), cached=not stages_to_run(plan, workspace))
             folder = exchange.send(files_in(outcome.folder)) if outcome.folder else {}
     except Exception as error:
-        outcome, folder = failed(Outcome(job=inputs.job), error), {}
-    EventsWorker.drain_all(timeout=CONNECT_SECONDS)  # Ray may end this process once we return.
+        outcome, folder = Outcome(job=inputs.job).failed(error), {}
+    flush(CONNECT_SECONDS)  # Ray may end this process once we return.
     return Returned(outcome=outcome, folder=folder)
 
 
@@ -57,25 +56,19 @@ class Cluster:
         self.runner: Any = None
         self.outage = EdgeproofError("A cached job was removed during the run. Run again.")
 
-    @contextmanager
-    def connected(self, planned: Sequence[JobPlan | Outcome]) -> Iterator[None]:
-        """Connect only if some job has to be converted."""
-        with ExitStack() as stack:
-            plans = [item for item in planned if isinstance(item, JobPlan)]
+    def connect(self, plans: Iterable[JobPlan], stack: ExitStack) -> None:
+        """Only if some job has not come back from it before."""
+        try:
             if not all(self.machine.workspace.find(STAGE, _key(plan)) for plan in plans):
-                try:
-                    self.runner = self._connect(stack)
-                except EdgeproofError as error:
-                    self.outage = error
-            yield
+                self.runner = self._connect(stack)
+        except EdgeproofError as error:
+            self.outage = error
 
     def convert(self, plan: JobPlan) -> Outcome:
         def keep(folder: Path) -> Usage:
             returned = self._run(plan)
-            if returned.outcome.error:
-                raise (InputError if returned.outcome.refused else EdgeproofError)(
-                    returned.outcome.error
-                )
+            if error := returned.outcome.error:
+                raise InputError(error) if returned.outcome.refused else EdgeproofError(error)
             returned.outcome.write(folder / OUTCOME)
             return self.exchange.fetch(returned.folder, folder / ARTIFACT)
 
@@ -83,7 +76,7 @@ class Cluster:
             entry = self.machine.workspace.make(STAGE, _key(plan), keep)
             outcome = Outcome.read(entry.folder / OUTCOME)
         except Exception as error:
-            return failed(Outcome(job=plan.job, refused=isinstance(error, InputError)), error)
+            return Outcome(job=plan.job).failed(error)
         cached = entry.cached or outcome.cached
         return outcome.but(job=plan.job, folder=entry.folder / ARTIFACT, cached=cached)
 

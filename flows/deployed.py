@@ -10,11 +10,10 @@ from edgeproof.config import document
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Pipeline, Ray
 from edgeproof.config.recipe import built_in
 from edgeproof.errors import EdgeproofError
-from edgeproof.flows.matrix import Matrix, run_matrix
-from edgeproof.publish.release import check_targets
-from edgeproof.stages.plan import preflight
+from edgeproof.flows.job import Run
+from edgeproof.flows.matrix import run_matrix
+from edgeproof.stages.matrix import Matrix
 from edgeproof.text.names import printable
-from edgeproof.workspace import Workspace
 
 RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]
 
@@ -62,11 +61,8 @@ def run(pipeline: dict[str, Any]) -> State[Any]:
 
 def _run(settings: dict[str, Any]) -> State[Any]:
     try:
-        pipeline = document.validate(Pipeline, settings)
-        jobs = pipeline.jobs()
-        check_targets(jobs)
-        planned = preflight(jobs, Workspace.open())
+        matrix = Matrix(document.validate(Pipeline, settings))
     except EdgeproofError as error:
         get_run_logger().error("%s", printable(str(error)))
         return Failed(name="Refused", message=printable(str(error)))
-    return run_matrix(Matrix(pipeline, planned))
+    return run_matrix(Run(matrix))

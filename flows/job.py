@@ -1,75 +1,99 @@
-"""One job: download → stages → package on some machine, then publish and track."""
+"""One job: download → export → quantize → lower → checks → publish, if passed → track."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from threading import Event
+from typing import Any
+
+from prefect.states import State
 
 from edgeproof.config.pipeline import Job
-from edgeproof.errors import EdgeproofError, InputError, describe
+from edgeproof.errors import EdgeproofError
+from edgeproof.process.admission import admitted
 from edgeproof.records.outcome import Outcome
-from edgeproof.stages.admission import Capacity, admitted
-from edgeproof.stages.plan import JobPlan, check_disk, is_cached
-from edgeproof.tasks.convert import download, package, stage_task
+from edgeproof.stages.machine import Machine
+from edgeproof.stages.matrix import Matrix
+from edgeproof.stages.plan import JobPlan, check_disk
+from edgeproof.tasks import show, step
+from edgeproof.tasks.convert import (
+    calibrate,
+    checks,
+    download,
+    export,
+    lower,
+    package,
+    quantize,
+    reference,
+)
 from edgeproof.tasks.publish import publish
-from edgeproof.text.redact import redact
-from edgeproof.workspace import Entry, Workspace
+from edgeproof.tasks.track import track
+from edgeproof.tracking.runs import Tracker
+from edgeproof.workspace import Entry
 
-OnStage = Callable[[Job, str], None]
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What the jobs of one run share on one machine."""
-
-    workspace: Workspace
-    capacity: Capacity
-    on_stage: OnStage | None = None
-    sharers: int = 1
-    """How many jobs divide the cores between them."""
-    stopping: Event = field(default_factory=Event)
-
-    def begin(self, job: Job, stage: str) -> None:
-        if self.stopping.is_set():
-            raise EdgeproofError(f"The run was stopped before {stage}.")
-        if self.on_stage:
-            self.on_stage(job, stage)
+STAGES = {each.task.name: each for each in (export, reference, calibrate, quantize, lower, *checks)}
 
 
-def convert(plan: JobPlan, machine: Machine) -> Outcome:
-    job, workspace = plan.job, machine.workspace
+class Run:
+    """What the jobs of one flow run share."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix, self.outcomes = matrix, dict[int, Outcome]()
+        self.on_cluster: Callable[[JobPlan], Outcome] | None = None
+        self.parent, self.children = "", dict[int, str]()  # Its runs in MLflow.
+        self.outage: EdgeproofError | None = None
+        try:
+            self.tracker = Tracker(matrix.machine.workspace)
+        except EdgeproofError as error:
+            self.outage = error
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Prefect sends Ray the enclosing task's parameters. A node has no use for this one."""
+        return {}
+
+    def in_order(self) -> list[Outcome]:
+        return [self.outcomes[index] for index in sorted(self.outcomes)]
+
+
+@step("{job.name} · {job.recipe.name}", name="job")
+def run_job(run: Run, index: int, job: Job) -> State[Any]:
+    plan, machine, outage = run.matrix.planned[index], run.matrix.machine, run.outage
+    try:
+        if not outage:
+            run.children[index] = run.tracker.start_job(run.parent, job)
+    except EdgeproofError as error:
+        outage = error
+
+    if isinstance(plan, Outcome):
+        outcome = plan
+    elif run.on_cluster and index in run.matrix.uncached:
+        outcome = run.on_cluster(plan)
+    else:
+        outcome = convert(plan, machine, cached=index not in run.matrix.uncached)
+
+    if outage:  # The conversion is kept, but nothing goes out without a record.
+        outcome = outcome.failed(outage)
+    else:
+        for target in job.targets if outcome.status == "passed" else ():
+            outcome = _attempt(publish, outcome, machine, target)
+        outcome = _attempt(track, outcome, machine, run.tracker, run.children[index])
+    run.outcomes[index] = outcome
+    return show.state([outcome])
+
+
+def convert(plan: JobPlan, machine: Machine, cached: bool) -> Outcome:
     entries: list[Entry] = []
     try:
-        if not is_cached(plan, workspace):
-            with admitted(plan.memory_bytes, machine.capacity, workspace, machine.stopping):
-                check_disk(plan, workspace)
-                machine.begin(job, "download")
-                download(plan, workspace)
-                for stage in plan.stages:
-                    machine.begin(job, stage)
-                    entries.append(stage_task(stage)(plan, workspace, machine.sharers))
-        machine.begin(job, "package")
-        return package(plan, workspace, entries)
+        if not cached:
+            with admitted(plan.memory_bytes, machine.capacity, machine.workspace, machine.stopping):
+                check_disk(plan, machine.workspace)
+                download(plan, machine)
+                entries += machine.run_stages(plan, lambda stage: STAGES[stage](plan, machine))
+        return package(plan, machine, entries)
     except Exception as error:
-        usage = {entry.stage: entry.usage for entry in entries}
-        return failed(Outcome(job=job, usage=usage, refused=isinstance(error, InputError)), error)
+        return Outcome(job=plan.job, usage={e.stage: e.usage for e in entries}).failed(error)
 
 
-def release(outcome: Outcome, machine: Machine) -> Outcome:
-    """Publish a passed artifact. A target that fails does not hold back the others."""
-    job, folder = outcome.job, outcome.folder
-    if outcome.status != "passed" or folder is None:
-        return outcome
-    for target in job.targets:
-        try:
-            machine.begin(job, "publish")
-            outcome = outcome.but(published=(*outcome.published, publish(job, folder, target)))
-        except Exception as error:
-            outcome = failed(outcome, error)
-    return outcome
-
-
-def failed(outcome: Outcome, error: Exception) -> Outcome:
-    """The outcome with this error added to what was already wrong with it."""
-    message = redact(describe(error))
-    earlier = outcome.result().reason or ""
-    return outcome.but(error=earlier if message in earlier else f"{earlier} {message}".strip())
+def _attempt(task: Callable[..., Outcome], outcome: Outcome, *more: object) -> Outcome:
+    """A target that fails does not hold back the others, nor the record."""
+    try:
+        return task(outcome, *more)
+    except Exception as error:
+        return outcome.failed(error)

@@ -1,29 +1,23 @@
 """The body of every flow: fan out over models and recipes, collect, report."""
 
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future, as_completed, wait
-from contextlib import ExitStack
-from itertools import compress
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from prefect import get_run_logger
+from prefect import flow, get_run_logger
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.runtime import flow_run
 from prefect.states import State
-from prefect.utilities.annotations import quote
 
-from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError
-from edgeproof.flows import summary
 from edgeproof.flows.cluster import Cluster
-from edgeproof.flows.job import Machine, OnStage, convert, failed, release
-from edgeproof.flows.threads import DaemonTaskRunner
-from edgeproof.flows.tracking import Tracking
+from edgeproof.flows.job import Run, run_job
 from edgeproof.records.outcome import Outcome
-from edgeproof.stages.admission import Capacity
-from edgeproof.stages.plan import JobPlan, is_cached
-from edgeproof.stages.worker import stop_workers, warm_up
-from edgeproof.tasks import step
-from edgeproof.workspace import Workspace
+from edgeproof.stages.execute import CHILDREN
+from edgeproof.tasks import show
+from edgeproof.tasks.track import compare
 
 SPARE_THREADS = 2
 """For the jobs that publish and track while others convert."""
@@ -31,105 +25,81 @@ RAY_THREADS = 64
 STOP_SECONDS = 5
 
 
-class Matrix:
-    """The jobs of one flow run, and what they share."""
+def run_as_flow(run: Run, version: str) -> State[Any]:
+    name, jobs = run.matrix.pipeline.name, run.matrix.jobs
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        planned: Sequence[JobPlan | Outcome],
-        on_stage: OnStage | None = None,
-    ) -> None:
-        workspace = Workspace.open()
-        self.name, self.planned = pipeline.name, planned
-        self.uncached = [isinstance(p, JobPlan) and not is_cached(p, workspace) for p in planned]
-        capacity = Capacity.of(pipeline)
-        needs = [p.memory_bytes for p in compress(planned, self.uncached) if isinstance(p, JobPlan)]
-        self.machine = Machine(workspace, capacity, on_stage, capacity.at_once(needs))
-        self.cluster = Cluster(pipeline.ray, self.machine) if pipeline.ray else None
-        if any(self.uncached) and not self.cluster:
-            warm_up()
-        self.tracking = Tracking(workspace)
-        self.finished: dict[int, Outcome] = {}
+    # Parameters are stored and have a size limit, so the plans stay out of them.
+    @flow(name="edgeproof-run", version=version, flow_run_name=name, persist_result=False)
+    def here(models: list[str], recipes: list[str]) -> State[Any]:
+        return run_matrix(run)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Prefect sends Ray the enclosing task's parameters. A node has no use for this one."""
-        return {}
-
-    @property
-    def outcomes(self) -> list[Outcome]:
-        return [self.finished[index] for index in range(len(self.planned))]
+    models, recipes = sorted({job.name for job in jobs}), sorted({job.recipe.name for job in jobs})
+    return here(models, recipes, return_state=True)
 
 
-@step(name="job", task_run_name="{item.job.name} · {item.job.recipe.name}")
-def run_job(matrix: Matrix, index: int, item: JobPlan | Outcome) -> State[Any]:
-    unrecorded = matrix.tracking.start_job(index, item.job)
-    if isinstance(item, Outcome):
-        outcome = item
-    elif matrix.cluster and matrix.uncached[index]:
-        outcome = matrix.cluster.convert(item)
-    else:
-        outcome = convert(item, matrix.machine)
-    try:
-        if unrecorded:
-            raise unrecorded  # The conversion is kept, but nothing goes out without a record.
-        outcome = release(outcome, matrix.machine)
-        matrix.machine.begin(item.job, "track")
-        matrix.tracking.finish_job(index, outcome)
-    except Exception as error:
-        outcome = failed(outcome, error)
-    matrix.finished[index] = outcome
-    return summary.state([outcome])
-
-
-def run_matrix(matrix: Matrix) -> State[Any]:
+def run_matrix(run: Run) -> State[Any]:
     """Run every job inside the current flow run. Its state is Failed unless all of them passed."""
-    indices = range(len(matrix.planned))
-    futures: dict[Future[Any], int] = {}
+    matrix, threads = run.matrix, run.matrix.machine.capacity.parallel + SPARE_THREADS
+    tags = {"prefect.flow_run_id": str(flow_run.id), "prefect.flow_run": str(flow_run.name)}
     with matrix.machine.workspace.in_use(), ExitStack() as stack:
         try:
-            matrix.tracking.start(matrix.name)
-            threads = matrix.machine.capacity.parallel + SPARE_THREADS
-            if matrix.cluster:
-                threads = RAY_THREADS
-                stack.enter_context(matrix.cluster.connected(matrix.planned))
-            runner, progress = DaemonTaskRunner(threads), summary.Progress(len(indices))
-            for index in sorted(indices, key=matrix.uncached.__getitem__):
-                item = quote(matrix.planned[index])
-                parameters = {"matrix": matrix, "index": index, "item": item}
-                futures[runner.submit(run_job.task, parameters).wrapped_future] = index
-            for future in as_completed(futures):
-                _collect(matrix, futures[future], future)
-                progress.advance()
-            _compare(matrix)
+            run.parent = "" if run.outage else run.tracker.start(matrix.pipeline.name, tags)
+        except EdgeproofError as error:
+            run.outage = error
+        try:
+            if matrix.pipeline.ray:
+                cluster = Cluster(matrix.pipeline.ray, matrix.machine)
+                cluster.connect(matrix.uncached.values(), stack)
+                run.on_cluster, threads = cluster.convert, RAY_THREADS
+            _fan_out(run, threads)
+            _compare(run)
         except BaseException:
-            _stop(matrix, list(futures))
+            if run.parent:
+                with suppress(EdgeproofError):  # The reason for stopping is the one to report.
+                    run.tracker.abandon(run.parent)
             raise
-    summary.show(matrix.outcomes, list(map(matrix.tracking.url, indices)), matrix.tracking.url())
-    return summary.state(matrix.outcomes)
+    ids = [run.parent, *map(run.children.get, sorted(run.outcomes))]
+    parent, *links = (run.tracker.url(run_id) if run_id else None for run_id in ids)
+    show.show(run.in_order(), links, parent)
+    return show.state(run.in_order())
 
 
-def _collect(matrix: Matrix, index: int, future: Future[Any]) -> None:
-    if index not in matrix.finished:
-        crash = RuntimeError(future.exception() or future.result().message)
-        matrix.finished[index] = failed(Outcome(job=matrix.planned[index].job), crash)
-    get_run_logger().info("%s", summary.line(matrix.finished[index]))
+def _fan_out(run: Run, threads: int) -> None:
+    jobs, machine, context = run.matrix.jobs, run.matrix.machine, copy_context()
+
+    def start(index: int) -> Outcome:
+        try:
+            if machine.stopping.is_set():
+                raise EdgeproofError("The run was stopped before this job started.")
+            context.copy().run(run_job, run, index, jobs[index])
+        except BaseException as error:
+            run.outcomes.setdefault(index, Outcome(job=jobs[index]).failed(error))
+        return run.outcomes[index]
+
+    bar: Any = create_progress_artifact(0, description=f"0 of {len(jobs)} jobs")
+    cached_first, shown = sorted(range(len(jobs)), key=run.matrix.uncached.__contains__), 0.0
+    # Prefect's own pool joins its threads on the way out, so Ctrl-C would wait for a whole upload.
+    with ThreadPool(threads) as pool:
+        try:
+            for done, outcome in enumerate(pool.imap_unordered(start, cached_first), 1):
+                get_run_logger().info("%s", show.line(outcome))
+                if done == len(jobs) or time.monotonic() - shown > 1:
+                    shown = time.monotonic()
+                    update_progress_artifact(
+                        bar, 100 * done / len(jobs), f"{done} of {len(jobs)} jobs"
+                    )
+        except BaseException:
+            machine.stopping.set()
+            deadline = time.monotonic() + STOP_SECONDS
+            while len(run.outcomes) < len(jobs) and time.monotonic() < deadline:
+                CHILDREN.stop()  # Again and again, since a stage may be just about to start.
+                time.sleep(0.2)
+            raise
 
 
-def _compare(matrix: Matrix) -> None:
+def _compare(run: Run) -> None:
     try:
-        matrix.tracking.finish(matrix.outcomes)
+        if run.parent:
+            compare(run.in_order(), run.tracker, run.parent)
     except EdgeproofError as error:
-        for index, outcome in matrix.finished.items():
-            matrix.finished[index] = outcome if outcome.error else failed(outcome, error)
-
-
-def _stop(matrix: Matrix, futures: list[Future[Any]]) -> None:
-    """Ctrl-C, or a cancellation: kill the running stages and close the MLflow runs."""
-    matrix.machine.stopping.set()
-    running = {future for future in futures if not future.cancel()}
-    deadline = time.monotonic() + STOP_SECONDS
-    stop_workers()
-    while (running := wait(running, timeout=0.2).not_done) and time.monotonic() < deadline:
-        stop_workers()  # A stage may have been just about to start.
-    matrix.tracking.abandon()
+        run.outcomes = {i: o if o.error else o.failed(error) for i, o in run.outcomes.items()}

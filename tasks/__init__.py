@@ -1,4 +1,4 @@
-"""Thin Prefect tasks."""
+"""A Prefect task for each step of a job."""
 
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -25,5 +25,5 @@ class Step(Generic[P, R]):
         return result
 
 
-def step(task_run_name: str, name: str | None = None) -> Callable[[Callable[P, R]], Step[P, R]]:
-    return lambda function: Step(function, name, task_run_name)
+def step(run_name: str, name: str | None = None) -> Callable[[Callable[P, R]], Step[P, R]]:
+    return lambda function: Step(function, name, run_name)

@@ -1,34 +1,40 @@
 """From a checkpoint to a folder with a verdict."""
 
-from functools import cache
-
 from edgeproof.checkpoint import source
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages import package as packaging
 from edgeproof.stages.execute import run_stage
-from edgeproof.stages.plan import JobPlan
+from edgeproof.stages.machine import Machine
+from edgeproof.stages.plan import CHECKS, JobPlan
 from edgeproof.tasks import Step, step
-from edgeproof.workspace import Entry, Workspace
+from edgeproof.workspace import Entry
 
 JOB = "{plan.job.name} · {plan.job.recipe.name}"
 
 
-@step(task_run_name=f"download · {JOB}")
-def download(plan: JobPlan, workspace: Workspace) -> None:
-    source.download(plan.checkpoint, workspace)
+@step(f"download · {JOB}")
+def download(plan: JobPlan, machine: Machine) -> None:
+    machine.begin(plan.job, "download")
+    source.download(plan.checkpoint, machine.workspace)
 
 
-@cache
-def stage_task(stage: str) -> Step[[JobPlan, Workspace, int], Entry]:
-    """export, quantize, lower, parity and the rest differ only in their name."""
-
-    @step(name=stage, task_run_name=f"{stage} · {JOB}")
-    def run(plan: JobPlan, workspace: Workspace, sharers: int) -> Entry:
-        return run_stage(stage, plan, workspace, sharers=sharers)
+def _stage(name: str) -> Step[[JobPlan, Machine], Entry]:
+    @step(f"{name} · {JOB}", name)
+    def run(plan: JobPlan, machine: Machine) -> Entry:
+        return run_stage(name, plan, machine.workspace, sharers=machine.sharers)
 
     return run
 
 
-@step(task_run_name=f"package · {JOB}")
-def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcome:
-    return packaging.package(plan, workspace, entries)
+export = _stage("export")
+reference = _stage("reference")
+calibrate = _stage("calibrate")
+quantize = _stage("quantize")
+lower = _stage("lower")
+checks = [_stage(name) for name in CHECKS]
+
+
+@step(f"package · {JOB}")
+def package(plan: JobPlan, machine: Machine, entries: list[Entry]) -> Outcome:
+    machine.begin(plan.job, "package")
+    return packaging.package(plan, machine.workspace, entries)

@@ -1,12 +1,15 @@
 """Send a passed artifact to a target."""
 
-from pathlib import Path
-
-from edgeproof.config.pipeline import Job, Target
+from edgeproof.config.pipeline import Target
 from edgeproof.publish import release
+from edgeproof.records.outcome import Outcome
+from edgeproof.stages.machine import Machine
 from edgeproof.tasks import step
 
 
-@step(task_run_name="publish · {job.name} · {job.recipe.name}")
-def publish(job: Job, folder: Path, target: Target) -> str:
-    return release.publish(folder, target).location
+@step("publish · {outcome.job.name} · {outcome.job.recipe.name}")
+def publish(outcome: Outcome, machine: Machine, target: Target) -> Outcome:
+    assert outcome.folder
+    machine.begin(outcome.job, "publish")
+    location = release.publish(outcome.folder, target).location
+    return outcome.but(published=(*outcome.published, location))

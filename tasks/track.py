@@ -1,15 +1,18 @@
 """Record jobs and runs in MLflow."""
 
 from edgeproof.records.outcome import Outcome
+from edgeproof.stages.machine import Machine
 from edgeproof.tasks import step
 from edgeproof.tracking.runs import Tracker
 
 
-@step(task_run_name="track · {outcome.job.name} · {outcome.job.recipe.name}")
-def track(tracker: Tracker, run_id: str, outcome: Outcome) -> None:
+@step("track · {outcome.job.name} · {outcome.job.recipe.name}")
+def track(outcome: Outcome, machine: Machine, tracker: Tracker, run_id: str) -> Outcome:
+    machine.begin(outcome.job, "track")
     tracker.finish_job(run_id, outcome)
+    return outcome
 
 
-@step(name="compare", task_run_name="compare the jobs")
-def compare(tracker: Tracker, parent: str, outcomes: list[Outcome]) -> None:
+@step("compare the jobs")
+def compare(outcomes: list[Outcome], tracker: Tracker, parent: str) -> None:
     tracker.finish(parent, outcomes)

@@ -162,9 +162,11 @@ def rollback(
 @app.command()
 def up(pipeline: PipelineFile, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
     """Serve a pipeline, with the Prefect and MLflow UIs."""
-    from edgeproof.flows import service
+    from edgeproof.config import document
+    from edgeproof.config.pipeline import Pipeline
+    from edgeproof.service.up import up
 
-    service.up(pipeline, prefect_port, mlflow_port)
+    up(document.read(pipeline, Pipeline), prefect_port, mlflow_port)
 
 
 @app.command()
@@ -172,9 +174,11 @@ def deploy(
     pipeline: PipelineFile, work_pool: Annotated[str, Option(help="An existing work pool.")]
 ) -> None:
     """Register a pipeline on the server at PREFECT_API_URL."""
-    from edgeproof.flows import service
+    from edgeproof.config import document
+    from edgeproof.config.pipeline import Pipeline
+    from edgeproof.service.deploy import deploy
 
-    service.deploy(pipeline, work_pool)
+    deploy(document.read(pipeline, Pipeline), work_pool)
 
 
 @app.command()

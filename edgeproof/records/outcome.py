@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Literal
 
 from edgeproof.config.pipeline import Job
+from edgeproof.errors import InputError, describe
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import Manifest
+from edgeproof.text.redact import redact
 from edgeproof.workspace import Usage
 
 Status = Literal["passed", "failed", "error"]
@@ -40,6 +42,13 @@ class Outcome(Record):
     @property
     def status(self) -> Status:
         return "error" if self.error or not self.manifest else self.manifest.status
+
+    def failed(self, error: BaseException) -> "Outcome":
+        """With this error added to what was wrong already."""
+        message, earlier = redact(describe(error)), self.result().reason or ""
+        refused = self.refused or (isinstance(error, InputError) and not self.manifest)
+        both = earlier if message in earlier else f"{earlier} {message}".strip()
+        return self.but(error=both, refused=refused)
 
     def result(self) -> Result:
         metrics = dict(self.manifest.metrics) if self.manifest else {}

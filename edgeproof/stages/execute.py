@@ -3,16 +3,18 @@
 from pathlib import Path
 
 from edgeproof.checkpoint.source import confirm_unchanged
-from edgeproof.errors import EdgeproofError
+from edgeproof.errors import Crash, EdgeproofError
+from edgeproof.process.children import Children
 from edgeproof.records.base import Record
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.stages import worker
 from edgeproof.stages.package import EVIDENCE
 from edgeproof.stages.plan import CHECKS, JobPlan
 from edgeproof.workspace import Entry, Usage, Workspace
 
+CHILDREN = Children("edgeproof.stages.compute:perform")
 
-class Work(Record):
+
+class StageInput(Record):
     """A stage, with the folders of the stages before it."""
 
     stage: str
@@ -25,11 +27,14 @@ class Work(Record):
     """How many jobs divide the cores between them."""
 
 
+Work = StageInput
+
+
 def run_stage(
     stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None, sharers: int = 1
 ) -> Entry:
     inputs = {name: workspace.place(name, key) for name, key in plan.stage_keys.items()}
-    work = Work(
+    given = StageInput(
         stage=stage,
         plan=plan,
         inputs=inputs,
@@ -41,8 +46,8 @@ def run_stage(
 
     def build(folder: Path) -> Usage:
         try:
-            usage = worker.call(stage, work, folder, log, plan.job.timeout_minutes)
-        except worker.Crash as crash:
+            usage = CHILDREN.call(stage, given, folder, log, plan.job.timeout_minutes)
+        except Crash as crash:
             if stage not in CHECKS:
                 raise
             # A file that aborts its runtime has failed its check.

@@ -1,14 +1,13 @@
 """Put an artifact from anywhere through the checks."""
 
-import tempfile
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job, Pipeline
-from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.errors import Crash, EdgeproofError, InputError
 from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
 from edgeproof.publish.layout import ORIGINALS
@@ -16,22 +15,17 @@ from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import MANIFEST, Manifest, read_manifest
 from edgeproof.records.outcome import Outcome
-from edgeproof.stages import worker
-from edgeproof.stages.execute import Work, run_stage
+from edgeproof.stages.execute import CHILDREN, run_stage
+from edgeproof.stages.machine import Machine
 from edgeproof.stages.package import verdict
 from edgeproof.stages.plan import JobPlan, check_requirements, plan_job
-from edgeproof.workspace import Workspace
+from edgeproof.workspace import Entry, Workspace
 
 
 def verify_artifact(
-    path: Path,
-    reference: str,
-    budget: str | None,
-    context: int | None,
-    workspace: Workspace,
-    on_stage: Callable[[Job, str], None],
+    path: Path, reference: str, budget: str | None, context: int | None, machine: Machine
 ) -> Outcome:
-    traits, file = locate(path)
+    (traits, file), workspace = locate(path), machine.workspace
     folder = traits.folder_of(file)
     manifest, own = _manifest_of(file, folder)
     job = _job(reference, traits, manifest, budget, context)
@@ -39,19 +33,15 @@ def verify_artifact(
     checkpoint = resolve(reference, workspace)
     digest = fingerprint(file.name, [workspace.digest(each) for each in traits.files_read(file)])
     plan = plan_job(job, checkpoint, workspace, digest)
-    worker.warm_up()
+    CHILDREN.warm_up()
     try:
         with workspace.in_use():
-            on_stage(job, "download")
+            machine.begin(job, "download")
             download(checkpoint, workspace)
             if job.context is None and traits.declares_context:
-                plan = plan_job(
-                    job.but(context=_declared(plan, file)), checkpoint, workspace, digest
-                )
-            entries = []
-            for stage in plan.stages:
-                on_stage(job, stage)
-                entries.append(run_stage(stage, plan, workspace, file))
+                declared = job.but(context=_declared(plan, file, machine))
+                plan = plan_job(declared, checkpoint, workspace, digest)
+            entries = _run(plan, file, machine)
             folders = {entry.stage: entry.folder for entry in entries}
             intact = _intact(manifest, (own, folder), workspace) if manifest else None
             found = verdict(plan, folders, traits.model_bytes(file), intact)
@@ -97,16 +87,18 @@ def _job(
     return job
 
 
-def _declared(plan: JobPlan, file: Path) -> int:
+def _run(plan: JobPlan, file: Path, machine: Machine) -> list[Entry]:
+    run = partial(run_stage, plan=plan, workspace=machine.workspace, artifact=file)
+    return list(machine.run_stages(plan, run))
+
+
+def _declared(plan: JobPlan, file: Path, machine: Machine) -> int:
     limit = plan.checkpoint.text_config().get("max_position_embeddings") or 2**20
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        work = Work(stage="inspect", plan=plan, inputs={}, tools=folder, artifact=file)
-        try:
-            worker.call("inspect", work, folder, folder / "log", plan.job.timeout_minutes)
-        except worker.Crash:
-            return plan.context
-        declared = int((folder / "context").read_text())
+    try:
+        (entry,) = _run(plan.but(stage_keys={"inspect": plan.stage_keys["parity"]}), file, machine)
+    except Crash:
+        return plan.context
+    declared = int((entry.folder / "context").read_text())
     if declared < 128:
         raise InputError(f"{file} has a context of {declared}, and the checks need 128 or more.")
     return int(min(declared, limit))

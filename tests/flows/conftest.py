@@ -1,9 +1,8 @@
 import pytest
 
 from edgeproof.config.pipeline import Pipeline
-from edgeproof.flows.local import run_pipeline
-from edgeproof.stages.plan import preflight
-from edgeproof.workspace import Workspace
+from edgeproof.service.embedded import run_here
+from edgeproof.stages.matrix import Matrix
 from tests.servers import s3_server
 
 
@@ -15,11 +14,11 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(home):
-    def run(name, on_stage=None, **settings):
+    def run(name, progress=None, **settings):
         pipeline = Pipeline(**{"name": name, "recipes": "xnnpack-fp32", "context": 128} | settings)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("EDGEPROOF_HOME", str(home))
-            return run_pipeline(pipeline, preflight(pipeline.jobs(), Workspace.open()), on_stage)
+            return run_here(Matrix(pipeline, progress))
 
     return run
 

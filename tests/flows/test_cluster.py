@@ -16,7 +16,7 @@ from edgeproof.checkpoint.source import resolve
 from edgeproof.checks.probes import passage
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError
-from edgeproof.flows.exchange import Exchange
+from edgeproof.stages.exchange import Exchange
 from edgeproof.workspace import Workspace
 from tests.flows.watch import Family, eventually, task_states
 from tests.servers import free_ports, s3_client

@@ -13,15 +13,13 @@ from tests.servers import free_ports
 SCRIPT = """
 import signal, sys
 from edgeproof.config.pipeline import Pipeline
-from edgeproof.flows.local import run_pipeline
-from edgeproof.stages.plan import preflight
-from edgeproof.workspace import Workspace
+from edgeproof.service.embedded import run_here
+from edgeproof.stages.matrix import Matrix
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # Tests in the background ignore it.
 pipeline = Pipeline(name=sys.argv[1], models=sys.argv[2], recipes="xnnpack-fp32", context=128)
-planned = preflight(pipeline.jobs(), Workspace.open())
 try:
-    (outcome,) = run_pipeline(pipeline, planned, lambda job, stage: print(stage, flush=True))
+    (outcome,) = run_here(Matrix(pipeline, lambda model, recipe, step: print(step, flush=True)))
 except KeyboardInterrupt:
     sys.exit(130)
 assert "torch" not in sys.modules

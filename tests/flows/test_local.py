@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from edgeproof.errors import EdgeproofError
-from edgeproof.flows import local
+from edgeproof.service import embedded
 from edgeproof.workspace import Workspace
 from tests.flows.watch import eventually, mlflow_runs, prefect_rows, stages_among, task_states
 from tests.servers import free_ports
@@ -28,11 +28,11 @@ def first(run, tiny, tmp_path_factory):
     models = [tiny("llama"), tiny("gemma3"), tmp_path_factory.mktemp("empty")]
     with ThreadPoolExecutor() as pool:
 
-        def on_stage(job, stage):
-            if (job.name, stage) == ("tiny-llama", "reference"):
+        def progress(model, recipe, step):
+            if (model, step) == (str(models[0]), "reference"):
                 pool.submit(kill_the_next_stage)
 
-        return run("first", on_stage, models=models, targets=target, parallel=1)
+        return run("first", progress, models=models, targets=target, parallel=1)
 
 
 def test_a_killed_job_leaves_the_others_running(first):
@@ -81,9 +81,8 @@ def test_a_failed_gate_publishes_nothing(first, run, tiny, tmp_path):
 
 def test_a_failed_target_spares_the_others_and_a_rerun_finishes(first, run, tiny, tmp_path):
     blocked = tmp_path / "blocked"
-    blocked.write_text("a file where a folder is needed")
     settings = {"models": tiny("gemma3"), "targets": [blocked / "model", tmp_path / "open"]}
-    (outcome,) = run("blocked", **settings)
+    (outcome,) = run("blocked", lambda *_: blocked.write_text("not a folder"), **settings)
     assert outcome.status == "error"
     assert outcome.published == (str(tmp_path / "open/tiny-gemma3/xnnpack-fp32"),)
     assert str(blocked) in outcome.error
@@ -113,9 +112,9 @@ def test_with_mlflow_down_the_old_release_stays_and_a_rerun_does_not_convert(
 
 
 def test_a_prefect_database_that_cannot_be_written_is_explained(first, run, tiny, home, capfd):
-    server = psutil.Process(local._embedded[Workspace(home)].child.process.pid)
+    server = psutil.Process(embedded._servers[Workspace(home)].child.process.pid)
 
-    def fill_the_disk(job, stage):
+    def fill_the_disk(*_):
         server.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
 
     try:

@@ -19,9 +19,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_fixed
 
+from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import InputError
-from edgeproof.flows.service import up
 from edgeproof.records.manifest import read_manifest
+from edgeproof.service.up import up
 from tests.flows.watch import Family, eventually, mlflow_runs, stages_among
 from tests.servers import free_ports
 
@@ -261,7 +262,7 @@ def test_a_process_worker_runs_a_deployment(quiet, tiny, home, tmp_path):
 def test_a_second_service_in_the_workspace_is_refused(quiet, home, monkeypatch):
     monkeypatch.setenv("EDGEPROOF_HOME", str(home))
     with pytest.raises(InputError, match="already running"):
-        up(quiet.folder / "pipeline.yaml", 0, 0)
+        up(Pipeline(models="owner/model"), 0, 0)
 
 
 def test_ctrl_c_stops_everything_even_during_a_run(quiet, tiny, home):
@@ -276,12 +277,7 @@ def test_ctrl_c_stops_everything_even_during_a_run(quiet, tiny, home):
     assert mlflow_runs(home, "prefect.flow_run_id", run_id)[0].info.status == "KILLED"
 
 
-def test_a_bad_schedule_or_a_busy_port_is_refused(tmp_path):
-    path = tmp_path / "pipeline.yaml"
-    path.write_text("models: owner/model\nschedule: nightly\n")
-    with pytest.raises(InputError, match="'nightly' is not a cron expression"):
-        up(path, 0, 0)
-    path.write_text("models: owner/model\n")
+def test_a_busy_port_is_refused():
     (port,) = free_ports(1)
     with socket.create_server(("127.0.0.1", port)), pytest.raises(InputError, match=f"port {port}"):
-        up(path, port, 0)
+        up(Pipeline(models="owner/model"), port, 0)

@@ -49,8 +49,9 @@ def stages_among(processes):
     """The forked children that are running a stage."""
     found = []
     for process in processes:
-        with suppress(psutil.Error, AttributeError):
-            if all("edgeproof.stages.forker" in p.cmdline() for p in (process, process.parent())):
+        with suppress(psutil.Error):
+            line = [process, *process.parents()[:2]]  # Below the launcher and a supervisor.
+            if all("edgeproof.process.launcher" in p.cmdline() for p in line) and len(line) == 3:
                 found.append(process)
     return found
 

@@ -1,6 +1,7 @@
 """Child processes that end when their parent does, however it dies."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -16,8 +17,8 @@ class Tethered:
 
     def __init__(
         self,
-        module: str,
-        arguments: Sequence[object],
+        command: Sequence[object],
+        grace_seconds: float,
         environment: Mapping[str, str],
         log: Path,
         descriptors: Sequence[int] = (),
@@ -27,7 +28,7 @@ class Tethered:
         reader, self.pipe = os.pipe()
         with log.open("ab") as output, open(reader, "rb") as lifeline:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *map(str, arguments)],
+                [sys.executable, "-P", "-m", __name__, str(grace_seconds), *map(str, command)],
                 env=environment,
                 cwd=cwd or log.parent,
                 stdin=lifeline,
@@ -52,16 +53,17 @@ class Tethered:
                 os.killpg(self.process.pid, signal.SIGKILL)
 
 
-def follow_parent(grace_seconds: float) -> None:
-    """In a tethered child: when the pipe closes, ask to stop, and then kill the whole group."""
-    pipe = os.dup(0)
+def _follow_parent(pipe: int, grace_seconds: float) -> None:
+    """When the pipe closes, ask this process to stop, and then kill its whole group."""
+    os.read(pipe, 1)
+    if grace_seconds:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(grace_seconds)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _, grace, *sys.argv = sys.argv
+    threading.Thread(target=_follow_parent, args=(os.dup(0), float(grace)), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(pipe, 1)
-        if grace_seconds:
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(grace_seconds)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,17 +1,19 @@
-"""A pipeline file as two Prefect deployments: a form, and the pipeline on its schedule."""
+"""A pipeline as two Prefect deployments: a form, and the pipeline on its schedule."""
+
+from functools import partial
 
 from prefect import get_client
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import InputError
 from edgeproof.flows import deployed
-from edgeproof.flows.attached import check_connection
+from edgeproof.service.client import check_connection
 
 # A firing that finds the last one still running is dropped: the next sees whatever has changed.
 ONE_AT_A_TIME = ConcurrencyLimitConfig(
@@ -20,27 +22,21 @@ ONE_AT_A_TIME = ConcurrencyLimitConfig(
 
 
 def deployments(pipeline: Pipeline) -> list[RunnerDeployment]:
-    resources = pipeline.model_dump(mode="json", include=set(deployed.Resources.model_fields))
-    on_demand = RunnerDeployment.from_flow(
-        deployed.convert,
-        pipeline.name,
-        parameters={"resources": resources},
-        entrypoint_type=EntrypointType.MODULE_PATH,
+    of = partial(
+        RunnerDeployment.from_flow, name=pipeline.name, entrypoint_type=EntrypointType.MODULE_PATH
     )
-    scheduled = RunnerDeployment.from_flow(
+    resources = pipeline.model_dump(mode="json", include=set(deployed.Resources.model_fields))
+    scheduled = of(
         deployed.run,
-        pipeline.name,
-        schedules=_schedules(pipeline),
+        schedules=[Cron(pipeline.schedule, timezone="UTC")] if pipeline.schedule else [],
         concurrency_limit=ONE_AT_A_TIME,
         parameters={"pipeline": pipeline.model_dump(mode="json", exclude_defaults=True)},
-        entrypoint_type=EntrypointType.MODULE_PATH,
     )
-    return [on_demand, scheduled]
+    return [of(deployed.convert, parameters={"resources": resources}), scheduled]
 
 
-def register(pipeline: Pipeline, work_pool: str) -> list[str]:
-    """Put both deployments on an existing server's work pool, and return their names."""
-    both = deployments(pipeline)
+def deploy(pipeline: Pipeline, work_pool: str) -> None:
+    """Put both deployments on a work pool of the server that Prefect's settings name."""
     if not get_current_settings().api.url:
         raise InputError(
             "No Prefect server is named. Set PREFECT_API_URL, or use `edgeproof up` to start one."
@@ -54,16 +50,7 @@ def register(pipeline: Pipeline, work_pool: str) -> list[str]:
                 f"The Prefect server has no work pool called {work_pool}. "
                 f"Make it with `prefect work-pool create --type process {work_pool}`."
             ) from None
-    for deployment in both:
+    for deployment in deployments(pipeline):
         deployment.apply(work_pool_name=work_pool)
-    return [deployment.full_name for deployment in both]
-
-
-def _schedules(pipeline: Pipeline) -> list[CronSchedule]:
-    try:
-        return [CronSchedule(cron=pipeline.schedule, timezone="UTC")] if pipeline.schedule else []
-    except ValueError:
-        raise InputError(
-            f"schedule: {pipeline.schedule!r} is not a cron expression. "
-            'Use five fields, such as "0 3 * * *" for 03:00 UTC every day.'
-        ) from None
+        print(f"Deployed {deployment.full_name}")
+    print(f"Run them with `prefect worker start --pool {work_pool}`.")

@@ -1,0 +1,1 @@
+"""`up` and `deploy`, and the Prefect and MLflow servers of a workspace."""

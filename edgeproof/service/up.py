@@ -1,0 +1,74 @@
+"""Serve a pipeline on loopback until Ctrl-C or SIGTERM."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.process.tether import Tethered
+from edgeproof.publish.release import check_targets
+from edgeproof.service.servers import prefect_environment, start_mlflow, start_prefect
+from edgeproof.text.redact import without_credentials
+from edgeproof.tracking.connection import is_server, tracking_uri
+from edgeproof.tracking.runs import Tracker
+from edgeproof.workspace import Workspace
+
+GRACE_SECONDS = 45
+"""Prefect gives a cancelled flow 30 seconds."""
+
+
+def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int) -> None:
+    workspace = Workspace.open()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        for stop in (signal.SIGINT, signal.SIGTERM):  # A shell's background jobs ignore SIGINT.
+            stack.callback(signal.signal, stop, signal.signal(stop, signal.default_int_handler))
+        try:
+            stack.enter_context(workspace.lock("service").acquire(blocking=False))
+        except Timeout:
+            raise InputError(
+                f"`edgeproof up` is already running in {workspace.root}. "
+                "Stop it, or set EDGEPROOF_HOME to another folder."
+            ) from None
+        check_targets(pipeline.jobs())
+
+        prefect = start_prefect(workspace, prefect_port, embedded=False)
+        stack.callback(prefect.child.stop)
+        servers, mlflow_url = [prefect], without_credentials(tracking_uri(workspace))
+        if not is_server(mlflow_url):
+            Tracker(workspace)  # Makes the database, under the lock that runs take to do the same.
+            servers.append(mlflow := start_mlflow(workspace, mlflow_port))
+            stack.callback(mlflow.child.stop)
+            mlflow_url = mlflow.url
+        for server in servers:
+            server.wait()
+
+        links = {"PREFECT_API_URL": f"{prefect.url}/api", "EDGEPROOF_MLFLOW_UI": mlflow_url}
+        environment, log = (
+            prefect_environment(workspace) | links,
+            workspace.root / "logs/runner.log",
+        )
+        pipeline.write(settings := workspace.folder("prefect") / "pipeline.json")
+        reader, writer = os.pipe()
+        # Holding the servers' pipes keeps them up until the runner has cancelled its runs.
+        pipes = [writer, *(server.child.pipe for server in servers)]
+        with open(reader, "rb") as ready:
+            with open(writer, "wb"):
+                command = [f"{__package__}.runner", settings, writer]
+                runner = Tethered(command, GRACE_SECONDS, environment, log, pipes, Path.cwd())
+            stack.callback(runner.stop)
+            if not ready.read(1):
+                raise EdgeproofError(f"The runner did not start. See {log}.")
+
+        when = f"on the schedule {pipeline.schedule} (UTC)" if pipeline.schedule else "when asked"
+        print(f"Prefect  {prefect.url}\nMLflow   {mlflow_url}")
+        print(f"{pipeline.name} runs {when}. Ctrl-C stops everything.", flush=True)
+        parts = {server.name: server.child for server in servers} | {"The runner": runner}
+        while all(child.alive for child in parts.values()):
+            time.sleep(0.5)
+        name = next(name for name, child in parts.items() if not child.alive)
+        raise EdgeproofError(f"{name} has stopped. See {parts[name].log}, and start again.")

@@ -1,0 +1,26 @@
+"""A pipeline's jobs, planned and found fit to run before any heavy work."""
+
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.process.admission import Capacity
+from edgeproof.publish.release import check_targets
+from edgeproof.stages.execute import CHILDREN
+from edgeproof.stages.machine import Machine, Progress, stages_to_run
+from edgeproof.stages.plan import JobPlan, preflight
+from edgeproof.workspace import Workspace
+
+
+class Matrix:
+    def __init__(self, pipeline: Pipeline, progress: Progress | None = None) -> None:
+        self.pipeline, self.jobs, workspace = pipeline, pipeline.jobs(), Workspace.open()
+        self.planned = preflight(self.jobs, workspace)
+        check_targets(self.jobs)
+        self.uncached = {
+            index: plan
+            for index, plan in enumerate(self.planned)
+            if isinstance(plan, JobPlan) and stages_to_run(plan, workspace)
+        }
+        capacity = Capacity.of(pipeline)
+        sharers = capacity.at_once([plan.memory_bytes for plan in self.uncached.values()])
+        self.machine = Machine(workspace, progress, capacity, sharers)
+        if self.uncached and not pipeline.ray:
+            CHILDREN.warm_up()
