@@ -14,11 +14,11 @@ from pathlib import Path
 
 # The same embedded server and tracking store, with a flow that does nothing.
 EMPTY_RUN = """
-from edgeproof.flows import servers
+from edgeproof.service import servers
 from edgeproof.workspace import Workspace
 
 workspace = Workspace.open()
-server = servers.start_prefect(workspace, servers.listen(0, "Prefect"), embedded=True)
+server = servers.start_prefect(workspace)
 with servers.prefect_home(workspace):
     from prefect import flow
     from prefect.settings import temporary_settings

@@ -86,11 +86,11 @@ def main() -> None:
     runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(args.rounds):
         for name, file in files.items():
-            session = run_stock(file, tokenizer.path, [], [(prompt, NEW_TOKENS)] * 2)
+            session = run_stock(file, tokenizer.path, [(prompt, NEW_TOKENS)] * 2)
             runs[name]["prefill"] += [reply.prefill_tok_s for reply in session.replies]
             runs[name]["decode"] += [reply.decode_tok_s for reply in session.replies]
             runs[name]["load"].append(session.load_seconds)
-            runs[name]["memory"].append(session.peak_mb)
+            runs[name]["memory"].append(session.ram_mb)
         for gguf in args.gguf:
             for kind, speed in zip(("prefill", "decode"), llama_cpp(gguf), strict=True):
                 runs[gguf.name][kind].append(speed)

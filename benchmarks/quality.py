@@ -11,7 +11,7 @@ from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import summary
 from edgeproof.checks.quality import score_texts
-from edgeproof.data import corpus
+from edgeproof.data.windows import evaluation_windows
 from edgeproof.formats.locate import locate
 from edgeproof.workspace import Workspace
 
@@ -33,7 +33,7 @@ def figures(artifact: Path, model: str, texts: dict[str, Path]) -> dict[str, dic
             score_texts(
                 runner,
                 original,
-                corpus.windows(corpus.tokenize(path, tokenizer), tokenizer.prefix, WINDOW),
+                evaluation_windows(path, tokenizer, 10**6, WINDOW),
             )
         )
         for kind, path in texts.items()

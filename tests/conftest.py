@@ -1,6 +1,7 @@
 """Every test talks only to servers that the tests start, and writes only to scratch folders."""
 
 import os
+import sys
 import tempfile
 from functools import cache
 
@@ -26,6 +27,20 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report
+
+
+def pytest_runtest_setup(item):
+    if sys.platform != "linux" and "gemm" in item.name.replace("gemma", ""):
+        pytest.skip("gptqmodel has a wheel only for Linux")
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """An empty one. In the suite's own, a stage that another test has cached does not run."""
+    from edgeproof.workspace import Workspace
+
+    monkeypatch.setenv("EDGEPROOF_HOME", str(tmp_path / "workspace"))
+    return Workspace.open()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-description: AutoAWQ's GEMM layout, for transformers with gptqmodel
+description: "Servers that need AutoAWQ's GEMM layout, such as transformers with gptqmodel"
 format: awq-gemm
 bits: 4
 budget: awq-gemm

@@ -1,4 +1,4 @@
-description: compressed-tensors W4A16, for transformers and vLLM
+description: "Servers: compressed-tensors W4A16, for transformers and vLLM"
 format: awq
 bits: 4
 budget: 4bit

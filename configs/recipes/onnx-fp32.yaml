@@ -1,4 +1,4 @@
-description: Transformers.js, not quantised
+description: "Debugging in Transformers.js: not quantised"
 format: onnx
 bits: 32
 budget: fp32

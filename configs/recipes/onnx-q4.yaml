@@ -1,4 +1,4 @@
-description: Transformers.js, calibrated 4-bit weights
+description: "Browsers and Node, smallest: calibrated 4-bit weights for Transformers.js"
 format: onnx
 bits: 4
 budget: 4bit

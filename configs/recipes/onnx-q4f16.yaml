@@ -1,4 +1,4 @@
-description: Transformers.js on WebGPU, calibrated 4-bit weights, fp16 where it is safe
+description: "Browsers with WebGPU: calibrated 4-bit weights, fp16 where it is safe"
 format: onnx
 bits: 4
 budget: 4bit

@@ -1,4 +1,4 @@
-description: Transformers.js, 8-bit weights
+description: "Browsers and Node, closest to the original: 8-bit weights for Transformers.js"
 format: onnx
 bits: 8
 budget: 8bit

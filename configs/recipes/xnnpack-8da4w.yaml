@@ -1,4 +1,4 @@
-description: ExecuTorch, calibrated 4-bit weights, 8-bit activations
+description: "Phones, smallest: ExecuTorch with calibrated 4-bit weights"
 format: executorch
 bits: 4
 budget: 4bit

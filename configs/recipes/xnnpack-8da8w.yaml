@@ -1,4 +1,4 @@
-description: ExecuTorch, 8-bit weights and activations
+description: "Phones, closest to the original: ExecuTorch with 8-bit weights"
 format: executorch
 bits: 8
 budget: 8bit

@@ -1,4 +1,4 @@
-description: ExecuTorch, not quantised
+description: "Debugging on phones: ExecuTorch, not quantised"
 format: executorch
 bits: 32
 budget: fp32

@@ -13,18 +13,19 @@ from torch import Tensor
 
 from edgeproof.checkpoint.sampling import draw
 from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.cases import Case, kept_share
 from edgeproof.checks.divergence import kl_measurement
 from edgeproof.checks.probes import LONG_QUESTION
 from edgeproof.checks.reference import Probes, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import expected_for, score, stepwise
+from edgeproof.checks.turns import check_turns
 from edgeproof.errors import RunnerError
 from edgeproof.records.evidence import Evidence, Measurement, Sample, confirm, not_applicable
 
 GATE: Final = "generation"
 SCORED = 128
 SHORTEST, TEMPERATURE = 384, 0.8
-STOPS = 0.3
 
 
 def check_generation(
@@ -35,6 +36,7 @@ def check_generation(
     tokens, logits = _long_answer(runner, probes)
     stopping = _stop_probability(runner, reference)
     differences = (_conversation(runner, probes) - fresh).abs().amax(-1)
+    turns = check_turns(runner, probes)
     missing = [token for token in probes.stop_ids if token not in runner.stop_ids]
     del runner  # The original's layers are about to be needed.
     gc.collect()
@@ -62,6 +64,7 @@ def check_generation(
                 limit="max_state_difference",
                 position=len(probes.answers[0].prompt) - 1 + int((differences != 0).int().argmax()),
             ),
+            turns,
         ),
         metrics={"repetition": 1 - len(set(grams)) / len(grams)},
         samples=(Sample(prompt=LONG_QUESTION, original=None, artifact=tokenizer.decode(answer)),),
@@ -98,22 +101,12 @@ def _long_answer(runner: Runner, probes: Probes) -> tuple[list[int], dict[int, T
 
 def _stop_probability(runner: Runner, reference: Reference) -> Measurement:
     probes, name = reference.probes, "probability of stopping, over the original's"
-    pairs = []
+    if not probes.finished_turns:
+        return not_applicable(GATE, name, "there is no chat template")
+    cases = []
     for index, turn in enumerate(probes.finished_turns):
         runner.reset()
         both = (reference.logits(f"turn{index}", [len(turn) - 1]), runner.feed(turn))
-        original, artifact = (float(each[-1].softmax(-1)[probes.stop_ids].sum()) for each in both)
-        if original >= STOPS:
-            pairs.append((original, artifact, len(turn) - 1))
-    if not pairs:
-        why = (
-            "the original does not stop on the probes"
-            if probes.finished_turns
-            else "there is no chat template"
-        )
-        return not_applicable(GATE, name, why)
-    originals, artifacts, positions = zip(*pairs, strict=True)
-    ratio = sum(artifacts) / sum(originals)
-    return Measurement(
-        gate=GATE, name=name, value=ratio, limit="min_stop_ratio", position=min(positions)
-    )
+        stopping = (float(each[-1].softmax(-1)[probes.stop_ids].sum()) for each in both)
+        cases.append(Case(len(turn) - 1, *stopping))
+    return kept_share(GATE, name, "min_stop_ratio", cases, "stops")

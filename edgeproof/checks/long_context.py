@@ -5,17 +5,17 @@ from functools import partial
 from itertools import accumulate, cycle, islice
 from typing import Final
 
+from edgeproof.checks.cases import Case, kept_share
 from edgeproof.checks.divergence import Score, kl_measurement, mean_kl
 from edgeproof.checks.reference import Probes, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, score, stepwise
 from edgeproof.errors import RunnerError
-from edgeproof.records.evidence import Evidence, Measurement, confirm, not_applicable
+from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 GATE: Final = "long-context"
 SAMPLES = 128
 """Positions behind each mean. With fewer, a good quantised file would sometimes fail by chance."""
-RECALLED = 0.2
 NO_WINDOW = "the model has no sliding window within the context"
 
 
@@ -31,8 +31,8 @@ def check_long_context(runner: Runner, reference: Reference) -> Evidence:
     late_span = range(probes.late_start + 1, probes.late_start + len(probes.early))
     boundary = _within(probes, (window or 0) - SAMPLES // 4, SAMPLES) if window else range(0)
     ends = {*_uneven(last, 2 * SAMPLES), *boundary, *late_span, last}
-    answered = [*tokens, probes.recall_answer or 0]
-    scores = score(stepwise(runner, tokens, ends), expected, answered)
+    scored = score(stepwise(runner, tokens, {*ends, *probes.recalls}), expected, tokens)
+    scores = [each for each in scored if each.position in ends]
     late = [each for each in scores if each.position in late_span]
     before = [each for each in early + scores if window and each.position < window]
     after = [each for each in scores if window and each.position >= window]
@@ -50,7 +50,7 @@ def check_long_context(runner: Runner, reference: Reference) -> Evidence:
             limit="max_late_ratio",
             position=late_span.start,
         ),
-        _recall(probes, reference, scores[-1]),
+        _recall(reference, [each for each in scored if each.position in probes.recalls]),
     ]
     feeds = {
         "KL after one long prompt": _long_prompt(probes),
@@ -102,14 +102,11 @@ def _straddling(probes: Probes) -> set[int]:
     return ends | set(range(max(0, first - (SAMPLES - len(ends))), first)) | {first}
 
 
-def _recall(probes: Probes, reference: Reference, last: Score) -> Measurement:
-    name = "probability of an early fact, over the original's"
-    if probes.recall_answer is None:
-        return not_applicable(GATE, name, "the context is too short to hold the fact and its cue")
-    original = float(reference.logits("long", [last.position])[0].softmax(-1)[probes.recall_answer])
-    if original < RECALLED:
-        return not_applicable(GATE, name, f"the original does not recall it (p = {original:.2g})")
-    value = math.exp(-last.loss_gap)
-    return Measurement(
-        gate=GATE, name=name, value=value, limit="min_recall_ratio", position=last.position
-    )
+def _recall(reference: Reference, cued: list[Score]) -> Measurement:
+    def case(at: Score) -> Case:
+        answer = reference.probes.long[at.position + 1]
+        original = float(reference.logits("long", [at.position])[0].softmax(-1)[answer])
+        return Case(at.position, original, original * math.exp(-at.loss_gap))
+
+    name = "probability of early facts, over the original's"
+    return kept_share(GATE, name, "min_recall_ratio", map(case, cued), "recalls")

@@ -9,7 +9,9 @@ from edgeproof.checks.divergence import kl_measurement, mean_kl, summary
 from edgeproof.checks.reference import ANSWER_TOKENS, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, score
-from edgeproof.records.evidence import Evidence, Measurement, Sample
+from edgeproof.records.evidence import Evidence, Measurement, Sample, confirm, not_applicable
+
+ANSWERS = "it answers where the original does"
 
 
 def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> Evidence:
@@ -22,11 +24,12 @@ def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> 
     scores = [each for kind in by_kind.values() for each in kind]
     metrics = summary(scores) | {f"kl_{name}": mean_kl(kind) for name, kind in by_kind.items()}
 
-    samples, departures = [], []
+    samples, departures, silent = [], [], []
     for answer in probes.answers:
         tokens = greedy(runner, answer.prompt, probes.stop_ids, ANSWER_TOKENS)
         original, artifact = tokenizer.decode(answer.tokens), tokenizer.decode(tokens)
         samples.append(Sample(prompt=answer.question, original=original, artifact=artifact))
+        silent += [not tokens] if answer.tokens else []
         if tokens != answer.tokens:
             shared = commonprefix([tokens, answer.tokens])
             departures.append(len(answer.prompt) + len(shared) - 1)
@@ -47,6 +50,9 @@ def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> 
                 limit="identical_greedy",
                 position=min(departures, default=None),
             ),
+            confirm("parity", ANSWERS, not all(silent), "it stops before its first token")
+            if silent
+            else not_applicable("parity", ANSWERS, "the original stops at once"),
         ),
         metrics=dict(metrics),
         samples=tuple(samples),

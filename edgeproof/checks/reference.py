@@ -1,6 +1,8 @@
 """The probes as tokens, with what the original makes of them."""
 
+import random
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +33,13 @@ class Probes(Record):
     stop_ids: list[int]
     passages: dict[str, list[int]]
     long: list[int]
-    """Fills the context: a fact, filler, the prose passage, and last a cue to recall the fact."""
+    """Fills the context: facts, filler, the prose passage, and last the facts again."""
     early: list[int]
     """The part of the prose passage that `long` holds, alone at the start of a context."""
     late_start: int
     """Position p of `early` has the same token as position late_start + p of `long`."""
-    recall_answer: int | None
+    recalls: list[int]
+    """The positions of `long` at which the next token must be recalled from its start."""
     answers: list[Answer]
     long_prompt: list[int]
     finished_turns: list[list[int]]
@@ -67,10 +70,7 @@ def write_reference(
     shares = (tokenizer.encode(line)[: limit // len(lines) - 1] for line in lines)
     passages["languages"] = tokenizer.prefix + [token for share in shares for token in share]
 
-    fact, cue = tokenizer.plain(probes.FACT), tokenizer.encode(probes.RECALL_CUE)
-    recalled = tokenizer.encode(probes.RECALL_CUE + probes.RECALL_ANSWER)[len(cue) :]
-    if len(fact) + len(cue) > context // 2:
-        fact, cue, recalled = tokenizer.prefix, [], []
+    fact, cue, recalls = _facts(tokenizer, context // 2)
     early = passages["prose"][: context // 3]
     late = early[len(tokenizer.prefix) :]
     filler = _filler(model, tokenizer, context - len(fact) - len(late) - len(cue))
@@ -88,7 +88,7 @@ def write_reference(
         long=long,
         early=early,
         late_start=context - len(cue) - len(early),
-        recall_answer=recalled[0] if recalled else None,
+        recalls=[context - len(cue) + at for at in recalls],
         answers=[
             Answer(
                 question=q,
@@ -105,6 +105,24 @@ def write_reference(
     texts = passages | {"long": long} | {f"turn{index}": turn for index, turn in enumerate(turns)}
     states = {name: final_states(model, tokens) for name, tokens in texts.items()}
     save_file(states, folder / "states.safetensors")
+
+
+def _facts(tokenizer: Tokenizer, room: int) -> tuple[list[int], list[int], list[int]]:
+    """As many facts as fit twice, the same in another order, and where each of those is cued."""
+    lines = []
+    for place, word in probes.PASSWORDS.items():
+        cue = "\n" + probes.FACT.format(place)
+        line = tokenizer.encode(f"{cue} {word}.")
+        if (room := room - 2 * len(line)) < len(tokenizer.prefix):
+            break
+        lines.append((line, len(commonprefix([line, tokenizer.encode(cue)]))))
+    stated = tokenizer.prefix + [token for line, _ in lines for token in line]
+    asked: list[int] = []
+    recalls = []
+    for line, cued in random.Random(0).sample(lines, len(lines)):
+        recalls.append(len(asked) + cued - 1)
+        asked += line
+    return stated, asked, recalls
 
 
 def _ending(tokenizer: Tokenizer, tokens: list[int], limit: int) -> list[int]:

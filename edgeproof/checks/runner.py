@@ -1,7 +1,7 @@
 """The one thing that checks know about a runtime."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -18,3 +18,14 @@ class Runner(Protocol):
 
     def feed(self, tokens: Sequence[int], keep: int = 1) -> Tensor:
         """Append tokens. Returns the last `keep` positions' fp32 logits, or raises RunnerError."""
+
+
+@runtime_checkable
+class OwnsCache(Runner, Protocol):
+    """The cache is inside the file, and a caller goes back by giving an earlier position."""
+
+    ring: int | None
+    """How many positions it holds, if it declares that it cannot go back once they are full."""
+
+    def go_back(self, position: int) -> None:
+        """Let the next tokens take the place of everything from this position on."""

@@ -11,6 +11,7 @@ def judge(measurement: Measurement, gates: Gates) -> Check:
         name=measurement.name,
         status=measurement.status or "failed",
         value=measurement.value,
+        key=measurement.limit,
         detail=measurement.detail,
     )
     if measurement.limit is None:
@@ -64,11 +65,12 @@ def _sentence(check: Check) -> str:
     if check.limit is None:
         return f"{check.gate}: {check.name}: {check.detail}{where}"
     figure = "not a number" if check.value is None else f"{check.value:.4g}"
-    return f"{check.gate}: {check.name} is {figure} against a limit of {check.limit:g}{where}"
+    limit = f"a limit of {check.limit:g} (gates.{check.key})"
+    return f"{check.gate}: {check.name} is {figure} against {limit}{where}"
 
 
 def first_bad_position(checks: list[Check]) -> int | None:
     """Where the logits go wrong. A failure with no KL series behind it places that less exactly."""
     placed = [check for check in checks if check.first_bad_position is not None]
-    by_kl = [check for check in placed if check.name.startswith(("KL", "mean KL"))]
+    by_kl = [check for check in placed if check.key == "max_kl"]
     return min((check.first_bad_position or 0 for check in by_kl or placed), default=None)

@@ -1,6 +1,6 @@
 """The limits that an artifact must stay within."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -27,6 +27,8 @@ class Gates(Settings):
     max_runtime_kl: float | None = Field(default=None, gt=0)
     """Between two runtimes, or two batch rows, on the same file."""
     min_fp16_headroom: float | None = Field(default=None, ge=1)
+    max_buffer_mib: float | None = Field(default=None, gt=0)
+    """An ONNX file's largest buffer at the full context. Every WebGPU adapter can bind 128."""
     require: Annotated[
         tuple[Annotated[Literal["node", "browser"], AnyCase], ...] | None, OneOrMany
     ] = None
@@ -34,6 +36,11 @@ class Gates(Settings):
 
     def over(self, defaults: "Gates") -> "Gates":
         return defaults.but(**self.model_dump(exclude_none=True))
+
+    def changed_from(self, defaults: "Gates") -> dict[str, Any]:
+        """The default of each limit that has another value here."""
+        limits = defaults.model_dump(exclude={"require"})
+        return {key: value for key, value in limits.items() if getattr(self, key) != value}
 
 
 def _budget(kl: float, top1: float, perplexity: float) -> Gates:
@@ -49,6 +56,7 @@ def _budget(kl: float, top1: float, perplexity: float) -> Gates:
         max_state_difference=1e-3,
         max_runtime_kl=min(kl, 0.05),
         min_fp16_headroom=4,
+        max_buffer_mib=128,
         require=(),
     )
 

@@ -1,5 +1,6 @@
 """A recipe says which format to write, and how to quantise for it."""
 
+import os
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -12,6 +13,7 @@ from edgeproof.config import document
 from edgeproof.config.gates import Budget, Gates
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, folder_of, suggestion
 from edgeproof.formats import FORMATS, FormatKeys
+from edgeproof.text.locations import typed_path
 from edgeproof.text.names import safe_name
 
 Method = Literal["search", "awq", "gptq"]
@@ -42,6 +44,8 @@ class Recipe(FormatKeys):
     """In MB."""
     calibration: LocalPath | None = None
     calibration_tokens: int = Field(8192, ge=512, le=2**20)
+    ring_cache: bool = False
+    """Sliding layers keep one window alone, and the file refuses to go back past it."""
     seed: int = Field(0, ge=0, lt=2**32)
 
     @property
@@ -53,9 +57,9 @@ class Recipe(FormatKeys):
     def _expand(cls, value: Any, info: ValidationInfo) -> Any:
         """Accept a built-in's name, a file, or keys on top of a `base`."""
         if isinstance(value, str | Path):
-            path = folder_of(info) / Path(value).expanduser()
+            path = folder_of(info) / typed_path(value)
             named = str(value).strip().lower() in built_in()
-            if not named and (path.is_file() or path.suffix.lower() in (".yaml", ".yml")):
+            if not named and (os.path.isfile(path) or path.suffix.lower() in (".yaml", ".yml")):
                 return document.read(path, cls, name=safe_name(path.stem)).model_dump()
             value = {"base": str(value)}
         if not isinstance(value, dict) or "base" not in value:
@@ -65,7 +69,10 @@ class Recipe(FormatKeys):
             raise ValueError(
                 f"no recipe is called {value['base']}. {suggestion(name, list(built_in()))}"
             )
-        return {"name": name, **built_in()[name], **{k: v for k, v in value.items() if k != "base"}}
+        # An empty key keeps the base's value, and a mistyped one is still reported.
+        own = {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+        del own["base"]
+        return {"name": name, **built_in()[name], **own}
 
     @field_validator("format")
     @classmethod
@@ -86,6 +93,10 @@ class Recipe(FormatKeys):
             raise ValueError(
                 f"{self.name} does not quantise, so it takes no methods or calibration."
             )
+        if self.ring_cache and "ring_cache" not in FORMATS[self.format].layout_keys:
+            raise ValueError(f"ring_cache: a file of {self.format} does not hold its own cache.")
+        if self.calibration and not self.calibrated:
+            raise ValueError(f"calibration: {self.name} has no methods, so it reads no text.")
         for traits in FORMATS.values():
             traits.check_recipe(dict(self))
         return self

@@ -23,6 +23,8 @@ class Traits:
     bits: tuple[int, ...]
     needs: tuple[str, ...] = ()
     """The packages that write and run it. Their versions are part of its stages' keys."""
+    oldest: Mapping[str, str] = {}
+    """The oldest runtime that the tests run its files in."""
     layout_keys: tuple[str, ...] = ()
     """Its recipe keys that shape the file and not the integers."""
     declares_context = False

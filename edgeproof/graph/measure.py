@@ -63,5 +63,5 @@ def rotation(
                 return found
     raise InputError(
         "its rotary embedding (RoPE) turns only part of a head, or changes with the length of the "
-        "text. For the dynamic and longrope types, use a --context within the original length"
+        "text. For the dynamic and longrope types, set a context within the original length"
     )

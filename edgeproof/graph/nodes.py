@@ -140,6 +140,10 @@ class Graph(Record):
         """From this node on, no token affects another: only those wanted need computing."""
         return self.nodes.index(self.attentions[-1]) + 1
 
+    def windows(self, context: int) -> list[int]:
+        """The sliding windows that a context goes past, smallest first."""
+        return sorted({node.reach(context) for node in self.attentions} - {context})
+
     def live_at(self, index: int) -> list[str]:
         """The values made before a node and read by it or after it."""
         return [node.name for node in self.nodes[:index] if self.last_use[node.name] >= index]

@@ -3,7 +3,7 @@
 import json
 import random
 from importlib.resources import files
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,9 @@ from torch import Tensor
 
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
-from edgeproof.data import corpus
-from edgeproof.errors import InputError
+from edgeproof.data.windows import calibration_windows
 
 LENGTH = 128
-LEAST_ROWS = 4
 
 
 def calibration_rows(
@@ -25,17 +23,7 @@ def calibration_rows(
     """About `count` tokens as [rows, LENGTH], in a seeded random order."""
     rows, shuffle = count // LENGTH, random.Random(seed).shuffle
     if path:
-        stream = list(chain.from_iterable(corpus.tokenize(path, tokenizer)))
-        step = LENGTH - len(tokenizer.prefix)
-        if len(stream) < LEAST_ROWS * step:
-            raise InputError(
-                f"{path} has {len(stream)} tokens, and calibration needs {LEAST_ROWS * step}. "
-                "Add text, or leave `calibration` out to let the model write its own."
-            )
-        texts = corpus.windows([stream], tokenizer.prefix, LENGTH)
-        texts[-1] = tokenizer.prefix + stream[-step:]
-        shuffle(texts)
-        return torch.tensor(texts[:rows])
+        return torch.tensor(calibration_windows(path, tokenizer, rows, LENGTH, seed))
     seeds = json.loads((files(__package__) / "seeds.json").read_text(encoding="utf-8"))
     prompts = [tokenizer.plain(text) for text in seeds["text"]]
     if tokenizer.template:

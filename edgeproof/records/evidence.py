@@ -37,16 +37,27 @@ class Sample(Record):
     artifact: str
 
 
+class Example(Record):
+    """One rendered prompt with its greedy answer, to test an app against."""
+
+    prompt: str
+    ids: list[int]
+    answer: str
+    answer_ids: list[int]
+
+
 class Evidence(Record):
     measurements: tuple[Measurement, ...] = ()
     metrics: dict[str, Figure] = {}  # noqa: RUF012
     samples: tuple[Sample, ...] = ()
+    example: Example | None = None
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(
             measurements=self.measurements + other.measurements,
             metrics=self.metrics | other.metrics,
             samples=self.samples + other.samples,
+            example=self.example or other.example,
         )
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import InputError
 from edgeproof.records.base import Record
-from edgeproof.records.evidence import Figure, Gate, Sample, Status
+from edgeproof.records.evidence import Example, Figure, Gate, Sample, Status
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -21,6 +21,8 @@ class Source(Record):
     digests: dict[str, str]
     model_type: str
     license: str | None
+    license_name: str | None = None
+    license_link: str | None = None
     base: "Source | None" = None
 
 
@@ -35,6 +37,8 @@ class Check(Record):
     status: Status
     value: Figure = None
     limit: float | None = None
+    key: str | None = None
+    """The key of `gates` that sets the limit. One that starts with min_ sets a least."""
     first_bad_position: int | None = None
     detail: str = ""
 
@@ -60,20 +64,30 @@ class Manifest(Record):
     format_version: int = FORMAT_VERSION
     name: str
     """What {model} stands for in a target."""
+    origin: str | None = None
+    """What the versions of one model have in common, so that no other takes their place."""
     source: Source
+    license: str | None = None
+    """The pipeline's `license` key."""
     recipe: dict[str, Any]
     """The recipe's keys, with no paths. It always has name, format, bits and budget."""
     context: int
     window: int | None
     """The sliding window, if there is one within the context."""
     versions: dict[str, str]
+    runtime: dict[str, str] = {}  # noqa: RUF012
+    """The oldest version of each runtime that is known to run it."""
     gates: dict[str, Any]
+    changed_limits: dict[str, Any] = {}  # noqa: RUF012
+    """The default of each key of `gates` that has another value here."""
     status: Literal["passed", "failed"]
     reason: str | None
+    warnings: tuple[str, ...] = ()
     checks: tuple[Check, ...]
     metrics: dict[str, float | int | None]
     kl_by_position: tuple[tuple[int, Figure], ...]
     samples: tuple[Sample, ...]
+    example: Example | None = None
     quantization: Quantization | None
     files: dict[str, File]
     """Every file of the folder but this one."""

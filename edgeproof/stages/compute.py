@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,8 @@ from edgeproof.checks.parity import check_parity
 from edgeproof.checks.quality import score_texts
 from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.runner import Runner
-from edgeproof.data import corpus
+from edgeproof.checks.tokenizer import check_tokenizer
+from edgeproof.data.windows import check_chats, evaluation_windows
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
@@ -35,14 +35,15 @@ from edgeproof.quantize.calibration import calibration_rows
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.store import Weights
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.stages.execute import Work
+from edgeproof.stages.execute import StageInput
 from edgeproof.stages.package import EVIDENCE, QUANTIZATION
+from edgeproof.stages.plan import JobPlan
 
 EVALUATION_TOKENS = 8192
 
 
-def _load_checked(work: Work, generating: bool) -> Any:
-    checkpoint, context = work.plan.checkpoint, work.plan.context
+def _load_checked(given: StageInput, generating: bool) -> Any:
+    checkpoint, context = given.plan.checkpoint, given.plan.context
     model = load_model(checkpoint, generating)
     check_finite(checkpoint.name, model)
     if context > (limit := getattr(model.config, "max_position_embeddings", context)):
@@ -52,41 +53,43 @@ def _load_checked(work: Work, generating: bool) -> Any:
     return model
 
 
-def _confirm_fit(work: Work) -> None:
-    """The refusals that need only the graph, so that they come before minutes of calibration."""
-    recipe, graph = work.plan.job.recipe, Graph.read(work.inputs["export"] / "graph.json")
-    target = formats.get(recipe.format)
-    target.accept(graph, Tokenizer(work.inputs["export"] / "source"), recipe)
+def _confirm_fit(given: StageInput) -> None:
+    """The refusals that need no weights, so that they come before minutes of calibration."""
+    recipe, graph = given.plan.job.recipe, Graph.read(given.inputs["export"] / "graph.json")
+    target, tokenizer = formats.get(recipe.format), Tokenizer(given.inputs["export"] / "source")
+    target.accept(graph, tokenizer, recipe)
+    for path in filter(None, (recipe.calibration, given.plan.job.evaluation)):
+        check_chats(path, tokenizer)
     if recipe.bits < 32:
         Allocation(graph, target.scheme(recipe)).ceiling(recipe)
 
 
-def export(work: Work, folder: Path) -> None:
-    model = _load_checked(work, generating=False)
-    trace(work.plan.checkpoint.name, model, work.plan.context).write(folder / "graph.json")
-    write_sidecars(work.plan.checkpoint, model, folder / "source")
+def export(given: StageInput, folder: Path) -> None:
+    model = _load_checked(given, generating=False)
+    trace(given.plan.checkpoint.name, model, given.plan.context).write(folder / "graph.json")
+    write_sidecars(given.plan.checkpoint, model, folder / "source")
 
 
-def reference(work: Work, folder: Path) -> None:
-    model, context = _load_checked(work, generating=True), work.plan.context
-    tokenizer = write_sidecars(work.plan.checkpoint, model, folder / "source")
+def reference(given: StageInput, folder: Path) -> None:
+    model, context = _load_checked(given, generating=True), given.plan.context
+    tokenizer = write_sidecars(given.plan.checkpoint, model, folder / "source")
     write_reference(model, tokenizer, context, window_of(model.config, context), folder)
 
 
-def calibrate(work: Work, folder: Path) -> None:
-    recipe, tokenizer = work.plan.job.recipe, Tokenizer(work.inputs["export"] / "source")
-    model = load_model(work.plan.checkpoint, generating=not recipe.calibration)
+def calibrate(given: StageInput, folder: Path) -> None:
+    recipe, tokenizer = given.plan.job.recipe, Tokenizer(given.inputs["export"] / "source")
+    model = load_model(given.plan.checkpoint, generating=not recipe.calibration)
     rows = calibration_rows(
         model, tokenizer, recipe.calibration, recipe.calibration_tokens, recipe.seed
     )
     save_file({"rows": rows}, folder / "rows.safetensors")
 
 
-def quantize(work: Work, folder: Path) -> None:
-    recipe, graph = work.plan.job.recipe, Graph.read(work.inputs["export"] / "graph.json")
-    weights = Weights(load_model(work.plan.checkpoint).get_parameter, folder)
+def quantize(given: StageInput, folder: Path) -> None:
+    recipe, graph = given.plan.job.recipe, Graph.read(given.inputs["export"] / "graph.json")
+    weights = Weights(load_model(given.plan.checkpoint).get_parameter, folder)
     rows = (
-        load_file(work.inputs["calibrate"] / "rows.safetensors")["rows"]
+        load_file(given.inputs["calibrate"] / "rows.safetensors")["rows"]
         if recipe.calibrated
         else None
     )
@@ -94,70 +97,77 @@ def quantize(work: Work, folder: Path) -> None:
     quantize_model(graph, weights, scheme, recipe, rows).write(folder / QUANTIZATION)
 
 
-def lower(work: Work, folder: Path) -> None:
-    recipe, model = work.plan.job.recipe, load_model(work.plan.checkpoint)
-    shutil.copytree(work.inputs["export"] / "source", folder, dirs_exist_ok=True)
+def lower(given: StageInput, folder: Path) -> None:
+    recipe, model = given.plan.job.recipe, load_model(given.plan.checkpoint)
+    shutil.copytree(given.inputs["export"] / "source", folder, dirs_exist_ok=True)
     exported = Export(
-        graph=Graph.read(work.inputs["export"] / "graph.json"),
-        weights=Weights(model.get_parameter, work.inputs.get("quantize", work.inputs["export"])),
+        graph=Graph.read(given.inputs["export"] / "graph.json"),
+        weights=Weights(model.get_parameter, given.inputs.get("quantize", given.inputs["export"])),
         model=model,
         tokenizer=Tokenizer(folder),
         recipe=recipe,
-        context=work.plan.context,
+        context=given.plan.context,
     )
     formats.get(recipe.format).write(exported, folder)
 
 
-def check(work: Work, folder: Path) -> None:
-    plan, name = work.plan, work.plan.job.recipe.format
-    file = work.artifact or formats.FORMATS[name].model_files(work.inputs["lower"])[0]
-    model = load_model(plan.checkpoint)
-    original = Reference(work.inputs["reference"], model)
-    tokenizer = Tokenizer(work.inputs["reference"] / "source")
-    load: Callable[[], Runner] = partial(formats.get(name).load, file, plan.context)
+def check(given: StageInput, folder: Path) -> None:
+    traits = formats.FORMATS[given.plan.job.recipe.format]
+    file = given.artifact or traits.model_files(given.inputs["lower"])[0]
+    evidence = Evidence()
+    if given.stage == "runtime":  # First, so that a wrong tokenizer is named as the cause.
+        evidence = check_tokenizer(traits.folder_of(file), given.plan.checkpoint)
     try:
-        match work.stage:
-            case "parity":
-                runner = load()
-                evidence = check_parity(runner, original, tokenizer)
-                if plan.job.evaluation:
-                    evidence += _evaluate(
-                        runner, model, tokenizer, plan.job.evaluation, plan.context
-                    )
-            case "long-context":
-                evidence = check_long_context(load(), original)
-            case "generation":
-                evidence = check_generation(load, original, tokenizer)
-            case _:
-                subject = Subject(file, plan.context, tokenizer, model, work.tools)
-                evidence = formats.get(name).check_runtime(subject)
+        evidence += _measure(given, file)
     except RunnerError as error:
         message = str(error).replace(f"{file.parent}{os.sep}", "")
-        failure = confirm(work.stage, "runs", False, message, error.position)  # type: ignore[arg-type]
-        evidence = Evidence(measurements=(failure,))
+        failure = confirm(given.stage, "runs", False, message, error.position)  # type: ignore[arg-type]
+        evidence += Evidence(measurements=(failure,))
     evidence.write(folder / EVIDENCE)
 
 
-def _evaluate(
-    runner: Runner, model: Any, tokenizer: Tokenizer, path: Path, context: int
-) -> Evidence:
-    windows = corpus.windows(corpus.tokenize(path, tokenizer), tokenizer.prefix, context)
-    every = sum(map(len, windows)) // EVALUATION_TOKENS + 1
-    figures = summary(score_texts(runner, model, windows[::every]))
+def _measure(given: StageInput, file: Path) -> Evidence:
+    plan, target = given.plan, formats.get(given.plan.job.recipe.format)
+    model = load_model(plan.checkpoint)
+    original = Reference(given.inputs["reference"], model)
+    tokenizer = Tokenizer(given.inputs["reference"] / "source")
+    load = partial(target.load, file, plan.context)
+    match given.stage:
+        case "parity":
+            runner = load()
+            evidence = check_parity(runner, original, tokenizer)
+            return evidence + _evaluate(runner, model, tokenizer, plan)
+        case "long-context":
+            return check_long_context(load(), original)
+        case "generation":
+            return check_generation(load, original, tokenizer)
+    return target.check_runtime(Subject(file, plan.context, tokenizer, model, given.tools))
+
+
+def _evaluate(runner: Runner, model: Any, tokenizer: Tokenizer, plan: JobPlan) -> Evidence:
+    path, calibration = plan.job.evaluation, plan.job.recipe.calibration
+    windows = path and evaluation_windows(
+        path, tokenizer, EVALUATION_TOKENS, plan.context, calibration
+    )
+    if not windows:
+        return Evidence()
+    figures = summary(score_texts(runner, model, windows))
     return Evidence(
         metrics={f"{name}_evaluation": figures[name] for name in ("kl", "top1", "perplexity_ratio")}
     )
 
 
-def inspect(work: Work, folder: Path) -> None:
+def inspect(given: StageInput, folder: Path) -> None:
     """Write the context that a file declares. One that does not load fails its checks later."""
-    assert work.artifact
+    assert given.artifact
     try:
         context = (
-            formats.get(work.plan.job.recipe.format).load(work.artifact, work.plan.context).context
+            formats.get(given.plan.job.recipe.format)
+            .load(given.artifact, given.plan.context)
+            .context
         )
     except RunnerError:
-        context = work.plan.context
+        context = given.plan.context
     (folder / "context").write_text(str(context))
 
 
@@ -168,12 +178,12 @@ STAGES = {
 
 def perform(argument: str, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
-    work = Work.model_validate_json(argument)
+    given = StageInput.model_validate_json(argument)
     # Idle threads spin, so jobs that each took every core would slow each other many times over.
-    torch.set_num_threads(threads := max(1, torch.get_num_threads() // work.sharers))
+    torch.set_num_threads(threads := max(1, torch.get_num_threads() // given.sharers))
     os.environ["OMP_NUM_THREADS"] = str(threads)
     # Any of these may be the first to run, since recipes share the ones before it.
-    if "export" in work.inputs and work.stage in ("reference", "calibrate", "quantize", "lower"):
-        _confirm_fit(work)
+    if "export" in given.inputs and given.stage in ("reference", "calibrate", "quantize", "lower"):
+        _confirm_fit(given)
     with torch.no_grad():
-        STAGES.get(work.stage, check)(work, folder)
+        STAGES.get(given.stage, check)(given, folder)

@@ -8,7 +8,7 @@ from edgeproof.formats import FORMATS
 from edgeproof.records.base import fingerprint, sha256
 from edgeproof.workspace import files_in
 
-BASE_LIBRARIES = ("torch", "transformers", "tokenizers")
+BASE_LIBRARIES = ("torch", "transformers", "tokenizers", "peft")
 
 
 @cache

@@ -6,9 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from edgeproof.checkpoint.files import read_json
-from edgeproof.checkpoint.licence import licence_of
+from edgeproof.checkpoint.licence import stated_licence
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checks.verdict import explain, first_bad_position, judge
+from edgeproof.config.gates import BUDGETS
 from edgeproof.errors import EdgeproofError
 from edgeproof.formats import FORMATS
 from edgeproof.publish.card import write_card
@@ -85,19 +86,25 @@ def verdict(
     series = [each.kl for each in evidence.measurements if each.gate == "long-context" and each.kl]
     return Manifest(
         name=job.name,
+        origin=job.origin,
+        license=job.license,
         source=_source(plan.checkpoint),
         recipe=recipe.model_dump(mode="json", exclude={"gates"})
         | {"calibration": recipe.calibration and recipe.calibration.name},
         context=plan.context,
         window=read_json(folders["reference"] / "probes.json")["window"],
         versions={"edgeproof": version("edgeproof"), **versions(recipe.format)},
+        runtime=dict(FORMATS[recipe.format].oldest),
         gates=job.gates.model_dump(mode="json"),
+        changed_limits=job.gates.changed_from(BUDGETS[recipe.budget]),
         status="failed" if reason else "passed",
         reason=reason,
+        warnings=plan.warnings,
         checks=tuple(checks),
         metrics=metrics,
         kl_by_position=series[0] if series else (),
         samples=evidence.samples,
+        example=evidence.example,
         quantization=quantization,
         files={},
     )
@@ -110,7 +117,7 @@ def _source(checkpoint: Checkpoint) -> Source:
         revision=checkpoint.revision,
         digests=checkpoint.digests,
         model_type=checkpoint.text_config()["model_type"],
-        license=licence_of(checkpoint) or (base.license if base else None),
+        **stated_licence(checkpoint),
         base=base,
     )
 

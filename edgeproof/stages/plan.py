@@ -4,7 +4,7 @@ import shutil
 
 from edgeproof.checkpoint.source import Checkpoint, resolve
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
-from edgeproof.data.corpus import read_documents
+from edgeproof.data.overlap import check_rows
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.records.base import Record, fingerprint
@@ -26,6 +26,7 @@ class JobPlan(Record):
     stage_keys: dict[str, str]
     """Each stage's key in the workspace, in the order that they run."""
     memory_bytes: int
+    warnings: tuple[str, ...] = ()
 
     @property
     def stages(self) -> list[str]:
@@ -39,7 +40,7 @@ def plan_job(
     recipe, context, traits = job.recipe, _context(job, checkpoint), FORMATS[job.recipe.format]
     source = fingerprint(checkpoint.key, versions(), code("checkpoint", "stages/compute.py"))
     package = f"formats/{traits.package}"
-    writer = (versions(recipe.format), code(package))
+    writer = (versions(recipe.format), code(package, "checks/token_ids.py", "checks/probes"))
     keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
     keys["reference"] = fingerprint(source, context, code("checks", "data", "records/evidence.py"))
     if not artifact:
@@ -58,8 +59,9 @@ def plan_job(
             keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
         layout = recipe.model_dump(include={"format", *traits.layout_keys})
         artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)
+    texts = (job.evaluation, recipe.calibration)  # Rows that they share are not scored.
     extras = {
-        "parity": job.evaluation and workspace.digest(job.evaluation),
+        "parity": job.evaluation and [workspace.digest(path) for path in texts if path],
         "runtime": sorted(traits.missing_runtimes()),
     }
     keys |= {
@@ -72,28 +74,25 @@ def plan_job(
     )
 
 
-def is_cached(plan: JobPlan, workspace: Workspace) -> bool:
-    return all(workspace.find(stage, key) for stage, key in plan.stage_keys.items())
-
-
 def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
     """A refused model fails its own jobs. It stops the run only when no other job is left."""
     for job in jobs:
         check_requirements(job)
-    for path in {path for job in jobs for path in (job.recipe.calibration, job.evaluation) if path}:
-        read_documents(path)
-    checkpoints: dict[str, Checkpoint | InputError] = {}
+    texts = dict.fromkeys((job.recipe.calibration, job.evaluation) for job in jobs)
+    notes = {pair: check_rows(*pair) for pair in texts}
+    checkpoints: dict[tuple[str, str | None], Checkpoint | InputError] = {}
     planned: list[JobPlan | Outcome] = []
     for job in jobs:
         try:
-            if job.model not in checkpoints:
-                checkpoints[job.model] = resolve(job.model, workspace)
-            checkpoint = checkpoints[job.model]
+            if (source := (job.model, job.base)) not in checkpoints:
+                checkpoints[source] = resolve(job.model, workspace, job.base)
+            checkpoint = checkpoints[source]
             if isinstance(checkpoint, InputError):
                 raise checkpoint
-            planned.append(plan_job(job, checkpoint, workspace))
+            warnings = (*checkpoint.warnings, *notes[job.recipe.calibration, job.evaluation])
+            planned.append(plan_job(job, checkpoint, workspace).but(warnings=warnings))
         except InputError as error:
-            checkpoints.setdefault(job.model, error)
+            checkpoints.setdefault(source, error)
             planned.append(Outcome(job=job, error=str(error), refused=True))
     refusals = [each.error or "" for each in planned if isinstance(each, Outcome)]
     if len(refusals) == len(jobs):
@@ -129,6 +128,6 @@ def _context(job: Job, checkpoint: Checkpoint) -> int:
     if limit and context > limit:
         raise InputError(
             f"context: {context} is beyond the {limit} positions of {checkpoint.name}. "
-            f"Use --context {limit} or less."
+            f"Set context to {limit} or less."
         )
     return context

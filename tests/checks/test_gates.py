@@ -1,6 +1,5 @@
 """Every gate passes good artifacts, and rejects a really faulty one."""
 
-import json
 import shutil
 
 import pytest
@@ -10,16 +9,19 @@ import edgeproof
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
-from edgeproof.checks.original import TransformersRunner
+from edgeproof.checks.original import TransformersRunner, final_states
 from edgeproof.checks.parity import check_parity
 from edgeproof.checks.probes import passage
-from edgeproof.checks.reference import Probes, Reference, write_reference
+from edgeproof.checks.reference import Reference, write_reference
+from edgeproof.checks.turns import check_turns
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
-from edgeproof.formats.executorch.attention import Ring
-from edgeproof.formats.executorch.format import check_runtime
+from edgeproof.formats.executorch import attention
 from edgeproof.formats.executorch.lower import write_pte
+from edgeproof.formats.executorch.ring import Ring
 from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.formats.executorch.runtime import check_answer, check_stock_runner
+from edgeproof.formats.executorch.stock import Reply
 from edgeproof.formats.interface import Subject
 from edgeproof.graph.nodes import Attention
 from edgeproof.graph.trace import trace
@@ -31,10 +33,10 @@ from tests.models import END_OF_TURN, EOS, FAMILIES, WINDOW, save, tiny_model
 STOPS = [EOS, END_OF_TURN]
 
 
-def bare(folder, model, change=lambda graph: graph, stops=STOPS, context=128):
+def bare(folder, model, change=lambda graph: graph, stops=STOPS, context=128, ring_cache=False):
     model.requires_grad_(False)
     graph, weights = change(trace("tiny", model, context)), Weights(model.get_parameter, folder)
-    write_pte(folder / "model.pte", graph, weights, context, 128, 2, stops)
+    write_pte(folder / "model.pte", graph, weights, context, 128, 2, stops, ring_cache)
     return folder / "model.pte"
 
 
@@ -76,7 +78,7 @@ def test_window_ignored(tmp_path):
     assert result.metrics["kl_before_window"] < 1e-5 < 0.2 < result.metrics["kl_after_window"]
     assert 64 <= result.metrics["first_bad_position"] < 96
     assert "long-context: KL" in result.reason
-    assert "against a limit of 0.2, from position" in result.reason
+    assert "against a limit of 0.2 (gates.max_kl), from position" in result.reason
 
 
 def test_wrong_rope_base_on_local_layers(tiny, tmp_path):
@@ -125,21 +127,13 @@ def test_truncated_file(tiny, tmp_path, kept):
     assert "ExecuTorch" in result.reason
 
 
-def test_a_shipped_tokenizer_that_differs(tiny, tmp_path):
-    tokenizer = json.loads((tiny() / "tokenizer.json").read_text())
-    tokenizer["model"]["merges"] = tokenizer["model"]["merges"][:1]
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    result = edgeproof.verify(bare(tmp_path, tiny_model()), tiny())
-    assert result.reason.startswith(
-        "runtime: the runner's tokenizer agrees with tokenizer.json: it gives"
-    )
-
-
 def test_a_folder_changed_after_its_checks(tiny, tmp_path):
     folder = shutil.copytree(build(tiny()).folder, tmp_path / "copy")
     assert edgeproof.verify(folder, tiny()).status == "passed"
     (folder / "README.md").write_text("Better than ever")
-    assert "README.md changed after" in edgeproof.verify(folder, tiny()).reason
+    assert edgeproof.verify(folder, tiny()).status == "passed"
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 4], "top_k": 3}')
+    assert "generation_config.json changed after" in edgeproof.verify(folder, tiny()).reason
 
 
 @pytest.fixture
@@ -154,13 +148,13 @@ def reference(tiny, tmp_path):
 
 def test_ring_too_small_for_a_chunk(reference, tmp_path, monkeypatch):
     """A ring of one window that is written before it is read is right only token by token."""
-    read_then_write = Ring._read_then_write
+    read_then_write = attention._read_then_write
 
-    def write_then_read(self, new, cache):
-        read_then_write(self, new, cache)
-        return read_then_write(self, new, cache)
+    def write_then_read(*arguments):
+        read_then_write(*arguments)
+        return read_then_write(*arguments)
 
-    monkeypatch.setattr(Ring, "_read_then_write", write_then_read)
+    monkeypatch.setattr(attention, "_read_then_write", write_then_read)
     model = tiny_model("mistral")
     runner = PteRunner(bare(tmp_path, model, context=256), 256)
     failed = failures(check_long_context(runner, reference(model)), "8bit")
@@ -170,7 +164,8 @@ def test_ring_too_small_for_a_chunk(reference, tmp_path, monkeypatch):
 def test_a_runtime_that_rejects_long_prompts(reference, tmp_path):
     model = tiny_model()
     runner = PteRunner(bare(tmp_path, model, context=256), 256)
-    runner.module = PteRunner(bare(tmp_path, tiny_model("mistral"), context=100), 100).module
+    (shorter := tmp_path / "shorter").mkdir()
+    runner.forward = PteRunner(bare(shorter, tiny_model("mistral"), context=100), 100).forward
     failed = failures(check_long_context(runner, reference(model)))
     assert (
         "ExecuTorch rejected 129 tokens at position 0" in failed["KL after one long prompt"].detail
@@ -181,7 +176,7 @@ def test_the_stock_runner_is_given_more_than_the_shipped_text_of_a_long_context(
     model, tokenizer = tiny_model("mistral"), Tokenizer(tiny())
     shipped = len(tokenizer.plain(passage("filler")))
     file = bare(tmp_path, model, context=shipped + 100)
-    failed = failures(check_runtime(Subject(file, 2 * shipped, tokenizer, model, tmp_path)))
+    failed = failures(check_stock_runner(Subject(file, 2 * shipped, tokenizer, model, tmp_path)))
     assert list(failed) == ["TextLLMRunner takes a long prompt"]
 
 
@@ -196,6 +191,17 @@ def test_state_leaking_between_conversations(reference, tiny):
         lambda: Leaky(model, 256, STOPS), reference(model), Tokenizer(tiny())
     )
     assert "largest logit change from a fresh to a later conversation" in failures(evidence)
+
+
+def test_each_mean_kl_fails_on_a_file_that_is_wrong_everywhere(reference, tiny):
+    original, wrong = reference(tiny_model()), TransformersRunner(tiny_model(seed=1), 256, STOPS)
+    evidence = check_parity(wrong, original, Tokenizer(tiny())) + check_long_context(
+        wrong, original
+    )
+    evidence += check_generation(lambda: wrong, original, Tokenizer(tiny()))
+    means = {each.name for each in evidence.measurements if each.limit == "max_kl"}
+    assert len(means) == 9
+    assert means <= set(failures(evidence))
 
 
 def test_overconfidence_fails_on_perplexity(reference, tiny):
@@ -219,37 +225,134 @@ def test_drift_with_position_fails_even_within_the_budget(reference):
     assert list(failed) == ["KL of a passage placed late, over its KL placed early"]
 
 
-def test_stopping_and_recall_are_checked_where_the_original_does_them(reference, tiny, tmp_path):
-    model = tiny_model("llama")
-    probes = reference(model, None).probes
-    lessons = [(turn, END_OF_TURN) for turn in probes.finished_turns] + [
-        (probes.long, probes.recall_answer)
-    ]
-    optimizer = torch.optim.Adam(model.lm_head.parameters(), lr=0.01)
-    for _ in range(30):
-        optimizer.zero_grad()
-        for tokens, answer in lessons:
-            (-model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[answer]).backward()
-        optimizer.step()
-    taught = reference(model, None)
-    assert Probes.read(tmp_path / "probes.json").long == probes.long
+class Scaled(TransformersRunner):
+    """Multiplies the odds of the next token of each lesson, where that has been taught."""
 
-    class Forgetful(TransformersRunner):
+    def __init__(self, model, probes, factor):
+        super().__init__(model, probes.context, STOPS)
+        self.factors = {
+            tuple(text): (answer, factor(case))
+            for case, (text, answer) in enumerate(lessons(probes))
+        }
+
+    def reset(self):
+        super().reset()
+        self.fed = ()
+
+    def feed(self, tokens, keep=1):
+        logits, self.fed = super().feed(tokens, keep).log_softmax(-1), (*self.fed, *tokens)
+        if self.fed in self.factors:
+            answer, factor = self.factors[self.fed]
+            wanted = logits[-1, answer].exp() * factor
+            logits[-1, answer] = -torch.inf
+            logits[-1] = logits[-1].log_softmax(-1) + (1 - wanted).log()
+            logits[-1, answer] = wanted.log()
+        return logits
+
+
+def lessons(probes):
+    recalled = [(probes.long[: at + 1], probes.long[at + 1]) for at in probes.recalls]
+    return recalled + [(turn, END_OF_TURN) for turn in probes.finished_turns]
+
+
+@pytest.fixture(scope="module")
+def taught(tiny, tmp_path_factory):
+    """A model that recalls the facts and ends its turns."""
+    model, folder = tiny_model("llama"), tmp_path_factory.mktemp("taught")
+    with torch.no_grad():
+        write_reference(model, Tokenizer(tiny()), 1024, None, folder)
+        texts, answers = zip(*lessons(Reference(folder, model).probes), strict=True)
+        states = torch.stack([final_states(model, text)[-1] for text in texts])
+    optimizer = torch.optim.Adam(model.lm_head.parameters(), lr=0.02)
+    for _ in range(150):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model.lm_head(states), torch.tensor(answers)).backward()
+        optimizer.step()
+    return Reference(folder, model)
+
+
+@pytest.mark.parametrize(
+    ("factor", "passes"),
+    [
+        (lambda case: 1, True),
+        (lambda case: 0.2 if case % 4 == 0 else 0.95, True),
+        (lambda case: 0.4, False),
+        (lambda case: 1 if case % 4 == 0 else 0.01, False),
+    ],
+    ids=["exact", "unlucky in a few", "weak in all", "lost in most"],
+)
+def test_stopping_and_recall_are_judged_over_many_cases(taught, tiny, factor, passes):
+    runner = Scaled(taught.model, taught.probes, factor)
+    evidence = check_long_context(runner, taught)
+    evidence += check_generation(lambda: runner, taught, Tokenizer(tiny()))
+    checks = [judge(each, BUDGETS["4bit"]) for each in evidence.measurements]
+    found = {c.key: c.status for c in checks if c.key in ("min_recall_ratio", "min_stop_ratio")}
+    assert found == dict.fromkeys(
+        ("min_recall_ratio", "min_stop_ratio"), "passed" if passes else "failed"
+    )
+
+
+def test_a_file_that_stops_before_it_answers(reference, tiny):
+    class Silent(TransformersRunner):
         def feed(self, tokens, keep=1):
             logits = super().feed(tokens, keep).clone()
-            logits[:, [END_OF_TURN, probes.recall_answer]] -= 40
+            logits[-1, EOS] += 100 * (list(tokens) in prompts)
             return logits
 
-    names = {
-        "probability of stopping, over the original's",
-        "probability of an early fact, over the original's",
-    }
-    for kind, expected in ((TransformersRunner, set()), (Forgetful, names)):
-        runner = kind(model, 256, STOPS)
-        evidence = check_long_context(runner, taught)
-        evidence += check_generation(lambda runner=runner: runner, taught, Tokenizer(tiny()))
-        assert names & set(failures(evidence)) == expected
-        assert all(each.value is not None for each in evidence.measurements if each.name in names)
+    model = tiny_model()
+    original = reference(model)
+    prompts = [answer.prompt for answer in original.probes.answers]
+    evidence = check_parity(Silent(model, 256, STOPS), original, Tokenizer(tiny()))
+    assert list(failures(evidence)) == ["it answers where the original does"]
+
+
+def test_a_ring_that_answers_after_going_back(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Ring, "_refuse_lost_keys", lambda self: None)
+    file = bare(tmp_path, tiny_model(), ring_cache=True)
+    assert (
+        "its ring refuses to go back once it has wrapped: it answered"
+        in edgeproof.verify(file, tiny()).reason
+    )
+
+
+@pytest.mark.parametrize(("window", "context"), [(WINDOW, 128), (100, 128), (100, 256)])
+def test_a_ring_that_does_not_say_so(reference, tmp_path, monkeypatch, window, context):
+    monkeypatch.setattr(Ring, "_refuse_lost_keys", lambda self: None)
+    model = tiny_model(sliding_window=window)
+    probes = reference(model, window, context).probes
+    for ring_cache, status in ((False, "passed"), (True, "failed")):
+        (folder := tmp_path / status).mkdir()
+        runner = PteRunner(bare(folder, model, context=context, ring_cache=ring_cache), context)
+        runner.ring = None
+        assert judge(check_turns(runner, probes), BUDGETS["4bit"]).status == status
+
+
+def test_a_ring_cache_passes_and_a_changed_limit_is_recorded(tiny):
+    recipe = {"base": "xnnpack-fp32", "ring_cache": True}
+    manifest = build(tiny(), recipe, gates={"min_top1": 0.9, "max_kl": 1e-5}).manifest
+    assert (manifest.reason, manifest.changed_limits) == (None, {"min_top1": 0.99})
+    assert manifest.runtime == {"executorch": "1.4.0"}
+    example, model = manifest.example, tiny_model()
+    assert example.ids == Tokenizer(tiny()).encode(example.prompt)
+    logits = model(torch.tensor([example.ids + example.answer_ids[:-1]])).logits[0]
+    assert logits[len(example.ids) - 1 :].argmax(-1).tolist() == example.answer_ids
+
+
+@pytest.mark.parametrize(
+    ("checked", "text", "count", "status"),
+    [
+        ("The sea", "The sea", 0, "passed"),
+        ("The sea", "", 0, "failed"),
+        ("The sea", "The sea and more", 0, "failed"),
+        ("The sea", "The sea", -1, "failed"),
+        ("  ", "", -1, "failed"),
+    ],
+)
+def test_the_stock_runner_must_write_the_checked_answer(tiny, checked, text, count, status):
+    tokenizer = Tokenizer(tiny())
+    tokens = tokenizer.encode(checked)
+    reply = Reply(text=text, new_tokens=len(tokens) + count)
+    assert check_answer(reply, tokens, tokenizer).status == status
 
 
 def test_filler_beyond_the_shipped_text_does_not_repeat(reference):

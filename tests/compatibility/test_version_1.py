@@ -43,7 +43,7 @@ def test_the_workspace_opens_and_its_evidence_gives_the_same_verdict(tmp_path):
         assert entry.usage.seconds == json.loads(seal.read_text())["usage"]["seconds"]
         evidence = Evidence.read(entry.folder / "evidence.json")
         checks += [judge(each, Gates(**manifest.gates)) for each in evidence.measurements]
-    assert tuple(checks) == manifest.checks
+    assert tuple(check.but(key=None) for check in checks) == manifest.checks
 
 
 @pytest.fixture

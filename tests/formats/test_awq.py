@@ -1,15 +1,26 @@
 import json
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.verdict import judge
+from edgeproof.config.gates import BUDGETS
+from edgeproof.errors import RunnerError
+from edgeproof.formats.awq import format as awq
 from edgeproof.formats.awq import packing
-from edgeproof.formats.awq.format import load
+from edgeproof.formats.awq.format import check_runtime, load, scheme
+from edgeproof.formats.interface import Subject
+from edgeproof.graph.trace import trace
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
-from tests.jobs import build, largest_kl, lowered, random_tokens
+from edgeproof.quantize.simulate import Simulation
+from edgeproof.quantize.store import Weights
+from edgeproof.workspace import Workspace
+from tests.jobs import build, largest_kl, lowered, planned, random_tokens
 from tests.models import FAMILIES, save, tiny_model
 
 QUICK = {"calibration_tokens": 1024}
@@ -34,7 +45,7 @@ def test_compressed_tensors_unpacks_our_integers(bits):
     assert torch.equal(unpacked, matrix(bits).values)
 
 
-def test_gptqmodel_unpacks_our_integers():
+def test_gptqmodel_unpacks_our_gemm_integers():
     from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
 
     packed = packing.gemm(matrix(4))
@@ -44,14 +55,16 @@ def test_gptqmodel_unpacks_our_integers():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("recipe", ["awq", "awq-gemm"])
-def test_transformers_loads_every_family(tmp_path, family, recipe):
+def test_transformers_computes_what_the_quantiser_stored(tmp_path, family, recipe):
     model = wide_enough(family)
-    folder = lowered(save(model, tmp_path), {"base": recipe} | QUICK)
+    job = (save(model, tmp_path), {"base": recipe} | QUICK)
+    folder, plan, workspace = lowered(*job), planned(*job), Workspace.open()
     runner = load(folder / "model.safetensors", 128)
-    tokens = torch.tensor([random_tokens(64)])
-    expected = model(tokens).logits[0].detach()
-    actual = runner.feed(tokens[0].tolist(), keep=64)
-    assert (actual - expected).norm() < 0.5 * expected.norm()
+    weights = Weights(model.get_parameter, workspace.place("quantize", plan.stage_keys["quantize"]))
+    graph, tokens = trace("tiny", model.requires_grad_(False), 128), random_tokens(64)
+    stored = Simulation(graph, weights, scheme(plan.job.recipe)).run(torch.tensor([tokens]))[0]
+    # All that is left is the rounding of products and of unquantised tensors to 16 bits.
+    assert (runner.feed(tokens, keep=64) - stored).norm() < 0.03 * stored.norm()
     assert (
         "lm_head.weight" in load_file(folder / "model.safetensors")
     ) != model.config.tie_word_embeddings
@@ -90,3 +103,37 @@ def test_rope_reads_the_same_from_either_version_of_the_keys(tmp_path):
     del config["rope_parameters"]
     assert (config["rope_theta"], config["rope_local_base_freq"]) == (5e5, 2e3)
     assert AutoConfig.for_model(**config).rope_parameters == rope
+
+
+@pytest.fixture
+def failures(tiny, tmp_path):
+    def check(**generation):
+        folder = shutil.copytree(lowered(tiny(), {"base": "awq"} | QUICK), tmp_path / "copy")
+        path = folder / "generation_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | generation))
+        subject = Subject(folder / "model.safetensors", 128, Tokenizer(tiny()), None, tmp_path)
+        checks = [judge(each, BUDGETS["4bit"]) for each in check_runtime(subject).measurements]
+        return [check.key or check.detail for check in checks if check.status == "failed"]
+
+    return check
+
+
+def test_a_generation_config_that_lacks_a_stop_token_fails(failures):
+    assert failures(eos_token_id=1) == ["it runs on after <end_of_turn>"]
+
+
+def test_a_generation_config_that_transformers_rejects_fails(failures):
+    with pytest.raises(RunnerError, match="transformers cannot"):
+        failures(repetition_penalty=-1.0)
+
+
+def test_a_default_loading_that_computes_otherwise_fails(failures, monkeypatch):
+    from_pretrained = awq._from_pretrained
+
+    def misread(folder, **options):
+        model = from_pretrained(folder, **options)
+        model.model.norm.weight.data += 0 if options else 1
+        return model
+
+    monkeypatch.setattr(awq, "_from_pretrained", misread)
+    assert failures() == ["max_runtime_kl"]

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgeproof.config.recipe import Recipe
+from edgeproof.errors import RunnerError
 from edgeproof.formats.executorch import attention
 from edgeproof.formats.executorch.format import scheme
 from edgeproof.formats.executorch.lower import write_pte
@@ -14,15 +15,15 @@ from edgeproof.graph.trace import trace
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.simulate import Simulation
 from edgeproof.quantize.store import Weights
-from tests.jobs import largest_kl, random_tokens
+from tests.jobs import assert_ring_refuses, largest_kl, largest_kl_with_returns, random_tokens
 from tests.models import FAMILIES, tiny_model
 
 UNLISTED = ["phi3", "granite", "olmo2", "smollm3"]
 
 
-def pte(folder, model, context=128, chunk=24):
+def pte(folder, model, context=128, chunk=24, ring_cache=False):
     graph, weights = trace("tiny", model, context), Weights(model.get_parameter, folder)
-    write_pte(folder / "model.pte", graph, weights, context, chunk, 2, [1, 4])
+    write_pte(folder / "model.pte", graph, weights, context, chunk, 2, [1, 4], ring_cache)
     return PteRunner(folder / "model.pte", context)
 
 
@@ -58,15 +59,54 @@ def test_past_1024_tokens_with_a_window_over_one_kernel_block(tmp_path, family, 
     context=st.integers(2, 90),
     steps=st.lists(st.integers(1, 90), min_size=1, max_size=6),
     fused_from=st.integers(0, 120),
+    ring_cache=st.booleans(),
 )
 def test_cache_and_mask_for_any_window_chunk_and_length(
-    tmp_path_factory, family, window, chunk, context, steps, fused_from
+    tmp_path_factory, family, window, chunk, context, steps, fused_from, ring_cache
 ):
     model = tiny_model(family, sliding_window=window).requires_grad_(False)
     with patch.object(attention, "SCRATCH_FLOATS", fused_from * 4 * chunk):
-        runner = pte(tmp_path_factory.mktemp("pte"), model, context, chunk)
+        runner = pte(tmp_path_factory.mktemp("pte"), model, context, chunk, ring_cache)
     for seed in (0, 1):
         assert largest_kl(runner, model, random_tokens(context, seed), steps) < 1e-9
+    if not ring_cache:
+        assert largest_kl_with_returns(runner, model, steps) < 1e-9
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma2", "mistral", "llama"])
+def test_exact_after_a_return_to_any_earlier_position(tmp_path, family, kernel):
+    model = tiny_model(family).requires_grad_(False)
+    assert largest_kl_with_returns(pte(tmp_path, model), model, [1, 40, 1, 1, 17, 5]) < 1e-9
+
+
+def test_a_ring_cache_refuses_a_return_that_it_cannot_serve(tmp_path):
+    model = tiny_model().requires_grad_(False)
+    assert_ring_refuses(pte(tmp_path, model, ring_cache=True), model)
+
+
+def test_a_step_that_fails_half_way_spoils_nothing(tmp_path):
+    model, tokens = tiny_model().requires_grad_(False), random_tokens(41)
+    runner = pte(tmp_path, model)
+    runner.feed(tokens[:40])
+    with pytest.raises(RunnerError):
+        runner.feed(random_tokens(100, seed=1))
+    expected = model(torch.tensor([tokens])).logits[0, -1:]
+    torch.testing.assert_close(runner.feed(tokens[40:]), expected, atol=1e-4, rtol=0)
+
+
+def test_two_programs_with_the_same_integers_keep_their_own_scales(tmp_path):
+    """The weights cache shares packed layers by name, across all that an app has loaded."""
+    logits, runners = [], []
+    for factor in (1, 2):
+        model, folder = tiny_model("llama").requires_grad_(False), tmp_path / str(factor)
+        model.lm_head.weight *= factor
+        folder.mkdir()
+        recipe = Recipe.model_validate({"base": "xnnpack-8da8w", "methods": []})
+        graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, folder)
+        quantize_model(graph, weights, scheme(recipe), recipe, None)
+        runners.append(pte(folder, model))
+        logits.append(runners[-1].feed([5, 6]))
+    torch.testing.assert_close(logits[1], 2 * logits[0])
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 4, 8])
@@ -104,11 +144,7 @@ def test_scaled_rope_is_kept(tmp_path, rope):
 
 def test_declares_what_the_runners_ask_for(tmp_path):
     runner = pte(tmp_path, tiny_model().requires_grad_(False), context=200)
-    facts = {
-        name: runner.module.run_method(name, [])
-        for name in runner.module.method_names()
-        if name != "forward"
-    }
+    facts = {name: runner.fact(name) for name in runner.program.method_names - {"forward"}}
     assert facts == {
         "get_max_seq_len": [200],
         "get_max_context_len": [200],
@@ -120,14 +156,15 @@ def test_declares_what_the_runners_ask_for(tmp_path):
         "use_sdpa_with_kv_cache": [True],
         "enable_dynamic_shape": [True],
     }
-    (logits,) = runner.module.forward((torch.tensor([[2, 9, 8]]), torch.arange(3)))
-    assert logits.shape == (1, 1, 384)
+    tokens = torch.tensor([[2, 9, 8]])
+    (logits,) = runner.forward.execute((tokens, torch.arange(3)))
+    torch.testing.assert_close(logits, tiny_model()(tokens).logits[:, -1:], atol=1e-4, rtol=0)
 
 
-def read_back(folder, model, context=128):
+def read_back(folder, model, context=128, ring_cache=False):
     from executorch.exir._serialize._program import deserialize_pte_binary
 
-    pte(folder, model.requires_grad_(False), context)
+    pte(folder, model.requires_grad_(False), context, ring_cache=ring_cache)
     return deserialize_pte_binary((folder / "model.pte").read_bytes()).program.execution_plan[0]
 
 
@@ -142,8 +179,8 @@ def test_layers_share_their_attention_delegates(tmp_path):
     assert many - few == 3
 
 
-def test_a_sliding_model_needs_no_more_memory_for_a_longer_context(tmp_path):
-    plans = [read_back(tmp_path, tiny_model("mistral"), context) for context in (600, 8000)]
+def test_a_ring_cache_needs_no_more_memory_for_a_longer_context(tmp_path):
+    plans = [read_back(tmp_path, tiny_model("mistral"), context, True) for context in (600, 8000)]
     arenas = [plan.non_const_buffer_sizes[1] for plan in plans]
     inputs = 2 * 8 * (8000 - 600)
     assert arenas[1] - arenas[0] <= inputs + 256

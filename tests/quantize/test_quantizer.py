@@ -8,7 +8,6 @@ from edgeproof import formats
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
-from edgeproof.data import corpus
 from edgeproof.errors import InputError
 from edgeproof.graph.trace import trace
 from edgeproof.quantize import sequential
@@ -170,8 +169,6 @@ def test_a_long_row_is_split_and_every_window_starts_with_bos(tiny, tmp_path):
     rows = calibration_rows(None, tokenizer, path, 10**6, seed=0)
     assert rows.numel() >= len(tokenizer.encode(text))
     assert rows[:, 0].eq(BOS).all()
-    windows = corpus.windows(corpus.tokenize(path, tokenizer), tokenizer.prefix, 100)
-    assert [token for window in windows for token in window[1:]] == tokenizer.encode(text)
 
 
 def test_users_text_calibrates_and_is_reported_apart(tiny, tmp_path):

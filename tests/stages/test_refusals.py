@@ -9,7 +9,7 @@ from tests.models import save, tiny_model
 @pytest.mark.parametrize(
     ("changes", "recipe", "message"),
     [
-        ({}, {"base": "awq-gemm"}, "k_proj has 16"),
+        pytest.param({}, {"base": "awq-gemm"}, "k_proj has 16", id="awq-gemm"),
         ({"head_dim": 12}, {"base": "onnx-fp32"}, "multiple of 8, and this model's is 12"),
         ({}, {"base": "xnnpack-8da4w", "group_size": 128}, "128 does not divide"),
         ({}, {"base": "xnnpack-8da4w", "max_size": 0.01}, "MB cannot be met"),
@@ -25,7 +25,7 @@ def test_a_model_that_does_not_fit_its_recipe_is_refused_by_whichever_stage_runs
             run_stage(stage, plan, workspace)
 
 
-def test_stages_cached_by_a_recipe_that_fits_do_not_let_a_misfit_through(tiny, workspace):
+def test_stages_cached_by_a_recipe_that_fits_do_not_let_a_gemm_misfit_through(tiny, workspace):
     build(tiny(), "xnnpack-8da8w")
     with pytest.raises(InputError, match="k_proj has 16"):
         build(tiny(), "awq-gemm")

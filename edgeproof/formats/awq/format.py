@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer, as_ids
@@ -24,7 +25,7 @@ from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.records.evidence import Evidence, Measurement, confirm
 
-PROMPT_TOKENS, NEW_TOKENS = 48, 4
+PROMPT_TOKENS, NEW_TOKENS = 40, 8
 GEMM_OUTPUTS = 32
 """On a CPU with AVX-512, gptqmodel refuses a layer whose outputs are not a multiple of this."""
 
@@ -103,35 +104,56 @@ def load(file: Path, context: int) -> TransformersRunner:
 
 def check_runtime(subject: Subject) -> Evidence:
     prompt = subject.tokenizer.plain(passage("essay"))[:PROMPT_TOKENS]
-    checked = load(subject.file, subject.context).feed(prompt, keep=len(prompt))
-    gc.collect()  # A model's modules refer to themselves, and two copies may not fit.
     model, tokens = _from_pretrained(subject.file.parent), torch.tensor([prompt])
-    logits = model(tokens).logits[0].float()
-    started = time.perf_counter()
-    written = model.generate(
-        tokens[:, :1], do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS
-    )
-    speed = NEW_TOKENS / (time.perf_counter() - started)
-    text = passage("code")
-    ids = AutoTokenizer.from_pretrained(subject.file.parent, trust_remote_code=False)(
-        text
-    ).input_ids
-    differs = "warning: AutoTokenizer splits some text otherwise than tokenizer.json does"
+    logits = model(tokens).logits[0, :-1].float()
+    clock: list[float] = []
+
+    def tick(tokens: Tensor, scores: Tensor) -> Tensor:
+        clock.append(time.perf_counter())
+        return scores
+
+    written = _generate(model, tokens, NEW_TOKENS, tick, min_new_tokens=NEW_TOKENS)
+    logits = torch.cat([logits, *written.logits])
+    ignored = [stop for stop in subject.tokenizer.stop_ids if not _stops_at(model, stop)]
+    del model
+    gc.collect()  # A model's modules refer to themselves, and two copies may not fit.
+    fed = written.sequences[0, :-1].tolist()
+    checked = load(subject.file, subject.context).feed(fed, keep=len(fed))
+    names = ", ".join(subject.tokenizer.decode([stop], special=True) for stop in ignored)
     return Evidence(
         measurements=(
             Measurement(
                 gate="runtime",
-                name="KL from fp32 to transformers' default loading",
+                name="KL from fp32 to transformers' default loading and generate()",
                 value=kl_between(checked, logits),
                 limit="max_runtime_kl",
-                detail="" if ids == subject.tokenizer.plain(text) else differs,
             ),
-            confirm(
-                "runtime",
-                "transformers generates",
-                written.shape[1] == 1 + NEW_TOKENS,
-                "it stopped early",
-            ),
+            confirm("runtime", "generate() stops", not ignored, f"it runs on after {names}"),
         ),
-        metrics={"decode_tok_s": speed},
+        metrics={"decode_tok_s": (len(clock) - 1) / max(clock[-1] - clock[0], 1e-6)},
     )
+
+
+def _stops_at(model: Any, stop: int) -> bool:
+    def force(tokens: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(stop), 0)
+
+    return len(_generate(model, torch.tensor([[0]]), 2, force).logits) == 1
+
+
+def _generate(model: Any, tokens: Tensor, most: int, steer: Any, **options: Any) -> Any:
+    """Greedily, and otherwise with the folder's own generation config."""
+    try:
+        return model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            do_sample=False,
+            num_beams=1,
+            max_new_tokens=most,
+            logits_processor=[steer],
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise RunnerError(f"transformers cannot generate with it: {error}") from None

@@ -1,3 +1,5 @@
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from edgeproof.checkpoint.files import read_json
@@ -28,6 +30,14 @@ class Awq(Traits):
 class AwqGemm(Awq):
     name = "awq-gemm"
     needs = ("gptqmodel",)
+
+    def check_installed(self) -> None:
+        if sys.platform != "linux" and find_spec("gptqmodel") is None:
+            raise InputError(
+                "The awq-gemm format needs gptqmodel, which has no wheel for macOS, so edgeproof's "
+                "[all] leaves it out. Use the awq recipe, or convert on Linux."
+            )
+        super().check_installed()
 
     def loaded_bytes(self, bits: int) -> float:
         return 4

@@ -39,6 +39,7 @@ class Assembler:
         self.operators: list[str] = []
         self.delegates: list[Table] = []
         self.blobs: dict[bytes, int] = {}
+        self.constants: dict[tuple[int, tuple[int, ...], torch.dtype], Value] = {}
         self.sizes: dict[int, int] = {}
         self.spans: dict[int, tuple[float, float]] = {}
         self.viewed: dict[int, int] = {}
@@ -66,7 +67,9 @@ class Assembler:
 
     def constant(self, tensor: Tensor) -> Value:
         index = self.container.add_constant(tensor)
-        return self._tensor(tuple(tensor.shape), tensor.dtype, data_buffer_idx=index)
+        if (key := (index, tuple(tensor.shape), tensor.dtype)) not in self.constants:
+            self.constants[key] = self._tensor(*key[1:], data_buffer_idx=index)
+        return self.constants[key]
 
     def tensor(self, *shape: int, dtype: torch.dtype = torch.float32, kept: bool = False) -> Value:
         """A tensor up to this shape. A kept one is never overwritten, within a call or between."""
@@ -120,6 +123,10 @@ class Assembler:
         self._use(args)
         indices = [value.index for value in args]
         self._instruct("DelegateCall", delegate_index=self.blobs[blob], args=indices)
+
+    def fail(self) -> None:
+        """End the call with an error. There is no assertion, so a tensor outgrows its bound."""
+        self.call("empty.out", [2], None, out=self.tensor(1))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -6,12 +6,14 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from importlib.resources import files
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from torch import Tensor
+
+from edgeproof.formats.executorch.library import FLATC, PROGRAM_SCHEMA, packaged
+from edgeproof.records.base import fingerprint
 
 Table = dict[str, Any]
 ALIGNMENT = 128
@@ -21,14 +23,15 @@ def union(field: str, kind: str, **table: Any) -> Table:
     return {f"{field}_type": kind, field: table}
 
 
+def flatc(*arguments: str | Path) -> None:
+    subprocess.run([packaged(FLATC), *arguments], check=True, stdout=2)
+
+
 def flatbuffer(schema: str, table: Table) -> bytes:
-    package = Path(str(files("executorch") / "data")).parent
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "table.json").write_text(json.dumps(table))
-        flatc = package / "data/bin/flatc"
-        command = [flatc, "--binary", "-o", folder / "out", package / schema, folder / "table.json"]
-        subprocess.run(list(map(str, command)), check=True, stdout=2)
+        flatc("--binary", "-o", folder / "out", packaged(schema), folder / "table.json")
         return next((folder / "out").iterdir()).read_bytes()
 
 
@@ -55,22 +58,24 @@ class Container:
         self.names: dict[str, int] = {}
 
     def add_constant(self, tensor: Tensor) -> int:
-        name = _name(tensor)
-        if name not in self.constant_indices:
-            self.constant_indices[name] = len(self.constant_offsets)
+        digest = _digest(tensor)
+        if digest not in self.constant_indices:
+            self.constant_indices[digest] = len(self.constant_offsets)
             self.constant_offsets.append(_append(self.constants, raw(tensor)))
-        return self.constant_indices[name]
+        return self.constant_indices[digest]
 
     def add_segment(self, data: bytes | memoryview) -> int:
         self.segments.append((self.others, _append(self.others, data), len(data)))
         return len(self.segments)
 
-    def add_named(self, tensor: Tensor) -> str:
-        name = _name(tensor)
+    def add_named(self, tensor: Tensor, *packed_with: Tensor) -> str:
+        """Named for all that is packed: the weights cache shares by name, between programs too."""
+        digest = _digest(tensor)
+        name = fingerprint(digest, list(tensor.shape), [_digest(each) for each in packed_with])
         if name in self.names:
             return name
-        if name in self.constant_indices:
-            offset = self.constant_offsets[self.constant_indices[name]]
+        if digest in self.constant_indices:
+            offset = self.constant_offsets[self.constant_indices[digest]]
             self.segments.append((self.constants, offset, tensor.nbytes))
         else:
             self.add_segment(raw(tensor))
@@ -78,13 +83,14 @@ class Container:
         return name
 
     def write(self, path: Path, methods: list[Table]) -> None:
+        self.constants.write(bytes(ALIGNMENT))  # XNNPACK may read past the end of the last one.
         constants_size = self.constants.tell()
         segments = [{"offset": 0, "size": constants_size}] + [
             {"offset": offset + (constants_size if file is self.others else 0), "size": size}
             for file, offset, size in self.segments
         ]
         program = flatbuffer(
-            "exir/_serialize/program.fbs",
+            PROGRAM_SCHEMA,
             {
                 "execution_plan": methods,
                 "constant_buffer": [],
@@ -107,8 +113,7 @@ class Container:
                 shutil.copyfileobj(file, out)
 
 
-def _name(tensor: Tensor) -> str:
-    """Named by content, since a runtime shares packed weights by name between loaded programs."""
+def _digest(tensor: Tensor) -> str:
     return hashlib.sha256(raw(tensor)).hexdigest()
 
 

@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 
 from edgeproof.formats.executorch.assembler import Assembler
-from edgeproof.formats.executorch.attention import Ring, Step
+from edgeproof.formats.executorch.attention import attend
 from edgeproof.formats.executorch.blocks import Blocks, rotation_tables
 from edgeproof.formats.executorch.container import Container, Table
+from edgeproof.formats.executorch.ring import Chunk, Ring
+from edgeproof.formats.executorch.runner import RING_FACT
 from edgeproof.formats.executorch.table import embed, rescore
 from edgeproof.formats.interface import Export
 from edgeproof.graph.nodes import Attention, Graph
@@ -21,9 +23,9 @@ from edgeproof.quantize.store import REMAINDER, Weights
 
 
 def write_model(export: Export, path: Path) -> None:
-    tokenizer, chunk = export.tokenizer, export.recipe.prefill_chunk
-    graph, weights, context = export.graph, export.weights, export.context
-    write_pte(path, graph, weights, context, chunk, tokenizer.bos_id, tokenizer.stop_ids)
+    tokenizer, recipe = export.tokenizer, export.recipe
+    sizes, ids = (export.context, recipe.prefill_chunk), (tokenizer.bos_id, tokenizer.stop_ids)
+    write_pte(path, export.graph, export.weights, *sizes, *ids, recipe.ring_cache)
 
 
 def write_pte(
@@ -31,10 +33,12 @@ def write_pte(
     graph: Graph,
     weights: Weights,
     context: int,
-    chunk: int,
+    most: int,
     bos_id: int | None,
     stop_ids: list[int],
+    ring_cache: bool = False,
 ) -> None:
+    """`most` tokens go through the layers at once."""
     facts: dict[str, list[int]] = {
         "get_max_seq_len": [context],
         "get_max_context_len": [context],
@@ -45,13 +49,14 @@ def write_pte(
         "use_kv_cache": [True],
         "use_sdpa_with_kv_cache": [True],
         "enable_dynamic_shape": [True],
+        RING_FACT: graph.windows(context)[:1] if ring_cache else [],
     }
     with (
         tempfile.TemporaryFile(dir=path.parent) as constants,
         tempfile.TemporaryFile(dir=path.parent) as others,
     ):
         container = Container(constants, others)
-        methods = [_forward(container, graph, weights, context, min(chunk, context))]
+        methods = [_forward(container, graph, weights, context, min(most, context), not ring_cache)]
         for name, answer in facts.items():
             if answer:
                 method = Assembler(name, container)
@@ -60,7 +65,7 @@ def write_pte(
 
 
 def _forward(
-    container: Container, graph: Graph, weights: Weights, context: int, chunk: int
+    container: Container, graph: Graph, weights: Weights, context: int, most: int, history: bool
 ) -> Table:
     m = Assembler("forward", container)
     tokens = m.tensor(1, context, dtype=torch.int64, kept=True)
@@ -73,16 +78,21 @@ def _forward(
     done = m.number("add", 0, 0)
 
     loop = len(m.instructions)
-    count = m.number("sym_min", m.number("sub", total, done), chunk)
+    count = m.number("sym_min", m.number("sub", total, done), most)
     start = m.number("add", first, done)
     end, upto = m.number("add", start, count), m.number("add", done, count)
     fed = m.call(
-        "slice_copy.Tensor_out", tokens, 1, done, upto, 1, out=m.tensor(1, chunk, dtype=torch.int64)
+        "slice_copy.Tensor_out", tokens, 1, done, upto, 1, out=m.tensor(1, most, dtype=torch.int64)
     )
-    step = Step(start, count, end, m.call("arange.start_out", start, end, 1, out=m.tensor(chunk)))
-    tables = [rotation_tables(m, rotation, step.positions, count) for rotation in graph.rotations]
+    at = m.call("arange.start_out", start, end, 1, out=m.tensor(most))
+    reached = m.value(0)  # Numbers, like kept tensors, last from one call to the next.
+    chunk = Chunk(start, count, end, at, reached)
+    tables = [rotation_tables(m, rotation, at, count) for rotation in graph.rotations]
     kinds = sorted({(node.reach(context), node.cap is not None) for node in graph.attentions})
-    rings = {(reach, capped): Ring(m, step, reach, context, capped) for reach, capped in kinds}
+    rings = {
+        (reach, capped): Ring(m, chunk, reach, context, capped, history) for reach, capped in kinds
+    }
+    m.number("add", 2 * context, 0, out=reached)  # A call that fails from here spoils the rings.
 
     blocks = Blocks(m, graph, weights, tables)
     values = {graph.embedding.name: embed(m, graph, weights, fed)}
@@ -91,8 +101,9 @@ def _forward(
         if isinstance(node, Attention):
             blocks.lower(lowered, index, values)
             ring = rings[node.reach(context), node.cap is not None]
-            values[node.name] = ring.attend(node, *(values[name] for name in node.inputs))
+            values[node.name] = attend(ring, node, *(values[name] for name in node.inputs))
             lowered = index + 1
+    m.number("add", end, 0, out=reached)
     m.number("add", upto, 0, out=done)
     m.jump_unless(m.number("ge", done, total), loop)
 

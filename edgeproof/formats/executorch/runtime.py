@@ -1,14 +1,15 @@
-"""Gate 4: the folder works in the stock runner."""
+"""Gate 4: the folder works in the stock runner, under phone settings."""
 
 from itertools import cycle, islice
 
-from edgeproof.checkpoint.tokenizer import user
+from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.checks import probes
 from edgeproof.checks.decoding import greedy
+from edgeproof.formats.executorch.constants import check_constants
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.formats.executorch.stock import Reply, run_stock
 from edgeproof.formats.interface import Subject
-from edgeproof.records.evidence import Evidence, Measurement, confirm
+from edgeproof.records.evidence import Evidence, Example, Measurement, confirm
 
 NEW_TOKENS = 24
 
@@ -21,37 +22,55 @@ def check_stock_runner(subject: Subject) -> Evidence:
     filler = [*tokenizer.prefix, *islice(text, context)]
     if len(tokenizer.encode(question)) > context // 2:
         question = tokenizer.decode(filler[:16], special=True)
+    ids = tokenizer.encode(question)
+    checked = _as_stock_would(PteRunner(subject.file, context), ids)
+
     lengths = (min(400, context // 2), context * 3 // 4)
     prompts = [question, *(tokenizer.decode(filler[:n], special=True) for n in lengths)]
-
-    beside = [folder / "tokenizer.json" for folder in (subject.file.parent, tokenizer.path.parent)]
-    shipped = next(path for path in beside if path.exists())
-    session = run_stock(subject.file, shipped, [], [(p, NEW_TOKENS) for p in prompts])
+    session = run_stock(subject.file, tokenizer.path, [(prompt, NEW_TOKENS) for prompt in prompts])
     answer, timed, long = session.replies
-
-    runner = PteRunner(subject.file, context)
-    direct = greedy(runner, tokenizer.encode(question), runner.stop_ids, NEW_TOKENS)
-    expected = "".join(tokenizer.decode([token], special=True) for token in direct)
-    agrees = (
-        _visible(answer.text).startswith(_visible(expected))
-        and answer.new_tokens <= len(direct) + 2
-    )
     return Evidence(
         measurements=(
-            confirm(
-                "runtime",
-                "TextLLMRunner gives the checked answer",
-                not answer.error and (agrees or not direct),
-                answer.error or f"it wrote {answer.text!r}, not {expected!r}",
-            ),
+            check_answer(answer, checked, tokenizer),
             _takes(long, len(tokenizer.encode(prompts[-1]))),
+            check_constants(subject.file),
         ),
-        metrics={"prefill_tok_s": timed.prefill_tok_s, "decode_tok_s": timed.decode_tok_s},
+        metrics={
+            "prefill_tok_s": timed.prefill_tok_s,
+            "decode_tok_s": timed.decode_tok_s,
+            "ram_mb": round(session.ram_mb),
+        },
+        example=Example(
+            prompt=question, ids=ids, answer=tokenizer.decode(checked), answer_ids=checked
+        ),
     )
 
 
-def _visible(text: str) -> str:
+def _as_stock_would(runner: PteRunner, prompt: list[int]) -> list[int]:
+    """It keeps the stop token, and never stops at its first."""
+    tokens = greedy(runner, prompt, (), NEW_TOKENS)
+    stops = (at for at, token in enumerate(tokens) if at and token in runner.stop_ids)
+    return tokens[: next(stops, len(tokens)) + 1]
+
+
+def check_answer(reply: Reply, checked: list[int], tokenizer: Tokenizer) -> Measurement:
     """The runner decodes token by token, and drops lone bytes that are not printable ASCII."""
+    expected = "".join(tokenizer.decode([token], special=True) for token in checked)
+    written = iter(reply.text)
+    agrees = (
+        reply.new_tokens == len(checked)
+        and _ascii(reply.text) == _ascii(expected)
+        and all(letter in written for letter in expected if letter.isalpha())
+    )
+    fault = (
+        f"it wrote {reply.text!r} in {reply.new_tokens} tokens, not {expected!r} in {len(checked)}"
+    )
+    return confirm(
+        "runtime", "TextLLMRunner gives the checked answer", agrees, reply.error or fault
+    )
+
+
+def _ascii(text: str) -> str:
     return "".join(character for character in text if "!" <= character <= "~")
 
 

@@ -15,8 +15,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from edgeproof.errors import RunnerError
 from edgeproof.process.memory import own_peak_mb
+from edgeproof.process.signals import check_not_killed
 from edgeproof.records.base import Record
 
 
@@ -30,22 +33,20 @@ class Reply(Record):
 
 
 class Session(Record):
-    ids: list[list[int]]
-    """What the runner's tokenizer makes of each of the texts."""
     replies: list[Reply]
     load_seconds: float
-    peak_mb: float
+    ram_mb: float
+    """The peak, less what Python and the libraries held before the model was loaded."""
 
 
-def run_stock(
-    model: Path, tokenizer: Path, texts: list[str], prompts: list[tuple[str, int]]
-) -> Session:
+def run_stock(model: Path, tokenizer: Path, prompts: list[tuple[str, int]]) -> Session:
     """Each prompt comes with the number of tokens to generate, greedily."""
     with tempfile.TemporaryDirectory() as name:
         result = Path(name) / "session.json"
-        request = json.dumps([str(model), str(tokenizer), texts, prompts, str(result)])
+        request = json.dumps([str(model), str(tokenizer), prompts, str(result)])
         command = [sys.executable, "-P", "-m", __name__]
         done = subprocess.run(command, input=request.encode(), capture_output=True, check=False)
+        check_not_killed("TextLLMRunner", done.returncode)
         if done.returncode:
             log = done.stderr.decode(errors="replace").strip()
             last = " ".join([log.rpartition("\n")[2], *re.findall(r"Unsupported .*", log)[:1]])
@@ -82,25 +83,19 @@ def _generate(runner: Any, prompt: str, count: int) -> Reply:
     )
 
 
-def _serve(model: str, tokenizer: str, texts: list[str], prompts: list[Any], result: str) -> None:
-    from edgeproof.formats.executorch.runner import load_runtime
+def _serve(model: str, tokenizer: str, prompts: list[Any], result: str) -> None:
+    from edgeproof.formats.executorch.library import load_runtime
 
     load_runtime()
     from executorch.extension.llm.runner import TextLLMRunner
-    from pytorch_tokenizers import CppHFTokenizer
 
-    ids = []
-    if texts:
-        native = CppHFTokenizer()
-        native.load(tokenizer)
-        ids = [native.encode(text, 0, 0) for text in texts]
+    before = psutil.Process().memory_info().rss / 1e6
     started = time.perf_counter()
     runner = TextLLMRunner(model, tokenizer)
     _generate(runner, prompts[0][0][:1], 1)  # The model is loaded on first use.
     loaded = time.perf_counter() - started
     replies = [_generate(runner, prompt, count) for prompt, count in prompts]
-    peak = own_peak_mb()
-    Session(ids=ids, replies=replies, load_seconds=loaded, peak_mb=peak).write(Path(result))
+    Session(replies=replies, load_seconds=loaded, ram_mb=own_peak_mb() - before).write(Path(result))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ class Executorch(Traits):
     pattern = "*.pte"
     bits = (4, 8, 32)
     needs = ("executorch", "pytorch-tokenizers")
-    layout_keys = ("prefill_chunk",)
+    oldest: Mapping[str, str] = {"executorch": "1.4.0"}
+    layout_keys = ("prefill_chunk", "ring_cache")
     declares_context = True
 
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:

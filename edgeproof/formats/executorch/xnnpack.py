@@ -9,6 +9,7 @@ from torch import Tensor
 
 from edgeproof.formats.executorch.assembler import Assembler, Value
 from edgeproof.formats.executorch.container import Table, aligned, flatbuffer, union
+from edgeproof.formats.executorch.library import XNNPACK_SCHEMA
 from edgeproof.quantize.rounding import Quantized
 
 INVALID_ID = 2**32 - 1
@@ -37,8 +38,8 @@ class Subgraph:
         return self.inputs[value]
 
     def constant(self, values: Tensor | float) -> int:
-        tensor = torch.atleast_1d(torch.as_tensor(values)).float()
-        return self._tensor(tensor.shape, constant_buffer_idx=self._data(tensor))
+        """Passed as an input: before 1.6, ExecuTorch frees whatever XNNPACK has not packed."""
+        return self.input(self.m.constant(torch.atleast_1d(torch.as_tensor(values)).float()))
 
     def unary(self, kind: str, x: int) -> int:
         return self._node(kind, self.shape(x), input_id=x)
@@ -90,8 +91,8 @@ class Subgraph:
             self._emit("Convert", input_id=x, output_id=converted)
             x, matrix = converted, self._quantized(weight)
         else:
-            matrix = self.constant(weight)
-        bias_id = INVALID_ID if bias is None else self.constant(bias)
+            matrix = self._packed(weight)
+        bias_id = INVALID_ID if bias is None else self._packed(bias)
         shape = (*self.shape(x)[:-1], self.shape(matrix)[0])
         return self._node("FullyConnected", shape, input1_id=x, filter_id=matrix, bias_id=bias_id)
 
@@ -110,11 +111,15 @@ class Subgraph:
             "output_ids": list(outputs),
             "constant_data": self.data,
         }
-        body = flatbuffer("backends/xnnpack/serialization/schema.fbs", graph)
+        body = flatbuffer(XNNPACK_SCHEMA, graph)
         start, end = aligned(30), aligned(30) + aligned(len(body))
         header = struct.pack("<4x4sHIIIQ", b"XH00", 30, start, len(body), end, 0)
         blob = (header.ljust(start, b"\0") + body).ljust(end, b"\0")
         self.m.delegate(blob, [*self.inputs, *outputs.values()])
+
+    def _packed(self, tensor: Tensor) -> int:
+        """A linear layer's weight or bias, which XNNPACK copies as it loads."""
+        return self._tensor(tensor.shape, constant_buffer_idx=self._data(tensor.float()))
 
     def _quantized(self, weight: Quantized) -> int:
         scales = {
@@ -130,10 +135,11 @@ class Subgraph:
             layout = union(
                 "quant_params", "PerChannelGroupQuant", group_size=weight.group, **scales
             )
-        return self._tensor(weight.values.shape, kind, layout, constant_buffer_idx=self._data(data))
+        index = self._data(data, weight.scales)
+        return self._tensor(weight.values.shape, kind, layout, constant_buffer_idx=index)
 
-    def _data(self, tensor: Tensor) -> int:
-        name = self.m.container.add_named(tensor)
+    def _data(self, tensor: Tensor, *packed_with: Tensor) -> int:
+        name = self.m.container.add_named(tensor, *packed_with)
         self.data.append({"offset": BY_NAME, "size": tensor.nbytes, "named_key": name})
         return len(self.data) - 1
 

@@ -18,6 +18,7 @@ from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.formats.pt2.program import Program
 from edgeproof.graph.nodes import Graph
+from edgeproof.process.signals import check_not_killed
 from edgeproof.quantize.layout import Scheme
 from edgeproof.records.evidence import Evidence, confirm
 
@@ -34,15 +35,16 @@ def scheme(recipe: Recipe) -> Scheme:
 
 def write(export: Export, folder: Path) -> None:
     length = torch.export.Dim("length", min=1, max=export.context)
+    module = Program(export.graph, export.weights, export.context, export.recipe.ring_cache)
     program = torch.export.export(
-        Program(export.graph, export.weights, export.context),
+        module,
         (torch.zeros(1, 3, dtype=torch.int64), torch.arange(3)),
         dynamic_shapes=({1: length}, {0: length}),
     )
     program.example_inputs = None  # They would be saved as a pickle.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It names paths on this machine.
-    facts = {"context": export.context, "stop_ids": export.tokenizer.stop_ids}
+    facts = {"context": export.context, "stop_ids": export.tokenizer.stop_ids, "ring": module.ring}
     torch.export.save(
         program, folder / "model.pt2", extra_files={"edgeproof.json": json.dumps(facts)}
     )
@@ -61,10 +63,14 @@ class Pt2Runner:
         facts = json.loads(extra["edgeproof.json"] or "{}")
         self.context: int = facts.get("context", context)
         self.stop_ids: list[int] = facts.get("stop_ids", [])
+        self.ring: int | None = facts.get("ring")
         self.position = 0
 
     def reset(self) -> None:
         self.position = 0
+
+    def go_back(self, position: int) -> None:
+        self.position = position
 
     @torch.no_grad()
     def feed(self, tokens: Sequence[int], keep: int = 1) -> Tensor:
@@ -106,6 +112,7 @@ def check_runtime(subject: Subject) -> Evidence:
         str(NEW_TOKENS),
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
+    check_not_killed("Plain torch", done.returncode)
     if done.returncode:
         raise RunnerError(f"plain torch cannot run it: {done.stderr.strip().splitlines()[-1:]}")
     reply = json.loads(done.stdout)

@@ -23,25 +23,27 @@ class Cached(Evaluator):
     def attention(
         self, node: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor
     ) -> Tensor:
-        """Read the ring and the new keys; write afterwards, so that a step may be of any length."""
-        reach, first, last = node.reach(self.context), positions[:1], positions[-1:]
-        slots = torch.arange(reach)
-        held = first - 1 - (first - 1 - slots) % reach  # Negative where nothing is held yet.
-        keys = torch.cat((torch.where(held < 0, self.context, held), positions))
-        wanted = last - (last - slots) % reach
-        source = torch.where(wanted < first, slots, reach + wanted - first)
+        """Read the window, and write afterwards, so that a step may be longer than a ring."""
+        first, last = positions[:1], positions[-1:]
+        earlier = first + torch.arange(1 - node.reach(self.context), 0)
+        keys = torch.cat((torch.where(earlier < 0, self.context, earlier), positions))
         seen = []
         for kind, new in (("keys", k), ("values", v)):
             cache = self.weight(f"{node.name}_{kind}")
-            seen.append(torch.cat((cache, new), 1))
-            cache.copy_(seen[-1].index_select(1, source))
+            size = cache.shape[1]  # Position p lives in slot p % size.
+            seen.append(torch.cat((cache.index_select(1, earlier % size), new), 1))
+            # Tokens that share a slot all write the newest one's row, since their order is open.
+            newest = last - (last - positions) % size
+            cache.index_copy_(1, positions % size, new.index_select(1, newest - first))
         return attend(node, q, seen[0], seen[1], positions[:, None] - keys)
 
 
 class Program(nn.Module):
-    def __init__(self, graph: Graph, weights: Weights, context: int) -> None:
+    def __init__(self, graph: Graph, weights: Weights, context: int, ring_cache: bool) -> None:
         super().__init__()
         self.model_graph, self.context = graph, context
+        self.ring = next(iter(graph.windows(context)), None) if ring_cache else None
+        self.register_buffer("reached", torch.zeros(1, dtype=torch.int64))
         weighted = [node for node in graph.nodes if isinstance(node, Linear | Norm)]
         names = {
             graph.embedding.weight,
@@ -50,11 +52,16 @@ class Program(nn.Module):
         for name in sorted(names):
             self.register_buffer(_attribute(name), weights.tensor(name).detach().float())
         for node in graph.attentions:
-            shape = (1, node.reach(context), *graph.input_shape(node, 1))
+            shape = (1, node.reach(context) if ring_cache else context, *graph.input_shape(node, 1))
             for kind in ("keys", "values"):
                 self.register_buffer(f"{node.name}_{kind}", torch.zeros(shape))
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        if self.ring:
+            first, reached = positions[:1], self.get_buffer("reached")
+            whole = (first == 0) | (reached <= self.ring) | (first >= reached - 1)
+            torch._assert_async(whole, "A ring that has wrapped can go back only to position 0.")
+            reached.copy_(positions[-1:] + 1)
         evaluator, tail = Cached(self), self.model_graph.tail_start
         values = {"tokens": tokens}
         evaluator.advance(values, 0, tail, positions)

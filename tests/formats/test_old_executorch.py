@@ -1,0 +1,79 @@
+"""Apps bundle older runtimes than ours, built with XNNPACK's weights cache on."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.config.recipe import built_in
+from edgeproof.formats import FORMATS
+from edgeproof.formats.executorch.constants import check_constants
+from edgeproof.formats.executorch.lower import write_pte
+from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.formats.executorch.xnnpack import Subgraph
+from edgeproof.graph.trace import trace
+from edgeproof.quantize.store import Weights
+from tests.jobs import lowered, random_tokens
+from tests.models import tiny_model
+
+OLDEST, LAST_THAT_FREES = FORMATS["executorch"].oldest["executorch"], "1.5.1"
+RECIPES = [name for name, keys in built_in().items() if keys["format"] == "executorch"]
+PROMPT = "<bos>The sea was calm"
+TOKENS = random_tokens(60)
+STEPS = [(0, TOKENS[:9]), (9, TOKENS[9:40]), (40, TOKENS[40:41]), (25, TOKENS[41:]), (44, [7])]
+
+
+def run_in(wheel, files, tokenizer):
+    jobs = [[str(file), str(tokenizer), PROMPT, STEPS] for file in files]
+    script, result = Path(__file__).with_name("old_executorch.py"), wheel / "result.json"
+    command = [sys.executable, "-P", script, json.dumps(jobs), result]
+    environment = os.environ | {"PYTHONPATH": str(wheel)}
+    done = subprocess.run(command, env=environment, capture_output=True, check=False)
+    return done, result
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    folders = {version: tmp_path_factory.mktemp("wheel") for version in (OLDEST, LAST_THAT_FREES)}
+    for version, folder in folders.items():
+        options = ["--quiet", "--no-deps", "--python", sys.executable, "--target", folder]
+        subprocess.run(["uv", "pip", "install", *options, f"executorch=={version}"], check=True)
+    return folders
+
+
+@pytest.mark.parametrize("version", [OLDEST, LAST_THAT_FREES])
+def test_every_recipe_gives_the_logits_that_were_checked(tiny, wheels, version):
+    jobs = [("gemma3", {"base": recipe}) for recipe in RECIPES]
+    jobs += [(family, {"base": "xnnpack-fp32"}) for family in ("gemma2", "cohere2", "qwen2")]
+    folders = [lowered(tiny(name), keys | {"calibration_tokens": 1024}) for name, keys in jobs]
+    files = [folder / "model.pte" for folder in folders]
+    done, result = run_in(wheels[version], files, folders[0] / "tokenizer.json")
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    wheel, found = json.loads(result.read_text())
+    assert Path(wheel).parent == wheels[version]
+    for file, (logits, prompt_tokens) in zip(files, found, strict=True):
+        runner = PteRunner(file, 128)
+        for (start, tokens), old in zip(STEPS, logits, strict=True):
+            runner.go_back(start)
+            torch.testing.assert_close(torch.tensor(old), runner.feed(tokens)[0], atol=1e-3, rtol=0)
+        assert prompt_tokens == len(Tokenizer(tiny()).encode(PROMPT))
+        assert check_constants(file).status == "passed"
+
+
+def test_a_constant_inside_a_delegate_crashes_there_and_fails_its_check(
+    tiny, wheels, tmp_path, monkeypatch
+):
+    def inside(self, values):
+        return self._packed(torch.atleast_1d(torch.as_tensor(values)))
+
+    monkeypatch.setattr(Subgraph, "constant", inside)
+    model, file = tiny_model().requires_grad_(False), tmp_path / "model.pte"
+    weights = Weights(model.get_parameter, tmp_path)
+    write_pte(file, trace("tiny", model, 128), weights, 128, 128, 2, [1])
+    assert run_in(wheels[LAST_THAT_FREES], [file], tiny() / "tokenizer.json")[0].returncode < 0
+    assert "(Add, Minimum, Multiply, Subtract) read constants" in check_constants(file).detail
