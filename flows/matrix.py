@@ -84,10 +84,8 @@ def _fan_out(run: Run, threads: int) -> None:
             for done, outcome in enumerate(pool.imap_unordered(start, cached_first), 1):
                 get_run_logger().info("%s", show.line(outcome))
                 if done == len(jobs) or time.monotonic() - shown > 1:
-                    shown = time.monotonic()
-                    update_progress_artifact(
-                        bar, 100 * done / len(jobs), f"{done} of {len(jobs)} jobs"
-                    )
+                    shown, text = time.monotonic(), f"{done} of {len(jobs)} jobs"
+                    update_progress_artifact(bar, 100 * done / len(jobs), text)
         except BaseException:
             machine.stopping.set()
             deadline = time.monotonic() + STOP_SECONDS

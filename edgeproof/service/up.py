@@ -48,10 +48,8 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int) -> None:
             server.wait()
 
         links = {"PREFECT_API_URL": f"{prefect.url}/api", "EDGEPROOF_MLFLOW_UI": mlflow_url}
-        environment, log = (
-            prefect_environment(workspace) | links,
-            workspace.root / "logs/runner.log",
-        )
+        environment = prefect_environment(workspace) | links
+        log = workspace.folder("logs") / "runner.log"
         pipeline.write(settings := workspace.folder("prefect") / "pipeline.json")
         reader, writer = os.pipe()
         # Holding the servers' pipes keeps them up until the runner has cancelled its runs.

@@ -1,4 +1,4 @@
-"""What the jobs of one run share on one machine, and the loop that takes each through its stages."""
+"""What the jobs of one run share on one machine, and the loop that runs their stages."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,13 +12,14 @@ from edgeproof.workspace import Entry, Workspace
 
 Progress = Callable[[str, str, str], None]
 """Called with a model, a recipe and the step that their job is starting."""
+WHOLE = Capacity(memory_bytes=machine_memory(), parallel=MAX_JOBS)
 
 
 @dataclass(frozen=True)
 class Machine:
     workspace: Workspace
     progress: Progress | None = None
-    capacity: Capacity = Capacity(memory_bytes=machine_memory(), parallel=MAX_JOBS)
+    capacity: Capacity = WHOLE
     sharers: int = 1
     """How many jobs divide the cores between them."""
     stopping: Event = field(default_factory=Event)
