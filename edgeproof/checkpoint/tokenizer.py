@@ -1,17 +1,20 @@
 """Text to tokens and back, from a folder's `tokenizer.json` exactly as it is written."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from edgeproof.checkpoint.files import read_json
+from edgeproof.checkpoint.files import TEMPLATES, read_json, write_json
 from edgeproof.errors import InputError
 
-Message = dict[str, str]
+SETTINGS = "tokenizer_config.json"
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
 
 
 def user(text: str) -> Message:
@@ -39,13 +42,14 @@ class Tokenizer:
         # A trainer saves its own truncation and padding into the file.
         self.backend.no_truncation()
         self.backend.no_padding()
-        settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
+        settings = optional("special_tokens_map.json") | optional(SETTINGS)
         self.special: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self.template = _chat_template(folder, optional("chat_template.json") | settings)
+        self.templates = _templates(folder, optional("chat_template.json") | settings)
+        self.template = self.templates.get("default")
         self.bos_id = self._id_of("bos_token")
         added = self.backend.encode("a").ids[:1]
         if added != self.encode("a")[:1]:
@@ -68,24 +72,38 @@ class Tokenizer:
     def plain(self, text: str) -> list[int]:
         return self.prefix + self.encode(text)
 
-    def render(self, messages: Sequence[Message], answer: bool = True) -> str:
+    def render(self, messages: Sequence[Message], answer: bool = True, tools: Tools = None) -> str:
         """A conversation as text, special tokens included. Without a template, a line each."""
-        if not self.template:
-            bos = self.decode(self.prefix, special=True)
-            return bos + "\n".join(message["content"] for message in messages)
-        try:
-            texts, _ = render_jinja_template(
-                [list(messages)],
-                chat_template=self.template,
-                add_generation_prompt=answer,
-                **self.special,
-            )
-        except TemplateError as error:
-            raise InputError(f"The chat template rejected a conversation: {error}") from None
-        return str(texts[0])
+        template = (tools is not None and self.templates.get("tool_use")) or self.template
+        flat = [message | {"content": _text_of(message.get("content"))} for message in messages]
+        if not template:
+            return self._lines(flat)
+        if flat == list(messages):
+            return render(template, flat, answer, tools, self.special)
+        # Null content and lists of parts go as they are to a template that knows them.
+        # Any other raises, or prints them as Python does.
+        texts = []
+        for form in (messages, flat):
+            with suppress(InputError):
+                texts.append(render(template, form, answer, tools, self.special))
+        if not texts:
+            return render(template, messages, answer, tools, self.special)
+        return min(texts, key=lambda text: text.count("None") + text.count("'type':"))
 
-    def chat(self, messages: Sequence[Message], answer: bool = True) -> list[int]:
-        return self.encode(self.render(messages, answer))
+    def chat(
+        self, messages: Sequence[Message], answer: bool = True, tools: Tools = None
+    ) -> list[int]:
+        return self.encode(self.render(messages, answer, tools))
+
+    def _lines(self, messages: Sequence[Message]) -> str:
+        text = "\n".join(
+            each["content"] + (json.dumps(each["tool_calls"]) if each.get("tool_calls") else "")
+            for each in messages
+        )
+        bos = self.decode(self.prefix, special=True)
+        # Some tokenizers put a space before the first word only if no token precedes it.
+        spaced = f"{bos} {text}"
+        return spaced if bos and self.encode(spaced) == self.plain(text) else bos + text
 
     def _id_of(self, role: str) -> int | None:
         return self.backend.token_to_id(self.special[role]) if role in self.special else None
@@ -100,10 +118,48 @@ class Tokenizer:
         return [token for token in closing if token in added and added[token].content.strip()][:1]
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return {each["name"]: each["template"] for each in template}.get("default")
-    return template
+def render(
+    template: str, messages: Sequence[Message], answer: bool, tools: Tools, special: dict[str, str]
+) -> str:
+    try:
+        texts, _ = render_jinja_template(
+            [list(messages)], tools, chat_template=template, add_generation_prompt=answer, **special
+        )
+    except Exception as error:  # A template's expressions raise what Python's do.
+        raise InputError(f"The chat template rejected a conversation: {error}") from None
+    return str(texts[0])
+
+
+def named(templates: Any) -> dict[str, str]:
+    """Any spelling of the `chat_template` setting, by name."""
+    if isinstance(templates, list) and all(isinstance(each, dict) for each in templates):
+        templates = {each.get("name"): each.get("template") for each in templates}
+    elif not isinstance(templates, dict):
+        templates = {"default": templates} if templates else {}
+    if not all(isinstance(text, str) for pair in templates.items() for text in pair):
+        raise InputError(f"{SETTINGS}: chat_template must be text, or a list of named templates.")
+    return dict(templates)
+
+
+def write_settings(folder: Path, settings: dict[str, Any], templates: dict[str, str]) -> None:
+    """Transformers.js and React Native read templates from tokenizer_config.json alone."""
+    settings = {key: value for key, value in settings.items() if key != "chat_template"}
+    if set(templates) == {"default"}:
+        settings["chat_template"] = templates["default"]
+        (folder / "chat_template.jinja").write_bytes(templates["default"].encode())
+    elif templates:  # A chat_template.jinja would hide the others from transformers.
+        settings["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
+    write_json(folder / SETTINGS, settings)
+
+
+def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    paths = {"default": folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in sorted(folder.glob(f"{TEMPLATES}/*.jinja"))}
+    saved = {name: p.read_text(encoding="utf-8-sig") for name, p in paths.items() if p.exists()}
+    return saved or named(settings.get("chat_template"))
+
+
+def _text_of(content: Any) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)

@@ -1,12 +1,21 @@
 """The ExecuTorch format."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import Recipe
+from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.executorch.lower import write_model
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.formats.executorch.runtime import check_stock_runner
+from edgeproof.formats.executorch.tokenizer import (
+    check_native,
+    for_runner,
+    refuse_unreadable,
+    write_for_runner,
+)
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
@@ -14,7 +23,7 @@ from edgeproof.records.evidence import Evidence
 
 
 def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
-    """ExecuTorch takes any shapes."""
+    refuse_unreadable(tokenizer)
 
 
 def scheme(recipe: Recipe) -> Scheme:
@@ -33,6 +42,7 @@ def scheme(recipe: Recipe) -> Scheme:
 
 def write(export: Export, folder: Path) -> None:
     write_model(export, folder / "model.pte")
+    write_for_runner(export.tokenizer, folder)
 
 
 def load(file: Path, context: int) -> PteRunner:
@@ -40,4 +50,14 @@ def load(file: Path, context: int) -> PteRunner:
 
 
 def check_runtime(subject: Subject) -> Evidence:
-    return check_stock_runner(subject)
+    """A bare file is run with the tokenizer that would be shipped with it."""
+    folder, source = subject.file.parent, subject.tokenizer
+    try:
+        beside = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+    except InputError as error:
+        raise RunnerError(str(error)) from None
+    with nullcontext(beside) if beside else for_runner(source) as shipped:
+        evidence = Evidence(measurements=(check_native(shipped, source),))
+        if evidence.measurements[0].status == "failed":
+            return evidence
+        return evidence + check_stock_runner(replace(subject, tokenizer=shipped))

@@ -1,0 +1,167 @@
+"""The folder's ids, chats and special tokens are the source's, as transformers loads it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import tokenizers
+
+from edgeproof.checkpoint.auto_tokenizer import Loaded, load_shipped, load_tokenizer
+from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.tokenizer import SETTINGS, Tokenizer, named, render
+from edgeproof.checks.token_ids import CHATS, Chat, contrast, differences, encoder, rendered
+from edgeproof.errors import InputError
+from edgeproof.records.evidence import Evidence, Measurement, confirm, not_applicable
+
+IDS = "tokenizer.json gives the source's ids"
+AUTO_IDS = "AutoTokenizer gives the source's ids"
+SPECIAL = "special tokens are the source's"
+TEMPLATES = "chats render as the source's do"
+REACT_NATIVE = "chats render in React Native as the source's do"
+Render = Callable[[Chat], str]
+
+
+def check_tokenizer(folder: Path, checkpoint: Checkpoint) -> Evidence:
+    if not (folder / "tokenizer.json").exists():
+        why = "no tokenizer.json is beside the model"
+        return Evidence(measurements=(not_applicable("runtime", IDS, why),))
+    source = load_tokenizer(checkpoint)
+    # ExecuTorch lacks some rules. The check of its own tokenizer states the text that needs them.
+    phones = any(path.suffix.lower() == ".pte" for path in folder.iterdir())
+    try:
+        shipped, loaded = Tokenizer(folder), load_shipped(folder, checkpoint)
+    except InputError as error:
+        return Evidence(measurements=(_unless(IDS, str(error).replace(f"{folder}/", "")),))
+    chats = rendered(shipped)
+    found = [_written_ids(shipped, source, chats, exact=not phones)]
+    if not (folder / SETTINGS).exists():
+        why = f"no {SETTINGS} is beside the model"
+        found += [not_applicable("runtime", name, why) for name in (SPECIAL, TEMPLATES)]
+        return Evidence(measurements=tuple(found))
+    found += [
+        _auto_ids(loaded, source, chats, exact=not phones),
+        _unless(SPECIAL, _special_fault(shipped, loaded, source)),
+        _templates(shipped, loaded, source),
+    ]
+    if phones and source.auto.chat_template:
+        found.append(_unless(REACT_NATIVE, _react_native_fault(loaded, source)))
+    return Evidence(measurements=tuple(found))
+
+
+def _unless(name: str, fault: str) -> Measurement:
+    return confirm("runtime", name, not fault, fault)
+
+
+def _ids_fault(
+    actual: tokenizers.Tokenizer, source: tokenizers.Tokenizer, chats: dict[str, str], exact: bool
+) -> str:
+    found = differences(encoder(actual), source, chats)
+    if faults := found.everyday + (found.unusual if exact else []):
+        return f"they differ on {faults[0]}"
+    vocabulary = actual.get_vocab()
+    if moved := [(i, t) for t, i in source.get_vocab().items() if vocabulary.get(t) != i]:
+        return f"{len(moved)} of the source's tokens have another id or none, as {min(moved)[1]!r}"
+    ours, theirs = (each.encode(" word").ids for each in (actual, source))
+    return "" if ours == theirs else f"plain text gets {contrast(ours, theirs, source)}"
+
+
+def _written_ids(
+    shipped: Tokenizer, source: Loaded, chats: dict[str, str], exact: bool
+) -> Measurement:
+    """Where the source has two readings, a folder made by another tool may follow either."""
+    faults = {by: _ids_fault(shipped.backend, b, chats, exact) for by, b in source.readings.items()}
+    first = next(iter(faults.values()))
+    followed = next((by for by, fault in faults.items() if not fault), None)
+    if first and followed:
+        note = f"they are those of the source's {followed}. Against its other reading, {first}"
+        return Measurement(gate="runtime", name=IDS, status="passed", detail=note)
+    return _unless(IDS, first)
+
+
+def _auto_ids(loaded: Loaded, source: Loaded, chats: dict[str, str], exact: bool) -> Measurement:
+    if not loaded.readings:
+        fault = f"{type(loaded.auto).__name__} makes no usable tokenizer of the files"
+        if "AutoTokenizer" not in source.readings:
+            return not_applicable("runtime", AUTO_IDS, f"{fault}, nor of the source's")
+        return _unless(AUTO_IDS, fault)
+    faults = [_ids_fault(loaded.backend, each, chats, exact) for each in source.readings.values()]
+    return _unless(AUTO_IDS, faults[0] if all(faults) else "")
+
+
+def _special_fault(shipped: Tokenizer, loaded: Loaded, source: Loaded) -> str:
+    for role, token in source.special.items():
+        for found in (loaded.auto.special_tokens_map.get(role), shipped.special.get(role, token)):
+            if found != token:
+                return f"{role} is {found!r}, not {token!r}"
+    # Transformers.js runs the step that adds BOS only where the settings ask for it.
+    if source.adds_bos and loaded.settings.get("add_bos_token") is False:
+        return f"add_bos_token is false in {SETTINGS}, and the source starts with BOS"
+    return ""
+
+
+def _templates(shipped: Tokenizer, loaded: Loaded, source: Loaded) -> Measurement:
+    """transformers prefers .jinja files, and other clients read only the settings."""
+    names, saved = named(source.auto.chat_template), named(loaded.settings.get("chat_template"))
+    if not names and not shipped.templates:
+        return not_applicable("runtime", TEMPLATES, "the source has no chat template")
+    if not names:
+        return _unless(TEMPLATES, "the folder has a chat template, and the source has none")
+    readings = [("", named(loaded.auto.chat_template), loaded.auto.special_tokens_map)]
+    readings += [(f" in {SETTINGS}", saved, shipped.special)] if saved else []
+    for where, templates, special in readings:
+        for name, template in names.items():
+            if name not in templates:
+                return _unless(TEMPLATES, f"the template {name!r} is missing{where}")
+            # No client gives tools to the default template while there is one for them.
+            tools = name != "default" or "tool_use" not in names
+            chats = {kind: chat for kind, chat in CHATS.items() if tools or not chat.tools}
+            ours = partial(_rendered, templates[name], special)
+            if fault := _chat_fault(ours, source, template, chats):
+                return _unless(TEMPLATES, f"the template {name!r}{where}, {fault}")
+    return _unless(TEMPLATES, "")
+
+
+def _react_native_fault(loaded: Loaded, source: Loaded) -> str:
+    """It takes one template from the settings, and gives it no special tokens."""
+    if not (saved := named(loaded.settings.get("chat_template"))):
+        return f"{SETTINGS} has no chat_template, and React Native reads no other file"
+    template = saved.get("default") or next(iter(saved.values()))
+    fault = _chat_fault(partial(_rendered, template, {}), source, None, CHATS)
+    return fault and (
+        f"the template, {fault}. React Native uses only the default one, and gives it no "
+        "bos_token or eos_token. Convert the model again"
+    )
+
+
+def _rendered(template: str, special: dict[str, str], chat: Chat) -> str:
+    return render(template, *chat, special)
+
+
+def _chat_fault(ours: Render, source: Loaded, template: str | None, chats: dict[str, Chat]) -> str:
+    def theirs(chat: Chat) -> str | None:
+        with suppress(Exception):  # Many templates refuse a system message, or tools.
+            return str(
+                source.auto.apply_chat_template(
+                    chat.messages,
+                    tools=chat.tools,
+                    chat_template=template,
+                    add_generation_prompt=chat.answer,
+                    tokenize=False,
+                )
+            )
+        return None
+
+    backend = source.backend
+    for kind, chat in chats.items():
+        if (before := theirs(chat)) is None:
+            continue
+        try:
+            text = ours(chat)
+        except InputError as error:
+            return f"with {kind}: {error}"
+        # A template may print the time, so the source's is rendered on both sides of this one.
+        actual, *expected = encoder(backend)([text, before, theirs(chat) or ""])
+        if actual not in expected:
+            return f"with {kind}, gives {contrast(actual, expected[0], backend)}"
+    return ""
