@@ -10,6 +10,15 @@ from edgeproof.checkpoint.validate import GGUF_ADVICE, check_not_lfs_pointer
 from edgeproof.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
+MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+OTHER_SAVES = {
+    r".*\.gguf": GGUF_ADVICE,
+    r"(\d+_)?adapters\.(safetensors|npz)": "this is an MLX adapter, which peft cannot read. "
+    "Run `mlx_lm.fuse --dequantize` with its --model and --adapter-path, and convert the result.",
+    r"zero_to_fp32\.py": "this is a DeepSpeed ZeRO checkpoint, whose weights are still in shards. "
+    "Gather them with its zero_to_fp32.py, and put config.json beside the result.",
+}
 TEMPLATES = "additional_chat_templates"
 SIDE_FILES = {
     ADAPTER_CONFIG,
@@ -55,24 +64,32 @@ def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def holds_model(names: Collection[str]) -> bool:
+    return "config.json" in names and any(
+        name in names or f"{name}.index.json" in names for name in MODEL_WEIGHTS
+    )
+
+
 def weight_files(model: str, folder: Path, names: Collection[str]) -> list[str]:
-    """The files that transformers would load, in its order of preference."""
+    """The files that transformers or peft would load, in their order of preference."""
     adapter = ADAPTER_CONFIG in names
-    candidates = ("model.safetensors", "pytorch_model.bin")
-    if adapter:
-        candidates = ("adapter_model.safetensors", "adapter_model.bin")
-    for name in candidates:
-        if not adapter and "config.json" not in names:
-            break
+    candidates = ADAPTER_WEIGHTS if adapter else MODEL_WEIGHTS
+    for name in candidates if adapter or "config.json" in names else ():
         if name in names:
             return [name]
-        if f"{name}.index.json" in names:
-            shards = sorted(set(read_json(folder / f"{name}.index.json")["weight_map"].values()))
+        if (index := f"{name}.index.json") in names:
+            places = read_json(folder / index).get("weight_map")
+            if not places or not isinstance(places, dict):
+                raise InputError(f"{model}: {index} has no weight_map. Copy it again.")
+            shards = sorted(set(map(str, places.values())))
             if missing := [shard for shard in shards if shard not in names]:
                 raise InputError(f"{model}: the shard {missing[0]} is missing. Copy it again.")
             return shards
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise InputError(f"{model}: {GGUF_ADVICE}")
+    for pattern, advice in OTHER_SAVES.items():
+        if any(re.fullmatch(pattern, name, re.IGNORECASE) for name in names):
+            raise InputError(f"{model}: {advice}")
+    if not adapter and set(ADAPTER_WEIGHTS) & set(names):
+        raise InputError(f"{model} has an adapter's weights but no {ADAPTER_CONFIG}. Copy it too.")
     lacking = " or ".join(candidates) if adapter or "config.json" in names else "config.json"
     saved = sorted(path.name for path in folder.glob("checkpoint-*"))
     advice = (

@@ -1,23 +1,18 @@
 """Load a checkpoint with stock transformers, and refuse one that does not load exactly."""
 
-import pickle
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
-from transformers.modeling_utils import load_state_dict
 
+from edgeproof.checkpoint.adapter import merge
 from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.tensors import check_fit, read_tensors, unwrapped
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.errors import InputError
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 
-TEXT_HALF = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
-VISION_HALF = ("vision_tower.", "multi_modal_projector.")
+SAME_SAVE = "config.json and the weights must come from the same save."
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -46,8 +41,10 @@ def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
     """
     model = _from_pretrained(checkpoint)
     if checkpoint.base:
-        with _hidden("gptqmodel"):
-            model = _merge(model, checkpoint)
+        model = merge(model, checkpoint)
+    # Training can part a tied head from the table and leave the config as it was.
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    model.config.tie_word_embeddings = head.weight is table.weight
     model.eval().requires_grad_(False)
     if generating:
         small = 4 * model.num_parameters() <= WIDEN_UP_TO_BYTES
@@ -74,80 +71,36 @@ def check_finite(name: str, model: Any) -> None:
 
 def _from_pretrained(checkpoint: Checkpoint) -> Any:
     config, full = load_config(checkpoint), checkpoint.full
-    multimodal = "text_config" in full.json_file("config.json")
-    try:
-        model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-            full.folder,
-            config=config,
-            dtype=torch.float32 if checkpoint.base else _stored_type(full),
-            attn_implementation="eager",
-            key_mapping=TEXT_HALF if multimodal else None,
-            generation_config=GenerationConfig(),
-            weights_only=True,
-            ignore_mismatched_sizes=True,  # So that they are reported, by name, below.
-            output_loading_info=True,
-        )
-    except pickle.UnpicklingError:
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    tensors = unwrapped(read_tensors(full), kind.base_model_prefix)
+    if unmerged := [key for key in tensors if ".lora_" in key or ".base_layer." in key]:
         raise InputError(
-            f"{full.name}: its .bin file holds more than tensors, and pickled code is never run. "
-            "Save the model as safetensors."
-        ) from None
-    faults = {
-        "lacks": list(report["missing_keys"]),
-        "has the wrong shape for": [key for key, *_ in report["mismatched_keys"]],
-        "has no place for": [
-            key for key in report["unexpected_keys"] if not any(p in key for p in VISION_HALF)
-        ],
-    }
-    for fault, keys in faults.items():
-        if keys:
-            raise InputError(
-                f"{full.name} {fault} {len(keys)} tensor(s), first {min(keys)}. "
-                "config.json and the weights must come from the same save."
-            )
+            f"{full.name} holds an adapter's layers unmerged, such as {min(unmerged)}. "
+            "Save the model that merge_and_unload() gives, or the adapter alone."
+        )
+    found = {key: tensor.shape for key, tensor in tensors.items()}
+    if any(0 in shape for shape in found.values()):  # Before random weights fill their place.
+        with torch.device("meta"):
+            shapes = {key: tensor.shape for key, tensor in kind(config).named_parameters()}
+        check_fit(full.name, {key: found[key] for key in found.keys() & shapes}, shapes, SAME_SAVE)
+    # The type in the files, whatever the config claims; fp32 holds any mixture exactly.
+    types = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=types.pop() if len(types) == 1 and not checkpoint.base else torch.float32,
+        attn_implementation="eager",
+        generation_config=GenerationConfig(),
+        ignore_mismatched_sizes=True,  # So that they are reported, by name, below.
+        output_loading_info=True,
+    )
+    wrong, state = {key: shape for key, shape, _ in report["mismatched_keys"]}, model.state_dict()
+    headless = report["missing_keys"] == {"lm_head.weight"}
+    check_fit(
+        full.name,
+        wrong | {key: found.get(key, ()) for key in report["unexpected_keys"]},
+        {key: state[key].shape for key in (*wrong, *report["missing_keys"])},
+        "It was saved without its head: use AutoModelForCausalLM." if headless else SAME_SAVE,
+    )
     return model
-
-
-def _stored_type(checkpoint: Checkpoint) -> torch.dtype:
-    """The type in the files, whatever the config claims; fp32 holds any mixture exactly."""
-    types = {
-        tensor.dtype
-        for name in checkpoint.weights
-        for tensor in load_state_dict(str(checkpoint.folder / name), "meta").values()
-        if tensor.is_floating_point()
-    }
-    return types.pop() if len(types) == 1 else torch.float32
-
-
-@contextmanager
-def _hidden(package: str) -> Iterator[None]:
-    """peft imports every quantiser that it finds, which takes longer than the merge."""
-    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if sys.modules[package] is None:
-            del sys.modules[package]
-
-
-def _merge(model: Any, adapter: Checkpoint) -> Any:
-    from peft import PeftConfig, PeftModel
-
-    config = PeftConfig.from_pretrained(str(adapter.folder))
-    wrapped = PeftModel(model, config)
-    try:
-        report = wrapped.load_adapter(str(adapter.folder), "default", key_mapping=TEXT_HALF)
-    except (RuntimeError, pickle.UnpicklingError) as error:
-        raise InputError(f"{adapter.name} does not fit {adapter.full.name}: {error}") from None
-    unused = [key for key in report.unexpected_keys if not any(p in key for p in VISION_HALF)]
-    if keys := report.missing_keys + unused:
-        raise InputError(
-            f"{adapter.name} does not fit {adapter.full.name}: {keys[0]} is in only one of them. "
-            "Check base_model_name_or_path."
-        )
-    head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    if any(hasattr(module, "base_layer") for module in (head, table)):
-        # The two uses of a tied table are adapted apart, so each needs its own copy to merge into.
-        inner = getattr(head, "base_layer", head)
-        inner.weight = nn.Parameter(inner.weight.clone())
-    return wrapped.merge_and_unload()

@@ -10,15 +10,37 @@ from edgeproof.errors import InputError
 
 GGUF_ADVICE = "GGUF files are already converted. Use the original safetensors checkpoint."
 DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration")
+MERGED_ADAPTERS = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "VERA")
+OLD_TORCH_SAVE = b"\x80\x02\x8a\x0al\xfc"
+
+
+def is_quantised(config: dict[str, Any]) -> bool:
+    return bool(config.get("quantization_config") or config.get("quantization"))
+
+
+def check_adapter(name: str, config: dict[str, Any]) -> None:
+    kind, task = config.get("peft_type"), config.get("task_type")
+    if not kind:
+        raise InputError(f"{name}: adapter_config.json has no peft_type. Save it with peft.")
+    if kind not in MERGED_ADAPTERS:
+        raise InputError(
+            f"{name} is a {kind} adapter, and only {', '.join(MERGED_ADAPTERS)} are merged here. "
+            "If peft's merge_and_unload() takes it, convert the result."
+        )
+    if task not in (None, "CAUSAL_LM", "FEATURE_EXTRACTION"):
+        raise InputError(f"{name} is an adapter for {task}. Only CAUSAL_LM can be converted.")
 
 
 def check_config(name: str, config: dict[str, Any]) -> None:
-    if config.get("quantization_config") or config.get("quantization"):
+    if is_quantised(config):
         raise InputError(f"{name} is already quantised. Use the original fp32, bf16 or fp16 model.")
     if not config.get("model_type"):
         raise InputError(f"{name}: config.json has no model_type. Save it with transformers.")
     architectures = config.get("architectures") or []
     decoder = not architectures or any(kind.endswith(DECODER_ENDINGS) for kind in architectures)
+    # AutoModel saves a decoder without its head, which a tied model does not need.
+    bare = "num_key_value_heads" in config and not config.get("use_bidirectional_attention")
+    decoder |= bare and all(kind.endswith("Model") for kind in architectures)
     if config.get("is_encoder_decoder") or not decoder:
         kind = architectures[0] if architectures else config["model_type"]
         raise InputError(f"{name} is a {kind}. Only decoder language models can be converted.")
@@ -34,7 +56,9 @@ def check_weight_file(path: Path) -> None:
     check_not_lfs_pointer(path)
     damaged = f"{path} is truncated or damaged ({{}}). Copy or download it again."
     if path.suffix == ".bin":
-        if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            old = file.read(len(OLD_TORCH_SAVE)) == OLD_TORCH_SAVE
+        if not (old or zipfile.is_zipfile(path)):
             raise InputError(damaged.replace("{}", "not a torch.save archive"))
         return
     try:

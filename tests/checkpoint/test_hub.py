@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
@@ -18,10 +19,11 @@ COMMIT = "c" * 40
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     files = {path.name: path.read_bytes() for path in tiny().iterdir()}
+    files["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path, name = self.path.partition("?")[0], self.path.rpartition("/")[2]
+            path, name = self.path.partition("?")[0], unquote(self.path).split("/", 5)[-1]
             if "me/absent" in path:
                 self.reply(404, {"X-Error-Code": "RepoNotFound"})
             elif "/nope" in path:
@@ -53,7 +55,7 @@ def hub(tiny, tmp_path, monkeypatch):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.fetched, url = [], f"http://127.0.0.1:{server.server_port}"
+        server.files, server.fetched, url = files, [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(
@@ -69,7 +71,9 @@ def hub(tiny, tmp_path, monkeypatch):
 def test_resolving_fetches_no_weights_and_a_warm_cache_works_offline(hub, tiny):
     workspace = Workspace.open()
     checkpoint = resolve("me/model", workspace)
-    assert (checkpoint.revision, checkpoint.key) == (COMMIT, resolve(str(tiny()), workspace).key)
+    digests = dict(checkpoint.digests)
+    assert digests.pop("additional_chat_templates/tool_use.jinja")
+    assert (checkpoint.revision, digests) == (COMMIT, resolve(str(tiny()), workspace).digests)
     assert "model.safetensors" not in hub.fetched
     download(checkpoint, workspace)
     hub.shutdown()
@@ -92,3 +96,15 @@ def test_resolving_fetches_no_weights_and_a_warm_cache_works_offline(hub, tiny):
 def test_causes_are_told_apart(hub, model, cause):
     with pytest.raises(InputError, match=cause):
         resolve(model, Workspace.open())
+
+
+def test_an_adapter_on_a_4_bit_repo_is_told_the_likely_base(hub, tmp_path):
+    config = json.loads(hub.files["config.json"]) | {"quantization_config": {"load_in_4bit": True}}
+    hub.files["config.json"] = json.dumps(config).encode()
+    (adapter := tmp_path / "adapter").mkdir()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": "me/model-unsloth-bnb-4bit"}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    (adapter / "adapter_model.safetensors").write_bytes(hub.files["model.safetensors"])
+    with pytest.raises(InputError, match=r"QLoRA.*--base.*It may be me/model\.$"):
+        resolve(str(adapter), Workspace.open())
+    assert "model.safetensors" not in hub.fetched

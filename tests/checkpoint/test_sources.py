@@ -266,8 +266,8 @@ class Payload:
 NORM = "model.norm.weight"
 REFUSALS = {
     f"lacks 1 tensor.*{NORM}": tensors(lambda weights: weights.pop(NORM)),
-    "no place for 1 tensor.*v_head": tensors(
-        lambda weights: weights.update({"v_head.weight": torch.ones(2)})
+    "no place for 1 tensor.*score": tensors(
+        lambda weights: weights.update({"score.weight": torch.ones(2)})
     ),
     f"wrong shape for 1 tensor.*{NORM}": tensors(
         lambda weights: weights.update({NORM: torch.ones(3)})
