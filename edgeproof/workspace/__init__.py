@@ -3,42 +3,21 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from platformdirs import user_data_path
-from pydantic import ValidationError
 
 from edgeproof.errors import InputError
-from edgeproof.records.base import Record, fingerprint, sha256
+from edgeproof.records.base import fingerprint, sha256
+from edgeproof.text.locations import typed_path
+from edgeproof.workspace import collection
+from edgeproof.workspace.entries import Entry, Seal, Usage, partial_of, read_seal, seal_of
 
-FORMAT_VERSION = 1
-
-
-class Usage(Record):
-    seconds: float = 0
-    peak_mb: float = 0
-
-
-class Seal(Record):
-    """Written beside an entry once it is complete. An entry without one does not exist."""
-
-    format_version: int = FORMAT_VERSION
-    files: dict[str, str]
-    usage: Usage
-
-
-class Entry(Record):
-    """A reference to one stage's finished folder."""
-
-    stage: str
-    key: str
-    folder: Path
-    usage: Usage
-    cached: bool
+__all__ = ["Entry", "Usage", "Workspace", "files_in", "size_of"]
 
 
 def files_in(folder: Path) -> dict[str, Path]:
@@ -56,8 +35,8 @@ class Workspace:
 
     @classmethod
     def open(cls) -> "Workspace":
-        root = Path(os.environ.get("EDGEPROOF_HOME") or user_data_path("edgeproof"))
-        workspace = cls(root.expanduser().resolve())
+        root = typed_path(os.environ.get("EDGEPROOF_HOME") or user_data_path("edgeproof"))
+        workspace = cls(root.resolve())
         try:
             workspace.folder("stages")
         except OSError as error:
@@ -100,10 +79,9 @@ class Workspace:
         """The entry, if it is complete and every file is as it was sealed."""
         folder = self.place(stage, key)
         try:
-            seal = Seal.read(folder.with_suffix(".json"))
-            if self.digests(folder) != seal.files:
+            if not (seal := read_seal(folder)) or self.digests(folder) != seal.files:
                 return None
-        except (FileNotFoundError, ValidationError, UnicodeDecodeError):
+        except FileNotFoundError:
             return None
         return Entry(stage=stage, key=key, folder=folder, usage=seal.usage, cached=True)
 
@@ -111,7 +89,7 @@ class Workspace:
         """Return the entry, first calling `build` on an empty folder if there is none."""
         folder = self.place(stage, key)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        seal, partial = folder.with_suffix(".json"), folder.with_suffix(".partial")
+        seal, partial = seal_of(folder), partial_of(folder)
         with self.lock(f"{stage}-{key}"):
             if entry := self.find(stage, key):
                 seal.touch()  # Collection goes by last use.
@@ -131,69 +109,12 @@ class Workspace:
     def discard(self, stage: str, key: str) -> None:
         """Have the next `make` build again. Waits for a running build, and spares its readers."""
         with self.lock(f"{stage}-{key}"):
-            self.place(stage, key).with_suffix(".json").unlink(missing_ok=True)
+            seal_of(self.place(stage, key)).unlink(missing_ok=True)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Keep collection away from every entry that is used inside this block."""
-        runs = self.folder("runs")
-        mark = runs / fingerprint(os.getpid(), time.time_ns())
-        held = FileLock(mark.with_suffix(".lock"))
-        with self.lock("collect"):
-            held.acquire()
-            mark.touch()
-        try:
-            yield
-        finally:
-            mark.unlink()
-            held.release()
+        return collection.in_use(self)
 
     def collect(self, max_age_seconds: float | None, max_bytes: float | None) -> tuple[int, int]:
         """Remove the least recently used entries. Returns how many, and the bytes freed."""
-        with self.lock("collect"):
-            protected_since = min(self._running_since(), default=float("inf"))
-            before = self._stored_bytes()
-            entries = {path.with_suffix("") for path in self.folder("stages").glob("*/*")}
-            removed = 0
-            for folder in sorted(entries, key=_last_use):
-                try:
-                    with self.lock(f"{folder.parent.name}-{folder.name}").acquire(blocking=False):
-                        used = _last_use(folder)
-                        old = max_age_seconds is not None and time.time() - used > max_age_seconds
-                        over = max_bytes is not None and self._stored_bytes() > max_bytes
-                        if used < protected_since and (old or over or not used):
-                            _remove(folder)
-                            removed += 1
-                except Timeout:
-                    continue  # It is being built.
-            return removed, max(0, before - self._stored_bytes())
-
-    def _running_since(self) -> Iterator[float]:
-        for lock in self.folder("runs").glob("*.lock"):
-            mark = lock.with_suffix("")
-            try:
-                with FileLock(lock).acquire(blocking=False):
-                    mark.unlink(missing_ok=True)  # Its process was killed.
-            except Timeout:
-                with suppress(FileNotFoundError):
-                    yield mark.stat().st_mtime
-
-    def _stored_bytes(self) -> int:
-        """A package shares its model file with the stage that made it: count each inode once."""
-        sizes = {}
-        for path in self.folder("stages").glob("*/*/**/*"):
-            with suppress(FileNotFoundError):  # A running stage renames its folder.
-                stat = path.stat()
-                sizes[stat.st_ino] = stat.st_size
-        return sum(sizes.values())
-
-
-def _last_use(folder: Path) -> float:
-    seal = folder.with_suffix(".json")
-    return seal.stat().st_mtime if seal.exists() else 0
-
-
-def _remove(folder: Path) -> None:
-    folder.with_suffix(".json").unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
-    shutil.rmtree(folder.with_suffix(".partial"), ignore_errors=True)
+        return collection.collect(self, max_age_seconds, max_bytes)
