@@ -12,6 +12,11 @@ from edgeproof.errors import InputError
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
+SPELLINGS = {
+    "name": "use up to 64 ASCII letters, digits and ._-, starting with a letter or a digit.",
+    "license": "give the Hub's id of a licence, such as apache-2.0, mit or other.",
+    "exchange": "give a place such as s3://bucket/prefix.",
+}
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -26,7 +31,7 @@ def read(path: Path, kind: type[T], **defaults: Any) -> T:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 1024} KiB. Split it.")
     try:
         _check_extent(path, data)
-        document = YAML().load(data)
+        documents = [each for each in YAML().load_all(data) if each is not None]
     except DuplicateKeyError as error:
         problem = error.problem.partition(" with value")[0]
         raise InputError(
@@ -36,11 +41,13 @@ def read(path: Path, kind: type[T], **defaults: Any) -> T:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or getattr(error, "reason", error)
-        raise InputError(f"{where}: not valid YAML: {problem}.") from None
-    if not isinstance(document, dict):
+        pasted = " It has a no-break space: retype that." if "\xa0".encode() in data else ""
+        raise InputError(f"{where}: not valid YAML: {problem}.{pasted}") from None
+    if len(documents) > 1:
+        raise InputError(f"{path} holds several documents. Remove the --- between them.")
+    if not isinstance(document := next(iter(documents), None), dict):
         raise InputError(f"{path} must hold `key: value` lines, but is empty or something else.")
-    for key, value in defaults.items():
-        document.setdefault(key, value)
+    document.update({key: value for key, value in defaults.items() if document.get(key) is None})
     return validate(kind, document, path)
 
 
@@ -53,6 +60,8 @@ def validate(kind: type[T], value: Any, path: Path | None = None) -> T:
     name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).lstrip(".")
     where = f"{path}, line {_line(value, keys)}" if path else ""
     message = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "string_pattern_mismatch":
+        message = SPELLINGS.get(str(keys[-1]), message)
     raise InputError(": ".join(filter(None, (where, name, message))))
 
 

@@ -1,9 +1,11 @@
 """A pipeline is models × recipes, with the gates they face and the targets they go to."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+from croniter import croniter
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from edgeproof.config.gates import BUDGETS, Gates
@@ -30,7 +32,9 @@ class Overrides(Settings):
     targets: Annotated[tuple[Target, ...] | None, OneOrMany] = None
     evaluation: LocalPath | None = None
     """The user's own text. Its KL is reported beside the checks."""
-    license: Annotated[str | None, AnyCase] = Field(default=None, pattern=r"^[a-z0-9][a-z0-9.-]*$")
+    license: Annotated[str | None, AnyCase] = Field(
+        default=None, pattern=r"^[a-z0-9]+([.-]+[a-z0-9]+)*\+*$"
+    )
     """The Hub's id of the licence that the model is published under, in place of its card's."""
 
 
@@ -96,6 +100,19 @@ class Pipeline(Overrides):
     parallel: int | None = Field(default=None, ge=1)
     """Jobs at once. By default, one for every four cores."""
     ray: Ray | None = None
+
+    @field_validator("schedule")
+    @classmethod
+    def _cron(cls, schedule: str | None) -> str | None:
+        fields = (schedule or "").split()
+        # Prefect takes croniter's expressions, but for its random and hashed fields.
+        random = any(re.match(r"[rh](?![a-z])", field, re.IGNORECASE) for field in fields)
+        if fields and (random or not croniter.is_valid(schedule)):
+            raise ValueError(
+                f"{schedule!r} is not a cron expression. "
+                'Use five fields, such as "0 3 * * *" for 03:00 UTC every day.'
+            )
+        return " ".join(fields) or None
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:

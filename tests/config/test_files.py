@@ -1,14 +1,15 @@
-"""Pipeline, recipe and text files as users save them."""
+"""Pipeline and recipe files as users save them."""
 
 from importlib.resources import files
 
 import pytest
 
 from edgeproof.config import document
-from edgeproof.config.pipeline import Pipeline
+from edgeproof.config.gates import Gates
+from edgeproof.config.pipeline import Pipeline, Ray, Target
 from edgeproof.config.recipe import Recipe, built_in
-from edgeproof.data.corpus import read_documents
 from edgeproof.errors import InputError
+from edgeproof.publish.places import place_of
 
 CLEAN = "models: [me/a]\nrecipes: [xnnpack-8da4w]\ntargets: [out]\n"
 
@@ -26,7 +27,10 @@ def jobs(folder, text, **options):
         ("\n\n" + CLEAN.replace("\n", "  \n\n"), {}),
         (CLEAN.replace("xnnpack-8da4w", "XNNPACK-8DA4W"), {}),
         (CLEAN.replace("[", "").replace("]", ""), {}),
-        (CLEAN + "gates:\ncontext:\n", {}),
+        (CLEAN + "gates:\ncontext:\nschedule: ''\n", {}),
+        (f"---\n{CLEAN}---\n# The end.\n", {}),
+        (CLEAN.replace("[out]", '" out\\n"').replace("[me/a]", '"me/a "'), {}),
+        (CLEAN.replace("[xnnpack-8da4w]", "\n  base: xnnpack-8da4w\n  methods:\n  name:"), {}),
     ],
 )
 def test_reads_as_the_clean_file_does(tmp_path, text, options):
@@ -82,6 +86,29 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
         (CLEAN + "gates: {max_kl: .nan}\n", "gates.max_kl"),
         ("models: me/a\ntargets: 'out/{modle}'\n", "only {model} and {recipe}"),
         ("models: me/a\ntargets: gs://bucket\n", "gs:// is not a target"),
+        ("models: me/a\ntargets: 'out/{model'\n", "brace has no partner"),
+        ("models: me/a\ntargets: s3:/bucket\n", "line 2: .*lacks its ://"),
+        ("models: me/a\ntargets: HF:me/repo\n", "lacks its ://"),
+        ("models: me/a\ntargets: s3//bucket\n", "lacks its ://"),
+        ("models: me/a\ntargets: gs:/bucket\n", "lacks its ://"),
+        ('models: me/a\ntargets: "a\\nb"\n', "line 2: .*control character"),
+        ('models: "me/\\ea"\n', "line 1: .*control character"),
+        ("models: ' '\n", "empty location"),
+        ("models: ~no-such-user/x\n", "line 1: .*not on this machine"),
+        ("models: {model: me/a, base: ~no-such-user/x}\n", "base: .*not on this machine"),
+        ("models: me/a\ntargets: ~no-such-user/x\n", "line 2: .*not on this machine"),
+        ("models: me/a\nrecipes: ~no-such-user/x.yaml\n", "line 2: .*not on this machine"),
+        (CLEAN + "evaluation: ~no-such-user/x\n", "line 4: .*not on this machine"),
+        (CLEAN + "gates: {max_kl: true}\n", "line 4: gates.max_kl: .*number, not true"),
+        (CLEAN + "parallel: &on true\n", "line 4: parallel: .*number, not true"),
+        ("models: me/a\nrecipes: {base: awq, methds: }\n", "Did you mean methods"),
+        (CLEAN + "schedule: 0 25 * * *\n", "line 4: schedule: .*not a cron expression"),
+        ("models: {model: me/a, name: 客服}\n", "name: use up to 64 ASCII letters"),
+        (CLEAN + "license: Apache 2.0\n", "line 4: license: give the Hub's id"),
+        (CLEAN.replace(": ", ":\xa0", 1), "no-break space"),
+        (CLEAN + "schedule: nightly\n", "not a cron expression"),
+        (CLEAN + "schedule: R 3 * * *\n", "not a cron expression"),
+        (f"{CLEAN}---\n{CLEAN}", "several documents"),
         ("models: [me/a\n", "not valid YAML"),
         ("models: !!python/object/apply:os.getcwd []\n", "line 1: .*tag"),
         ("", "is empty"),
@@ -117,23 +144,43 @@ def test_every_shipped_file_is_valid():
     assert all(document.read(path, Pipeline).jobs() for path in examples)
 
 
-def test_jsonl_as_users_save_it(tmp_path):
-    lines = '\n{"Text": "a\u2028b"}\n\n{"messages": [{"role": "User", "content": "c"}]}\n \n'
-    (path := tmp_path / "ROWS.JSONL").write_text(lines, encoding="utf-8-sig", newline="\r\n")
-    assert read_documents(path) == ["a\u2028b", [{"role": "user", "content": "c"}]]
-
-
 @pytest.mark.parametrize(
-    ("data", "message"),
+    ("kind", "rest"),
     [
-        (b'{"text": "a"}\n{"txt": "b"}', "line 2: each line must be"),
-        (b'{"text": "a"', "line 1: not JSON"),
-        (b'{"messages": [{"role": "user"}]}', "a role and a content"),
-        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
-        (b"\n", "holds no text"),
+        (Pipeline, {"models": "me/a"}),
+        (Recipe, {"base": "xnnpack-8da4w"}),
+        (Gates, {}),
+        (Target, {"to": "out"}),
+        (Ray, {"address": "auto", "exchange": "s3://bucket"}),
     ],
 )
-def test_bad_text_is_refused(tmp_path, data, message):
-    (tmp_path / "rows.jsonl").write_bytes(data)
-    with pytest.raises(InputError, match=message):
-        read_documents(tmp_path / "rows.jsonl")
+def test_no_numeric_key_takes_a_switch(kind, rest):
+    schema = kind.model_json_schema()["properties"]
+    types = {key: {t.get("type") for t in s.get("anyOf", [s])} for key, s in schema.items()}
+    numeric = [key for key in types if types[key] & {"number", "integer"}]
+    assert numeric
+    for key in numeric:
+        with pytest.raises(InputError, match=f"{key}: this takes a number, not false"):
+            document.validate(kind, rest | {key: False})
+
+
+@pytest.mark.parametrize("schedule", ["0 3 * * *", "@daily", "*/5 1-4 * MAR THU,fri"])
+def test_schedules_that_prefect_takes(schedule):
+    assert Pipeline(models="me/a", schedule=schedule).schedule == schedule
+
+
+@pytest.mark.parametrize("name", ["{draft}", "a{b", "{{x}}", "{model}"])
+def test_braces_in_the_working_directory_are_part_of_its_name(tmp_path, monkeypatch, name):
+    (here := tmp_path / name).mkdir()
+    monkeypatch.chdir(here)
+    target, recipe = Target(to="out/{model}"), Recipe.model_validate("pt2").model_dump()
+    assert place_of(target, "tiny", recipe) == str(here / "out/tiny/pt2")
+    assert Target(**target.model_dump()) == target == Target(to=f"{here}/out/{{model}}")
+
+
+def test_a_base_is_located_like_a_model_and_a_licence_is_inherited(tmp_path):
+    (tmp_path / "full").mkdir()
+    text = "license: MIT\nmodels:\n- {model: me/a, base: full}\n"
+    first, second = jobs(tmp_path, text + "- {model: me/b, base: me/c@v1, license: other}\n")
+    assert (first.base, first.license) == (str(tmp_path / "full"), "mit")
+    assert (second.base, second.license) == ("me/c@v1", "other")
