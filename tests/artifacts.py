@@ -56,6 +56,9 @@ def manifest(recipe="xnnpack-8da8w", name="tiny", weights=0, kl=0.02, passed=Tru
         "checks": (
             Check(gate="parity", name="mean KL", status=status, value=kl, limit=0.05),
             Check(gate="parity", name="top-1", status="passed", value=0.93, limit=0.88),
+            Check(gate="long-context", name="late KL", status="passed", value=0.01, limit=0.05),
+            Check(gate="generation", name="stop tokens", status="passed"),
+            Check(gate="runtime", name="stock runner", status="passed"),
             Check(gate="generation", name="stop", status="not applicable", detail="no template"),
             Check(gate="runtime", name="browser: wasm", status="not run", detail="no Chromium"),
         ),
@@ -98,6 +101,8 @@ def artifact(folder, recipe="xnnpack-8da8w", weights=0, build=0, size=4096, **ch
         (folder / name).write_text(json.dumps({"file": name}))
     (folder / "LICENSE").write_text("The source's licence.\n")
     described = manifest(recipe, weights=weights, **changes)
+    size_mb = sum(path.stat().st_size for path in model.parent.glob("model*")) / 1e6
+    described = described.but(metrics=described.metrics | {"size_mb": size_mb})
     write_card(folder, described)
     files = {
         name: File(sha256=sha256(path), size=path.stat().st_size)

@@ -209,6 +209,15 @@ class Repo:
     def files(self, revision="main"):
         return self.commits[self.head if revision == "main" else revision]
 
+    def last_change(self, path, revision):
+        content, since = None, None
+        for commit, files in self.commits.items():
+            if files.get(path) != content:
+                content, since = files.get(path), commit
+            if commit == revision:
+                break
+        return since
+
     def commit(self, files):
         self.commits[os.urandom(20).hex()] = files
 
@@ -218,6 +227,7 @@ class Hub:
 
     TOKEN, READ_TOKEN = "hf_standInTokenThatCanWrite", "hf_standInTokenThatCanOnlyRead"
     LARGE = ("*.pte", "*.pt2", "*.onnx", "*.onnx_data*", "*.safetensors")
+    LICENCES = ("apache-2.0", "gemma", "mit", "other")
 
     def __init__(self):
         self.repos, self.large, self.traffic = {}, {}, None
@@ -228,7 +238,7 @@ class Hub:
         routes = {
             "/api/whoami-v2": self._whoami,
             "/api/repos/create": self._create,
-            "/api/validate-yaml": lambda _: _json({}),
+            "/api/validate-yaml": self._validate,
             r"/large/(?P<oid>\w+)": self._put,
             rf"/api/models/{repo}(/revision/main)?": self._info,
             rf"/api/models/{repo}/auth-check/write": lambda _, name: _json({}),
@@ -281,7 +291,17 @@ class Hub:
     def _tree(self, request, name, revision):
         files = self.repos[name].files(revision)
         asked = parse_qs(request.body.decode()).get("paths", files)
-        return _json([self._describe(path, files[path]) for path in asked if path in files])
+        entries = [self._describe(path, files[path]) for path in asked if path in files]
+        for entry in entries if b"expand=true" in request.body.lower() else ():
+            oid = self.repos[name].last_change(entry["path"], revision)
+            entry["lastCommit"] = {"id": oid, "title": "", "date": "2026-01-01T00:00:00.000Z"}
+        return _json(entries)
+
+    def _validate(self, request):
+        licence = re.search("^license: (.*)", json.loads(request.body)["content"], re.MULTILINE)
+        if licence and licence[1] not in self.LICENCES:
+            return _json({"errors": [{"message": '"license" must be one of [...]'}]}, 400)
+        return _json({})
 
     def _describe(self, path, content):
         oid = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()

@@ -8,10 +8,6 @@ from edgeproof.checkpoint.source import Checkpoint
 KEYS = ("license", "license_name", "license_link")
 
 
-def licence_of(checkpoint: Checkpoint) -> str | None:
-    return stated_licence(checkpoint)["license"]
-
-
 def stated_licence(checkpoint: Checkpoint) -> dict[str, str | None]:
     """What this checkpoint's own card says under each of `KEYS`. Its base's does not count."""
     card = _metadata(checkpoint)

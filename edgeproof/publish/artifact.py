@@ -12,8 +12,9 @@ from edgeproof.formats import FORMATS
 from edgeproof.publish.card import CARD
 from edgeproof.publish.layout import INDEX, Blob, Index, Release, Stored, Version, stays_inside
 from edgeproof.publish.places import slot_of
+from edgeproof.publish.proof import gaps
 from edgeproof.publish.store import Store, changed
-from edgeproof.records.manifest import MANIFEST, Manifest, read_manifest
+from edgeproof.records.manifest import MANIFEST, File, Manifest, read_manifest
 from edgeproof.workspace import Workspace
 
 
@@ -52,10 +53,10 @@ def stored_artifacts(store: Store, version: Version) -> dict[str, Artifact]:
         for name, file in manifest.files.items():
             blobs[name] = Blob(file, Stored(version, release.stored_as(slot, name)))
         # The owner may have rewritten the card. The model is none the worse for that.
-        card = blobs.pop(CARD, None)
-        text = store.read(Stored(version, release.stored_as(slot, CARD)))
-        if card and Blob.of(text).file == card.file:
-            blobs[CARD] = Blob.of(text)
+        blobs.pop(CARD, None)
+        card = Blob.of(store.read(Stored(version, name := release.stored_as(slot, CARD))))
+        if card.file == release.files.get(name):
+            blobs[CARD] = card
         artifacts[slot] = Artifact(manifest, blobs)
     return artifacts
 
@@ -80,9 +81,13 @@ def _local(folder: Path, release: Release | None, slot: str, workspace: Workspac
     blobs = {MANIFEST: Blob.of(content)}
     for name, file in manifest.files.items():
         path = path_of(name)
-        if not path.is_file() or workspace.digest(path) != file.sha256:
+        found = path.is_file() and File(sha256=workspace.digest(path), size=path.stat().st_size)
+        if name != CARD and found != file:
             raise changed(path)
-        blobs[name] = Blob(file, path)
+        if found:  # The card is its owner's to edit or delete.
+            blobs[name] = Blob(found, path)
+    if gap := next(gaps(manifest, folder), None):
+        raise PublishError(f"{path_of(MANIFEST)} says passed, but {gap}. Convert again.")
     return Artifact(manifest, blobs)
 
 

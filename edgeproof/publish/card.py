@@ -13,8 +13,9 @@ from markupsafe import Markup
 
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.formats import FORMATS
-from edgeproof.publish.figures import figures, number, percent
+from edgeproof.publish.figures import figures, number, percent, setting
 from edgeproof.publish.places import variant_of
+from edgeproof.publish.proof import is_least
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import Manifest, Source
 from edgeproof.text.markdown import as_text
@@ -45,7 +46,10 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-TEMPLATES.filters.update(number=number, percent=percent, variant=variant_of)
+TEMPLATES.filters.update(number=number, percent=percent, setting=setting, variant=variant_of)
+# For a fenced block: exact, and on one line, so that it cannot close the fence.
+TEMPLATES.filters.update(json=lambda value: Markup(json.dumps(value)))
+TEMPLATES.tests.update(least=is_least)
 TEMPLATES.globals.update(formats=FORMATS)
 
 
@@ -94,6 +98,7 @@ def _sources(manifest: Manifest) -> list[Source]:
 def _notices(manifests: Sequence[Manifest]) -> list[Notice]:
     required = json.loads((files("edgeproof.publish") / "notices.json").read_bytes())
     licenses = {(source.license or "").lower() for each in manifests for source in _sources(each)}
+    licenses |= {each.license or "" for each in manifests}
     return [Notice(**entry) for name, entry in required.items() if name in licenses]
 
 
@@ -112,29 +117,42 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _metadata(manifests: Sequence[Manifest]) -> str:
-    bases, licenses, tags = set(), set(), {"edgeproof"}
+    bases, tags = set(), {"edgeproof"}
     for manifest in manifests:
-        sources = _sources(manifest)
-        bases.update([source.name for source in sources if source.revision][:1])
-        licenses.update([source.license.lower() for source in sources if source.license][:1])
+        bases.update([source.name for source in _sources(manifest) if source.revision][:1])
         tags.update([manifest.recipe["format"], manifest.source.model_type])
         if manifest.recipe["bits"] < 32:
             tags.add(f"{manifest.recipe['bits']}-bit")
     libraries = {FORMATS[manifest.recipe["format"]].library for manifest in manifests}
     quantized = all(each.source.revision and each.recipe["bits"] < 32 for each in manifests)
     names = sorted(filter(_is_word, bases))
-    license = next(iter(licenses), None)
-    if license and (len(licenses) > 1 or not _is_word(license)):
-        license = "other"
+    licences = {_licence(manifest) for manifest in manifests}
+    license, name, link = licences.pop() if len(licences) == 1 else (None, None, None)
     return ModelCardData(
         base_model=names[0] if len(names) == 1 else names or None,
         base_model_relation="quantized" if quantized and names else None,
         library_name=libraries.pop() if len(libraries) == 1 else None,
         license=license,
+        license_name=name,
+        license_link=link,
         pipeline_tag="text-generation",
         tags=sorted(filter(_is_word, tags)),
     ).to_yaml()
 
 
+def _licence(manifest: Manifest) -> tuple[str | None, str | None, str | None]:
+    """Id, name and link, as the model's owner has stated them. Its base's are not its own."""
+    source = manifest.source
+    own = source.license and source.license.lower()
+    if manifest.license not in (None, own) or not own:
+        return manifest.license, None, None
+    name, link = (source.license_name or "").lower(), source.license_link or ""
+    return (
+        own if _is_word(own) else "other",
+        name if re.fullmatch(r"[a-z0-9.-]+", name) else None,
+        link if re.fullmatch(r"https://[!-~]+", link) or LEGAL_FILE.fullmatch(link) else None,
+    )
+
+
 def _is_word(text: str) -> bool:
-    return re.fullmatch(r"\w[\w./-]*", text, re.ASCII) is not None
+    return re.fullmatch(r"\w[\w./+-]*", text, re.ASCII) is not None

@@ -10,6 +10,7 @@ from edgeproof.publish.card import CARD, overview
 from edgeproof.publish.layout import ORIGINALS, Blob
 from edgeproof.publish.places import ALONE
 from edgeproof.publish.store import Store
+from edgeproof.records.base import fingerprint
 from edgeproof.records.manifest import MANIFEST, Source
 
 CONFIG = "config.json"
@@ -21,9 +22,14 @@ def belong_together(one: Artifact, other: Artifact) -> bool:
     if ALONE in (one.slot, other.slot) or one.slot == other.slot:
         return False
     both = {name for name in one.blobs if name in other.blobs and not _may_differ(name)}
-    return _weights(one.manifest.source) == _weights(other.manifest.source) and all(
+    return source_key(one) == source_key(other) and all(
         one.blobs[name].file == other.blobs[name].file for name in both
     )
+
+
+def source_key(artifact: Artifact) -> str:
+    """A digest of the weights and tokenizer that it was made from."""
+    return fingerprint(_weights(artifact.manifest.source))
 
 
 def compose(artifacts: list[Artifact], store: Store, owner_has_card: bool) -> dict[str, Blob]:

@@ -34,6 +34,13 @@ def percent(value: float | None) -> str:
     return "–" if value is None else f"{value:.1%}"
 
 
+def setting(value: object) -> str:
+    """The value of a key in `gates`."""
+    if isinstance(value, list | tuple):
+        return ", ".join(value) or "none"
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
 def figures(metrics: Mapping[str, float | None]) -> dict[str, str]:
     """Label and text of each figure that was measured."""
     texts = {

@@ -13,6 +13,7 @@ from edgeproof.publish.layout import INDEX, Blob, Index, Stored
 from edgeproof.publish.store import Change, Head, changed
 from edgeproof.publish.swap import exchange
 from edgeproof.records.base import sha256
+from edgeproof.records.manifest import File
 from edgeproof.workspace import Workspace
 
 STATE = ".edgeproof"
@@ -27,7 +28,7 @@ class FolderStore:
         self.folder = Path(location)
         self.state = self.folder.parent / STATE / self.folder.name
         self.next, self.aside = self.state / "next", self.state / "aside"
-        self.earlier = self.state / "earlier"  # Replaced files, named by their SHA-256.
+        self.earlier = self.state / "earlier"  # Replaced files and spare copies, by SHA-256.
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -79,7 +80,7 @@ class FolderStore:
         path = self._path_of(stored)
         return path.read_bytes() if path.is_file() else b""
 
-    def commit(self, head: Head, change: Change) -> None:
+    def commit(self, head: Head, change: Change) -> list[str]:
         for name in change.write:
             self._write(self.next / name, change.blobs[name])
         self._write(self.next / INDEX, Blob.of(change.index.encode()))
@@ -89,18 +90,29 @@ class FolderStore:
             for version in versions
             for file in version.release.files.values()
         }
+        for each in change.index.withdrawn:  # So that they can still be listed.
+            wanted.update(file.sha256 for file in each.version.release.editable.values())
         self.earlier.mkdir(exist_ok=True)
+        for name, file in change.index.release.editable.items():
+            wanted.add(file.sha256)
+            if not self._is_intact(spare := self.earlier / file.sha256, file):
+                spare.unlink(missing_ok=True)
+                shutil.copyfile((self.next if name in change.write else self.folder) / name, spare)
         replaced = self.digests(head, [*change.write, *change.delete])
+        edits = []
         for name, digest in replaced.items():
-            if digest in wanted:
-                (self.earlier / digest).unlink(missing_ok=True)
-                _link(self.folder / name, self.earlier / digest)
+            if name in change.edited:
+                edits.append(copy := self.state / "edited" / digest[:12] / name)
+                _keep(self.folder / name, copy)
+            elif digest in wanted:
+                _keep(self.folder / name, self.earlier / digest)
         # Last, so that what the owner has added during the copy comes along.
         self._carry_over({INDEX, *change.write, *change.delete})
         self._swap()
         for path in self.earlier.iterdir():
             if path.name not in wanted:
                 path.unlink()
+        return [str(path) for path in edits]
 
     def release_location(self, index: Index) -> str:
         return self.location
@@ -113,12 +125,10 @@ class FolderStore:
             now = self.head().index
             files = now.release.files if now else {}
             places += [self.folder / name for name, other in files.items() if other == file]
-        intact = (
-            path
-            for path in places
-            if file and path.is_file() and self.workspace.digest(path) == file.sha256
-        )
-        return next(intact, places[0])
+        return next((path for path in places if file and self._is_intact(path, file)), places[0])
+
+    def _is_intact(self, path: Path, file: File) -> bool:
+        return path.is_file() and self.workspace.digest(path) == file.sha256
 
     def _carry_over(self, leave: set[str]) -> None:
         """Link what stays into the next folder: the owner's files, and unchanged ones."""
@@ -172,6 +182,12 @@ class FolderStore:
         shutil.rmtree(self.next, ignore_errors=True)
         if self.folder.exists():
             shutil.rmtree(self.aside, ignore_errors=True)
+
+
+def _keep(path: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.unlink(missing_ok=True)
+    _link(path, copy)
 
 
 def _link(source: str | Path, destination: str | Path) -> None:

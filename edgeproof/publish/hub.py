@@ -19,9 +19,15 @@ from huggingface_hub import (
     get_token,
     hf_hub_url,
 )
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    parse_ratelimit_headers,
+    validate_repo_id,
+)
 
 from edgeproof.errors import InputError, PublishError
+from edgeproof.publish.artifact import content_of
 from edgeproof.publish.card import CARD, front_page, is_front_page
 from edgeproof.publish.layout import INDEX, Blob, Index, Stored, stays_inside
 from edgeproof.publish.staging import checked_copy, staging_folder
@@ -97,16 +103,18 @@ class HubStore:
         return {name: digest for name, digest in digests.items() if digest}
 
     def read(self, stored: Stored) -> bytes:
-        return self._content(stored.version.reference, self.prefix + stored.name)
+        return self._content(self._commit_with(stored), self.prefix + stored.name)
 
-    def commit(self, head: Head, change: Change) -> None:
+    def commit(self, head: Head, change: Change) -> list[str]:
+        blobs = {self.prefix + name: change.blobs[name] for name in change.write}
+        blobs[self.prefix + INDEX] = Blob.of(change.index.encode())
+        blobs |= self._front_page(head.reference, change)
+        if CARD in blobs:
+            self._check_card(content_of(blobs[CARD], self))
         if not head.reference:
             self.api.create_repo(self.repo, private=self.private, exist_ok=True)
             if self._latest():
                 raise Conflict.at(self.location)  # Build on the new repo's first commit.
-        blobs = {self.prefix + name: change.blobs[name] for name in change.write}
-        blobs[self.prefix + INDEX] = Blob.of(change.index.encode())
-        blobs |= self._front_page(head.reference, change)
         with staging_folder(self.workspace) as folder:
             operations = [self._operation(path, blob, folder) for path, blob in blobs.items()]
             self._upload([each for each in operations if isinstance(each, CommitOperationAdd)])
@@ -120,6 +128,7 @@ class HubStore:
                     f"Commit {made.oid} of hf://{self.repo} does not hold the {path} that was "
                     "sent. Publish again, or run `edgeproof rollback`."
                 )
+        return [f"hf://{self.repo}@{head.reference}/{self.prefix}{n}" for n in change.edited]
 
     def release_location(self, index: Index) -> str:
         return self.location
@@ -127,13 +136,40 @@ class HubStore:
     def _operation(self, path: str, blob: Blob, folder: Path) -> Operation:
         origin = blob.origin
         if isinstance(origin, Stored):
-            source, commit = self.prefix + origin.name, origin.version.reference
+            source, commit = self.prefix + origin.name, self._commit_with(origin)
             if self._digest(commit, source) != blob.file.sha256:
                 raise changed(f"hf://{self.repo}/{source} at {commit}")
             return CommitOperationCopy(source, path, src_revision=commit)
         if isinstance(origin, Path):
             origin = checked_copy(origin, blob.file, folder)
         return CommitOperationAdd(path, origin)
+
+    def _commit_with(self, stored: Stored) -> str:
+        """The release's last commit or, if the file had been edited by then, its first."""
+        last, file = stored.version.reference, stored.version.release.files.get(stored.name)
+        intact = not file or self._digest(last, self.prefix + stored.name) == file.sha256
+        if intact or self.prefix + INDEX not in self._tree(last):
+            return last
+        (index,) = self.api.get_paths_info(
+            self.repo, self.prefix + INDEX, expand=True, revision=last
+        )
+        return index.last_commit.oid if index.last_commit else last
+
+    def _check_card(self, card: bytes) -> None:
+        """The client asks this only in its commit, when the weights have been uploaded."""
+        reply = get_session().post(
+            f"{self.api.endpoint}/api/validate-yaml",
+            json={"content": card.decode(), "repoType": "model"},
+            headers=build_hf_headers(),
+            timeout=60,
+        )
+        if reply.status_code == 400:
+            faults = "; ".join(each["message"] for each in reply.json().get("errors", ()))
+            raise PublishError(
+                f"The Hub refuses the metadata in {CARD}: {faults}. Nothing was uploaded. "
+                "Mend it in the source's card, or set `license` in the pipeline."
+            )
+        hf_raise_for_status(reply)
 
     def _upload(self, additions: list[CommitOperationAdd]) -> None:
         self.api.preupload_lfs_files(self.repo, additions, free_memory=False)
@@ -212,7 +248,9 @@ class HubStore:
             if status in (409, 412):
                 return Conflict.at(self.location)
             if status == 429 or status >= 500:  # The commit may have landed all the same.
-                return Conflict(f"The Hub answered {status} for {where}. Run again later.")
+                pause = _pause(error.response.headers)
+                when = f"in {pause} s" if pause else "later"
+                return Conflict(f"The Hub answered {status} for {where}. Run again {when}.", pause)
             said = getattr(error, "server_message", None)
             advice = LOG_IN if status in (401, 403, 404) else "Mend that, and run again."
             return PublishError(
@@ -227,6 +265,14 @@ class HubStore:
             # The card's validator reads an error page as JSON before it looks at the status.
             return Conflict(f"The Hub's reply for {where} was broken. Run again later.")
         return PublishError(f"Cannot publish to {where}: {str(error).partition('?')[0]}")
+
+
+def _pause(headers: Mapping[str, str]) -> int:
+    """Seconds until the rate limit's window opens again, or 0 if the reply does not say."""
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return limit.reset_in_seconds + 1
+    after = headers.get("retry-after", "")
+    return int(after) + 1 if after.isdecimal() else 0
 
 
 def _readable(manifests: Mapping[str, bytes]) -> dict[str, Manifest]:

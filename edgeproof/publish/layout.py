@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -16,6 +17,7 @@ FORMAT_VERSION = 1
 INDEX = "release.json"
 ORIGINALS = "manifests"
 """Holds, by recipe, each artifact's own version of the files that a release shares."""
+TEXT = ("", ".json", ".jinja", ".md", ".model", ".txt")
 
 
 def stays_inside(name: str) -> str:
@@ -40,12 +42,27 @@ class Release(Record):
         original = f"{ORIGINALS}/{self.recipes[slot]}/{name}"
         return original if original in self.files else name
 
+    @property
+    def editable(self) -> dict[str, File]:
+        """All but the weights. A copy of each is kept, so that a hand edit cannot lose it."""
+        return {name: file for name, file in self.files.items() if Path(name).suffix in TEXT}
+
 
 class Version(Record):
     """A release, and what its target needs to find it after it has been replaced."""
 
     reference: Word
     release: Release
+    published: datetime | None = None
+
+
+class Withdrawn(Record):
+    """An artifact that a rollback took away. A rerun must not bring it back."""
+
+    slot: str
+    source: str
+    """A digest of the files that it was made from. A rerun's own bytes may differ."""
+    version: Version
 
 
 class Index(Record):
@@ -53,10 +70,12 @@ class Index(Record):
 
     format_version: int = FORMAT_VERSION
     release: Release
+    published: datetime | None = None
     borrowed: tuple[str, ...] = ()
     """Files of the release that were the owner's first. They are never changed or deleted."""
     history: dict[str, tuple[Version, ...]] = {}  # noqa: RUF012
     """For each slot, the releases to roll back to, newest first."""
+    withdrawn: tuple[Withdrawn, ...] = ()
 
     @classmethod
     def parse(cls, content: bytes, location: str) -> Self:
@@ -78,7 +97,9 @@ class Index(Record):
         return set(self.release.files) - set(self.borrowed)
 
     def encode(self) -> bytes:
-        return self.model_dump_json(indent=1).encode() + b"\n"
+        # On S3 each prefix has a copy, whose bytes must stay the same as fields are added.
+        unset = {name for name in ("published", "withdrawn") if not getattr(self, name)}
+        return self.model_dump_json(indent=1, exclude=unset).encode() + b"\n"
 
 
 @dataclass(frozen=True)

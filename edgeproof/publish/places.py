@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from string import Formatter
 from typing import Any
 
-from edgeproof.config.pipeline import Target
+from edgeproof.config.target import Target, fields_in
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 
@@ -21,12 +20,8 @@ def slot_of(recipe: Mapping[str, Any]) -> str:
     return variant_of(recipe) or ALONE
 
 
-def fields_of(target: Target) -> set[str]:
-    return {field for _, field, _, _ in Formatter().parse(target.to) if field}
-
-
 def place_of(target: Target, model: str, recipe: Mapping[str, Any]) -> str:
-    fields, shared = fields_of(target), variant_of(recipe) is not None
+    fields, shared = fields_in(target.to), variant_of(recipe) is not None
     on_hub = target.to.startswith("hf://")
     parts = [target.to.format(model=model, recipe=recipe["name"]).rstrip("/")]
     if on_hub and len(normalized(parts[0]).split("/")) < 4:

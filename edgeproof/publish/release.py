@@ -3,28 +3,37 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    wait_random_exponential,
+)
 
-from edgeproof.config.pipeline import Job, Target
+from edgeproof.checkpoint.source import locate
+from edgeproof.config.pipeline import Job
+from edgeproof.config.target import Target, fields_in
 from edgeproof.errors import InputError, PublishError
-from edgeproof.publish.artifact import local_artifacts
+from edgeproof.publish.artifact import local_artifacts, stored_artifacts
 from edgeproof.publish.folder import FolderStore
-from edgeproof.publish.layout import Index
-from edgeproof.publish.places import ALONE, fields_of, normalized, place_of, slot_of
+from edgeproof.publish.layout import Index, Version
+from edgeproof.publish.lineage import check_succession
+from edgeproof.publish.listing import Listed, listed, releases_at
+from edgeproof.publish.places import ALONE, normalized, place_of, slot_of
 from edgeproof.publish.revise import Place
 from edgeproof.publish.store import Change, Conflict, Store
 from edgeproof.records.base import Record
 from edgeproof.workspace import Workspace
 
 logger = logging.getLogger(__name__)
-ON_CONFLICT = Retrying(
-    retry=retry_if_exception_type(Conflict),
-    stop=stop_after_attempt(10),
-    wait=wait_random_exponential(0.2, max=10),
-    reraise=True,
-)
+T = TypeVar("T")
+BACKOFF = wait_random_exponential(0.2, max=10)
+MAX_WAIT_SECONDS = 16 * 60
+"""Three of the Hub's five-minute windows."""
 
 
 class Published(Record):
@@ -32,12 +41,22 @@ class Published(Record):
     """The place. It stays the same from release to release."""
     files: str
     """Where this release's files are: the place itself, except on S3."""
+    release: str
+    """The id of the release that the place holds now."""
+    replaced: str | None
+    """The id of the release that made way for it."""
     uploaded: bool
     """False if the place held this release already."""
-    recipes: tuple[str, ...]
+    artifacts: tuple[Listed, ...]
     """What the place holds now."""
     removed: tuple[str, ...] = ()
     """Recipes that had to go, since ONNX dtypes in one place must come from the same weights."""
+    edits: tuple[str, ...] = ()
+    """Where the hand edits that were replaced are kept."""
+
+    @property
+    def recipes(self) -> tuple[str, ...]:
+        return tuple(each.recipe for each in self.artifacts)
 
 
 def check_places(jobs: list[Job]) -> dict[str, Target]:
@@ -51,7 +70,8 @@ def check_places(jobs: list[Job]) -> dict[str, Target]:
             # Hub repos, and folders on macOS, do not tell letter case apart.
             slots = claims.setdefault(place if place.startswith("s3://") else place.lower(), {})
             for taken, other in slots.items():
-                if slot == taken or ALONE in (slot, taken) or other.model != job.model:
+                different = (other.model, other.base) != (job.model, job.base)
+                if slot == taken or ALONE in (slot, taken) or different:
                     raise _collision(other, job, place)
             slots[slot], targets[place] = job, target
     return targets
@@ -59,17 +79,20 @@ def check_places(jobs: list[Job]) -> dict[str, Target]:
 
 def check_targets(jobs: list[Job]) -> None:
     """Refuse jobs that could not all be published. Changes nothing."""
-    stores = [_open(place, target) for place, target in check_places(jobs).items()]
-    for store in {store.access_scope: store for store in stores}.values():
-        try:
-            for attempt in ON_CONFLICT.copy(stop=stop_after_attempt(4)):
-                with attempt, store.session():
-                    store.check_access()
-        except PublishError as error:
-            raise InputError(str(error)) from None
+    stores = {place: _open(place, target) for place, target in check_places(jobs).items()}
+    try:
+        for store in {store.access_scope: store for store in stores.values()}.values():
+            _patiently(store, store.check_access, attempts=4)
+        for job in jobs:
+            for target in job.targets:
+                store = stores[place_of(target, job.name, job.recipe.model_dump())]
+                _patiently(store, partial(_check_occupant, store, job), attempts=4)
+    except PublishError as error:
+        raise InputError(str(error)) from None
 
 
-def publish(folder: Path, target: Target) -> Published:
+def publish(folder: Path, target: Target, force: bool = False) -> Published:
+    """`force` replaces another model, and publishes what a rollback has held back."""
     artifacts = local_artifacts(folder, Workspace.open())
     places = {place_of(target, a.manifest.name, a.manifest.recipe) for a in artifacts}
     if len(places) > 1:
@@ -78,23 +101,19 @@ def publish(folder: Path, target: Target) -> Published:
             f"Take {{recipe}} out of {target.to}."
         )
     store = _open(places.pop(), target)
-    return _commit(store, lambda place: place.adding(artifacts, target.max_regression))
+    return _commit(store, lambda place: place.adding(artifacts, target.max_regression, force))
 
 
 def rollback(target: Target, recipe: str | None = None) -> Published:
     """Restore the release before the current one, at or below the target."""
     recipe = recipe and recipe.strip().lower()
-    if unknown := fields_of(target) - ({"recipe"} if recipe else set()):
-        raise InputError(f"Write out {{{min(unknown)}}} in {target.to} to roll it back.")
-    top = _open(normalized(target.to.format(recipe=recipe)), target)
-    with top.session():
-        stores = [_open(place, target) for place in top.places()]
-        held = [
-            (store, slot, name)
-            for store in stores
-            if (index := store.head().index)
-            for slot, name in index.release.recipes.items()
-        ]
+    top, stores = _places(target, recipe)
+    held = [
+        (store, slot, name)
+        for store in stores
+        if (index := _patiently(store, store.head).index)
+        for slot, name in index.release.recipes.items()
+    ]
     chosen = [each for each in held if recipe in (None, each[2])]
     if len(chosen) != 1:
         listing = ", ".join(f"{name} in {store.location}" for store, _, name in chosen or held)
@@ -121,32 +140,93 @@ def rollback(target: Target, recipe: str | None = None) -> Published:
     return _commit(store, step_back)
 
 
+def releases(target: Target, recipe: str | None = None) -> list[Listed]:
+    """The releases that are kept at or below the target."""
+    recipe = recipe and recipe.strip().lower()
+    _, stores = _places(target, recipe)
+    rows = (row for store in stores for row in _patiently(store, partial(releases_at, store)))
+    return [row for row in rows if recipe in (None, row.recipe)]
+
+
+def _places(target: Target, recipe: str | None) -> tuple[Store, list[Store]]:
+    if unknown := fields_in(target.to) - ({"recipe"} if recipe else set()):
+        raise InputError(f"Write out {{{min(unknown)}}} in {target.to}, or leave that part off.")
+    top = _open(normalized(target.to.format(recipe=recipe)), target)
+    return top, [_open(place, target) for place in _patiently(top, top.places)]
+
+
+def _check_occupant(store: Store, job: Job) -> None:
+    version = store.head().version
+    for old in stored_artifacts(store, version).values() if version else ():
+        if old.manifest.origin != job.origin:
+            try:
+                source = locate(job.model, Workspace.open())
+            except InputError:
+                return  # The job reports that itself.
+            check_succession(old.manifest, job.name, job.origin, source, store.location)
+
+
 def _commit(store: Store, revise: Callable[[Place], Change]) -> Published:
-    uploaded, removed = False, set[str]()
-    for attempt in ON_CONFLICT.copy():
-        with attempt, store.session(), store.exclusive():
+    replaced: list[Index | None] = []  # A commit may land, and yet be reported as failed.
+
+    def attempt() -> tuple[Change, list[str]]:
+        with store.exclusive():
             place = Place.read(store)
-            change, before = revise(place), place.head.index
-            recipes = change.index.release.recipes
-            if change.write or change.index != before:
-                uploaded = True
-                old = before.release.recipes if before else {}
-                removed = set(old.values()) - set(recipes.values())
-                store.commit(place.head, change)
+            change = revise(place)
+            if not change.write and change.index == place.head.index:
+                return change, []
+            replaced.append(place.head.index)
+            return change, store.commit(place.head, change)
+
+    change, edits = _patiently(store, attempt)
+    now, before = change.index.release, replaced[-1].release if replaced and replaced[-1] else None
+    removed = sorted(set(before.recipes.values()) - set(now.recipes.values())) if before else []
     if removed:
         logger.warning(
             "%s no longer holds %s. A place has one artifact for each dtype, all whole and from "
             "the same weights and tokenizer. Convert the others again, or roll back.",
             store.location,
-            ", ".join(sorted(removed)),
+            ", ".join(removed),
         )
+    for copy in edits:
+        logger.warning("A hand edit in %s was replaced. It is kept at %s", store.location, copy)
+    live = Version(reference=now.id, release=now, published=change.index.published)
     return Published(
         location=store.location,
         files=store.release_location(change.index),
-        uploaded=uploaded,
-        recipes=tuple(recipes.values()),
-        removed=tuple(sorted(removed)),
+        release=now.id,
+        replaced=before.id if before and before.id != now.id else None,
+        uploaded=bool(replaced),
+        artifacts=tuple(listed(store.location, live, a.slot, a, "live") for a in change.artifacts),
+        removed=tuple(removed),
+        edits=tuple(edits),
     )
+
+
+def _patiently(store: Store, action: Callable[[], T], attempts: int = 10) -> T:
+    def once() -> T:
+        with store.session():
+            return action()
+
+    return Retrying(
+        retry=retry_if_exception_type(Conflict),
+        stop=lambda state: (
+            state.attempt_number >= attempts or state.idle_for + _pause(state) > MAX_WAIT_SECONDS
+        ),
+        wait=lambda state: _pause(state) or BACKOFF(state),
+        before_sleep=_announce,
+        reraise=True,
+    )(once)
+
+
+def _pause(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return error.pause if isinstance(error, Conflict) else 0
+
+
+def _announce(state: RetryCallState) -> None:
+    if seconds := _pause(state):
+        logger.warning("The target limits its requests. Waiting %.0f s, as it asks.", seconds)
 
 
 def _open(location: str, target: Target) -> Store:

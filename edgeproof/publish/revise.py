@@ -1,19 +1,26 @@
 """Decide what a place holds after a publish or a rollback. Nothing is written here."""
 
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 from edgeproof.errors import PublishError
 from edgeproof.publish.artifact import Artifact, stored_artifacts
 from edgeproof.publish.card import CARD
-from edgeproof.publish.compose import belong_together, compose
-from edgeproof.publish.layout import Blob, Index, Release, Stored, Version
+from edgeproof.publish.compose import belong_together, compose, source_key
+from edgeproof.publish.layout import Blob, Index, Release, Stored, Version, Withdrawn
+from edgeproof.publish.lineage import check_succession, origin_in
 from edgeproof.publish.store import Change, Head, Store
 from edgeproof.records.base import fingerprint
 from edgeproof.records.manifest import MANIFEST
 
 KL_NOISE = 1e-6
 """Two fp32 exports differ by many times their KL, and neither is worse."""
+MAX_WITHDRAWN = 40
 History = dict[str, tuple[Version, ...]]
+
+
+class HeldBack(PublishError):
+    """The artifact passed, but publishing it would undo a rollback."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,13 @@ class Place:
         present = store.digests(head, version.release.files)
         return cls(store, head, stored_artifacts(store, version), present)
 
-    def adding(self, new: list[Artifact], max_regression: float | None) -> Change:
+    def adding(self, new: list[Artifact], max_regression: float | None, force: bool) -> Change:
+        withdrawn = self.head.index.withdrawn if self.head.index else ()
         for artifact in new:
+            holds = self._holds_on(artifact)
+            withdrawn = tuple(each for each in withdrawn if each not in holds)
+            if not force:
+                self._check_welcome(artifact, holds)
             if max_regression is not None and (old := self._last_published(artifact.slot)):
                 self._check_regression(old, artifact, max_regression)
         artifacts = [*new, *self._companions(new)]
@@ -47,12 +59,14 @@ class Place:
             arrived = {slot for slot, file in kept.items() if before.get(slot) != file}
             for slot in displaced | arrived if displaced else ():
                 history[slot] = (version, *history.get(slot, ()))[: self.store.depth]
-        return self._change(artifacts, history, f"Publish {', '.join(a.recipe for a in new)}")
+        message = f"Publish {', '.join(each.recipe for each in new)}"
+        return self._change(artifacts, history, withdrawn, message)
 
     def rolled_back(self, slot: str) -> Change:
-        history = dict(self.head.index.history) if self.head.index else {}
-        if not history.get(slot):
+        index, live = self.head.index, self.head.version
+        if not (index and live and index.history.get(slot)):
             raise PublishError(f"{self.store.location} has no earlier release to roll back to.")
+        history = dict(index.history)
         version, history[slot] = history[slot][0], history[slot][1:]
         earlier = stored_artifacts(self.store, version)
         if len(earlier) != len(version.release.recipes):
@@ -67,7 +81,35 @@ class Place:
             for other, versions in history.items():
                 if other != slot and versions and versions[0].release == version.release:
                     history[other] = versions[1:]
-        return self._change(artifacts, history, f"Roll back to release {version.release.id}")
+        staying = [each.manifest for each in artifacts]
+        leaving = [
+            Withdrawn(slot=each.slot, source=source_key(each), version=live)
+            for each in self.artifacts.values()
+            if each.manifest not in staying
+        ]
+        withdrawn = (*leaving, *index.withdrawn)[:MAX_WITHDRAWN]
+        message = f"Roll back to release {version.release.id}"
+        return self._change(artifacts, history, withdrawn, message, version)
+
+    def _holds_on(self, new: Artifact) -> list[Withdrawn]:
+        """The rollbacks that it would undo, in its own slot or by bringing its weights back."""
+        live, source = self.artifacts.values(), source_key(new)
+        if not self.head.index or any(each.manifest == new.manifest for each in live):
+            return []
+        displaces = any(source_key(each) != source for each in live)
+        held = (each for each in self.head.index.withdrawn if each.source == source)
+        return [each for each in held if displaces or each.slot == new.slot]
+
+    def _check_welcome(self, artifact: Artifact, holds: list[Withdrawn]) -> None:
+        new, location = artifact.manifest, self.store.location
+        for old in self.artifacts.values():
+            check_succession(old.manifest, new.name, origin_in(new), new.source, location)
+        if holds:
+            raise HeldBack(
+                f"{location} keeps its release: {holds[0].version.release.id}, made from the same "
+                f"version of {new.source.name}, was rolled back. To publish this one all the same, "
+                "use `edgeproof publish --force` on its folder."
+            )
 
     def _companions(self, new: list[Artifact]) -> list[Artifact]:
         """The published artifacts that are whole and can stay beside these."""
@@ -99,7 +141,14 @@ class Place:
             f"above the published {before:.4g}. Raise max_regression to publish it."
         )
 
-    def _change(self, artifacts: list[Artifact], history: History, message: str) -> Change:
+    def _change(
+        self,
+        artifacts: list[Artifact],
+        history: History,
+        withdrawn: tuple[Withdrawn, ...],
+        message: str,
+        restored: Version | None = None,
+    ) -> Change:
         old = self.head.index
         owned = old.owned if old else set()
         # Dtypes keep their order of arrival, so the default one stays the default.
@@ -117,13 +166,23 @@ class Place:
             )
         files = {name: blob.file for name, blob in blobs.items()}
         recipes = {each.slot: each.recipe for each in ordered}
+        release = Release(id=fingerprint(files), recipes=recipes, files=files)
+        dates = [each.published for each in (old, restored) if each and each.release == release]
         index = Index(
-            release=Release(id=fingerprint(files), recipes=recipes, files=files),
+            release=release,
+            published=dates[0] if dates else datetime.now(UTC).replace(microsecond=0),
             borrowed=tuple(name for name in blobs if name not in {*owned, *write}),
             history={slot: versions for slot, versions in history.items() if versions},
+            withdrawn=withdrawn,
         )
         delete = sorted(name for name in owned - blobs.keys() if name in present)
-        return Change(index, self._from_sound_copies(blobs, artifacts), write, delete, message)
+        edited = [
+            name
+            for name in (*write, *delete)
+            if old and name in present and present[name] != old.release.files[name].sha256
+        ]
+        blobs = self._from_sound_copies(blobs, artifacts)
+        return Change(index, blobs, write, delete, edited, message, ordered)
 
     def _from_sound_copies(self, blobs: dict[str, Blob], new: list[Artifact]) -> dict[str, Blob]:
         """Take a file that dtypes share from the newcomer: the published one may be damaged."""

@@ -1,9 +1,10 @@
 """A release on S3 is an immutable prefix, and a pointer to it that is replaced on condition."""
 
 import hashlib
+import uuid
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
 from mimetypes import guess_type
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,13 @@ from edgeproof.workspace import Workspace
 POINTER = "current.json"
 MISSING = ("NoSuchKey", "404")
 REFUSED_CONDITION = ("PreconditionFailed", "ConditionalRequestConflict", *MISSING)
+NO_ETAG = f'"{"0" * 32}"'
+UNSAFE = (
+    "conditional writes, so two publishers could overwrite each other. "
+    "Upgrade it, or publish to a folder and copy that there."
+)
+Origin = Path | bytes | str
+"""A file, its content, or a key in the bucket."""
 LOADER = create_loader()
 CONFIG = Config(
     # Stores other than AWS reject boto3's default checksums. Every file is read back instead.
@@ -68,20 +76,8 @@ class S3Store:
         return nullcontext()
 
     def check_access(self) -> None:
-        """Write on a condition that cannot hold: permission is checked first."""
         self.head()
-        probe = {"Bucket": self.bucket, "Key": f"{self.prefix}{POINTER}.probe"}
-        try:
-            self.client.put_object(**probe, Body=b"", IfMatch=f'"{"0" * 32}"')
-        except ClientError as error:
-            if _code(error) not in REFUSED_CONDITION:
-                raise
-        else:
-            self.client.delete_object(**probe)
-            raise PublishError(
-                f"The store behind {self.location} ignores conditional writes, so two publishers "
-                "could overwrite each other. Upgrade it, or choose another target."
-            )
+        self._check_conditions()
 
     def places(self) -> list[str]:
         found, level = [], [self.prefix]
@@ -108,45 +104,85 @@ class S3Store:
         if not (known := [name for name in names if name in files]):
             return {}
         prefix = self._key(str(head.reference), "")
-        sizes = {o["Key"]: o["Size"] for p in self._pages(prefix) for o in p.get("Contents", ())}
+        sizes = self._sizes(prefix)
         return {n: files[n].sha256 for n in known if sizes.get(prefix + n) == files[n].size}
 
     def read(self, stored: Stored) -> bytes:
-        reply = self._get(self._key(stored.version.reference, stored.name))
-        return bytes(reply["Body"].read()) if reply else b""
+        file = stored.version.release.files.get(stored.name)
+        for key in self._copies_of(stored):
+            content = reply["Body"].read() if (reply := self._get(key)) else b""
+            if Blob.of(content).file == file:
+                return content
+        return b""
 
-    def commit(self, head: Head, change: Change) -> None:
-        release = change.index.release
+    def commit(self, head: Head, change: Change) -> list[str]:
+        self._check_conditions()
+        release, edits = change.index.release, []
         # With its own index, a downloaded prefix is like a published folder.
         blobs = {**change.blobs, INDEX: Blob.of(Index(release=release).encode())}
         for name, blob in blobs.items():
-            origins = [blob.origin]
-            if head.version and isinstance(blob.origin, Path) and name not in change.write:
-                origins.insert(0, Stored(head.version, name))  # Copied inside the store.
-            self._fill(self._key(release.id, name), blob, origins)
-        condition = {"IfMatch": head.etag} if head.etag else {"IfNoneMatch": "*"}
-        try:
-            self.client.put_object(
-                Bucket=self.bucket,
-                Key=self.prefix + POINTER,
-                Body=change.index.encode(),
-                ContentType="application/json",
-                CacheControl="no-cache",
-                **condition,
-            )
-        except ClientError as error:
-            if _code(error) in REFUSED_CONDITION:
-                raise Conflict.at(self.location) from None
-            raise
+            key, origin = self._key(release.id, name), blob.origin
+            if (found := self._digest(key)) == blob.file.sha256:
+                continue  # An interrupted upload got this far, or this is a rollback.
+            if found:
+                self._put(copy := f"{self.prefix}edited/{found[:12]}/{name}", blob, key)
+                edits.append(f"s3://{self.bucket}/{copy}")
+            origins: list[Origin] = []
+            origins += self._copies_of(origin) if isinstance(origin, Stored) else [origin]
+            if head.version and isinstance(origin, Path) and name not in change.write:
+                origins.insert(0, self._key(head.version.reference, name))  # Copied in the store.
+            self._fill(key, blob, origins)
+        spares = self._sizes(self._spare(""))
+        for name, file in release.editable.items():
+            if (spare := self._spare(file.sha256)) not in spares:
+                self._put(spare, blobs[name], self._key(release.id, name))
+        self._move_pointer(head, change.index)
+        return edits
 
     def release_location(self, index: Index) -> str:
         return f"{self.location}/releases/{index.release.id}"
 
-    def _fill(self, key: str, blob: Blob, origins: list[Path | bytes | Stored]) -> None:
-        if self._digest(key) == blob.file.sha256:
-            return  # An interrupted upload got this far, or this is a rollback.
-        for origin in origins:
-            self._put(key, Blob(blob.file, origin))
+    def _check_conditions(self) -> None:
+        """Write on conditions that cannot hold. A store checks permission before them."""
+        key = f"{self.prefix}probe-{uuid.uuid4().hex}"
+        if not self._put_if(key, IfMatch=NO_ETAG):
+            return
+        try:  # Older MinIO ignores a condition only where the key is missing.
+            ignored = self._put_if(key, IfMatch=NO_ETAG) or self._put_if(key, IfNoneMatch="*")
+        finally:
+            with suppress(ClientError):  # Publishing needs no right to delete.
+                self.client.delete_object(Bucket=self.bucket, Key=key)
+        if ignored:
+            raise PublishError(f"The store behind {self.location} ignores {UNSAFE}")
+
+    def _move_pointer(self, head: Head, index: Index) -> None:
+        put = partial(
+            self._put_if,
+            self.prefix + POINTER,
+            Body=index.encode(),
+            ContentType="application/json",
+            CacheControl="no-cache",
+        )
+        if put(IfMatch=head.etag) if head.etag else put(IfNoneMatch="*"):
+            return
+        # Ceph, and so DigitalOcean Spaces, match an ETag only without its quotes.
+        if not (head.etag and self.head().etag == head.etag and put(IfMatch=head.etag.strip('"'))):
+            raise Conflict.at(self.location)
+
+    def _put_if(self, key: str, **options: str | bytes) -> bool:
+        try:
+            self.client.put_object(Bucket=self.bucket, Key=key, **options)
+        except ClientError as error:
+            if _code(error) in REFUSED_CONDITION:
+                return False
+            if _status(error) == 501 or _code(error) == "NotImplemented":
+                raise PublishError(f"The store behind {self.location} has no {UNSAFE}") from None
+            raise
+        return True
+
+    def _fill(self, key: str, blob: Blob, origins: list[Origin]) -> None:
+        for origin in (each for each in origins if each != key):
+            self._put(key, blob, origin)
             if self._digest(key) == blob.file.sha256:
                 return
             self.client.delete_object(Bucket=self.bucket, Key=key)
@@ -155,20 +191,31 @@ class S3Store:
             f"{self.location} keeps its release. Publish the artifact again."
         )
 
-    def _put(self, key: str, blob: Blob) -> None:
+    def _put(self, key: str, blob: Blob, origin: Origin) -> None:
         headers = {"ContentType": guess_type(key)[0] or "application/octet-stream"}
-        if isinstance(blob.origin, bytes):
-            self.client.put_object(Bucket=self.bucket, Key=key, Body=blob.origin, **headers)
-        elif isinstance(blob.origin, Path):
+        if isinstance(origin, bytes):
+            self.client.put_object(Bucket=self.bucket, Key=key, Body=origin, **headers)
+        elif isinstance(origin, Path):
             with staging_folder(self.workspace) as folder:
-                copy = checked_copy(blob.origin, blob.file, folder)
+                copy = checked_copy(origin, blob.file, folder)
                 self.client.upload_file(str(copy), self.bucket, key, ExtraArgs=headers)
-        elif (source := self._key(blob.origin.version.reference, blob.origin.name)) != key:
+        else:
             try:
-                self.client.copy({"Bucket": self.bucket, "Key": source}, self.bucket, key, headers)
+                self.client.copy({"Bucket": self.bucket, "Key": origin}, self.bucket, key, headers)
             except ClientError as error:
                 if _code(error) not in MISSING:  # Reading back reports that.
                     raise
+
+    def _copies_of(self, stored: Stored) -> list[str]:
+        file = stored.version.release.editable.get(stored.name)
+        spares = [self._spare(file.sha256)] if file else []
+        return [self._key(stored.version.reference, stored.name), *spares]
+
+    def _spare(self, digest: str) -> str:
+        return f"{self.prefix}spare/{digest}"
+
+    def _sizes(self, prefix: str) -> dict[str, int]:
+        return {o["Key"]: o["Size"] for p in self._pages(prefix) for o in p.get("Contents", ())}
 
     def _digest(self, key: str) -> str | None:
         if not (reply := self._get(key)):
@@ -197,8 +244,10 @@ class S3Store:
         if isinstance(error, Boto3Error):  # The transfer manager wraps the store's reply.
             error = error.__context__ or error
         if isinstance(error, ClientError):
-            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            status = _status(error)
             reply = f"S3 answered {status} ({_code(error)}) for {self.location}."
+            if status == 501:
+                return PublishError(f"{reply} The store lacks a part of S3. Choose another target.")
             if status == 429 or status >= 500:
                 return Conflict(f"{reply} Run again later.")
             if _code(error) == "NoSuchBucket":
@@ -219,6 +268,10 @@ class S3Store:
         if isinstance(error, exceptions.ParamValidationError):
             return PublishError(f"{self.location} names no valid bucket. Use s3://bucket/prefix.")
         return PublishError(f"Cannot use {self.location}: {error}. Check the AWS settings.")
+
+
+def _status(error: ClientError) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
 
 
 def _code(error: ClientError) -> str:

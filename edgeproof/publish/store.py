@@ -3,14 +3,21 @@
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from edgeproof.errors import PublishError
 from edgeproof.publish.layout import Blob, Index, Stored, Version
 
+if TYPE_CHECKING:
+    from edgeproof.publish.artifact import Artifact
+
 
 class Conflict(PublishError):
     """The place has changed since its head was read, or may have. Read it and try again."""
+
+    def __init__(self, message: str, pause: float = 0) -> None:
+        super().__init__(message)
+        self.pause = pause  # The seconds that the target has asked us to wait.
 
     @classmethod
     def at(cls, location: str) -> "Conflict":
@@ -27,7 +34,8 @@ class Head:
     @property
     def version(self) -> Version | None:
         if self.index and self.reference:
-            return Version(reference=self.reference, release=self.index.release)
+            release, published = self.index.release, self.index.published
+            return Version(reference=self.reference, release=release, published=published)
         return None
 
 
@@ -39,7 +47,10 @@ class Change:
     write: Collection[str]
     """Those that the place lacks."""
     delete: Collection[str]
+    edited: Collection[str]
+    """Those to write or delete that have been changed by hand."""
     message: str
+    artifacts: list["Artifact"]
 
 
 class Store(Protocol):
@@ -68,10 +79,13 @@ class Store(Protocol):
         """The SHA-256 of those of these files that are at the place, whoever wrote them."""
 
     def read(self, stored: Stored) -> bytes:
-        """A small file's content, or nothing if it is gone."""
+        """A small file's content, as it was published if that is kept. Nothing if it is gone."""
 
-    def commit(self, head: Head, change: Change) -> None:
-        """Replace `head` in one step, after reading back what was written, or raise `Conflict`."""
+    def commit(self, head: Head, change: Change) -> list[str]:
+        """Replace `head` in one step, after reading back what was written, or raise `Conflict`.
+
+        Returns where the hand edits that it replaced are kept.
+        """
 
     def release_location(self, index: Index) -> str:
         """Where readers find the release's files."""

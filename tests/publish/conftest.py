@@ -22,6 +22,9 @@ class Folder:
     def files(self, location):
         return {name: path.read_bytes() for name, path in files_in(Path(location)).items()}
 
+    def kept(self, copy):
+        return Path(copy).read_bytes()
+
     def put(self, location, name, content):
         path = Path(location, name)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +55,9 @@ class Bucket:
         prefix = self.prefix(location)
         return {key.removeprefix(prefix): self.get(key) for key in self.keys(prefix)}
 
+    def kept(self, copy):
+        return self.get(copy.removeprefix("s3://models/"))
+
     def put(self, location, name, content):
         self.client.put_object(Bucket="models", Key=self.prefix(location) + name, Body=content)
 
@@ -75,6 +81,10 @@ class HubRepo:
         prefix, files = self.prefix(location), self.repo.files()
         return {n.removeprefix(prefix): files[n] for n in files if n.startswith(prefix)}
 
+    def kept(self, copy):
+        commit, _, path = copy.partition("@")[2].partition("/")
+        return self.repo.files(commit)[path]
+
     def put(self, location, name, content):
         if "acme/edge" not in self.server.repos:
             self.server.repos["acme/edge"] = servers.Repo(False, {"0" * 40: {}})
@@ -83,7 +93,7 @@ class HubRepo:
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(release.ON_CONFLICT, "wait", wait_random(0, 0.1))
+    monkeypatch.setattr(release, "BACKOFF", wait_random(0, 0.1))
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
 
 

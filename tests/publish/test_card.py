@@ -1,10 +1,13 @@
 import os
+from functools import partial
 from html import unescape
 
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from edgeproof.checkpoint.licence import stated_licence
+from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.publish.card import overview, write_card
 from edgeproof.records.manifest import Check
 from tests.artifacts import MODEL_FILES, contents, manifest
@@ -34,16 +37,19 @@ def test_a_card_has_metadata_figures_and_what_was_not_checked(tmp_path):
     checked, unchecked = card.text.split("## Not checked")
     for row in ("0.02 ± 0.001", "| Bits per weight | 4.5 |", "| embedding | 28.3 |", "93.0%"):
         assert row in checked
-    assert "| parity | mean KL | passed | 0.02 | 0.05 |" in checked
+    assert "| parity | mean KL | passed | 0.02 | at most 0.05 |" in checked
+    assert "| top-1 | passed | 0.93 | at least 0.88 |" in checked
+    assert "changed" not in checked
     assert "browser" not in checked
     assert "browser: wasm: not run (no Chromium)" in unchecked
     assert "None" not in card.text
+    assert "Made with edgeproof 0.1.0, executorch 1.6.0." in card.text
 
 
 @pytest.mark.parametrize("recipe", MODEL_FILES)
 def test_each_recipe_has_its_runtime_s_snippet(tmp_path, recipe):
     expected = {
-        "xnnpack": "ExecuTorchModelForCausalLM",
+        "xnnpack": "TextLLMRunner",
         "pt2": "torch.export.load",
         "onnx": f'dtype: "{recipe.removeprefix("onnx-")}"',
         "awq": "gptqmodel" if recipe == "awq-gemm" else "compressed-tensors",
@@ -51,6 +57,41 @@ def test_each_recipe_has_its_runtime_s_snippet(tmp_path, recipe):
     assert (
         expected[recipe.partition("-")[0]] in card_of(tmp_path, manifest(recipe, metrics={})).text
     )
+
+
+def test_changed_limits_are_marked_and_a_pass_keeps_its_note(tmp_path):
+    passed = partial(Check, gate="parity", status="passed", value=0.6)
+    described = manifest(
+        checks=[
+            passed(name="agreement", limit=0.5, key="min_top1"),
+            passed(name="ratio", limit=2, key="max_late_ratio", detail="differs on NFD text"),
+        ],
+        gates={"min_top1": 0.5, "max_late_ratio": 2, "identical_greedy": True},
+        changed_limits={"min_top1": 0.88, "identical_greedy": False},
+    )
+    text = card_of(tmp_path, described).text
+    assert "8bit budget: identical_greedy is true, not false; min_top1 is 0.5, not 0.88." in text
+    assert "| agreement | passed | 0.6 | at least 0.5 **(changed)** |  |\n" in text
+    assert "| ratio | passed | 0.6 | at most 2 | differs on NFD text |\n" in text
+
+
+def test_a_custom_licence_is_carried_from_the_source_s_card(tmp_path):
+    keys = {"license": "other", "license_name": "acme-1.0", "license_link": "https://a.test/terms"}
+    lines = "".join(f"{key}: {value}\r\n" for key, value in keys.items())
+    (tmp_path / "README.md").write_text(f"---\r\n{lines}---\r\n", encoding="utf-8-sig")
+    source = Checkpoint(name="m", revision=None, folder=tmp_path, digests={}, weights={})
+    described = from_source(**stated_licence(source.but(digests={"README.md": ""})))
+    card = card_of(tmp_path, described)
+    assert keys.items() <= card.data.to_dict().items()
+    assert 'the licence "acme-1.0" (https://a.test/terms)' in unescape(card.text)
+    chosen = card_of(tmp_path, described.but(license="mit"))
+    assert (chosen.data.license, chosen.data.license_name) == ("mit", None)
+    assert 'releases this version under the licence "mit"' in chosen.text
+
+
+def test_an_overview_of_several_licences_claims_none():
+    cards = {"a/README.md": manifest(), "b/README.md": from_source(license=None)}
+    assert ModelCard(overview(cards).decode()).data.license is None
 
 
 def test_a_failed_card_says_so(tmp_path):
@@ -66,7 +107,8 @@ def test_only_a_hub_id_is_a_base_model(tmp_path):
     assert "states no licence" in card.text
     adapter = local.but(source=local.source.but(base=from_source(license="gemma").source))
     card = card_of(tmp_path, adapter)
-    assert (card.data.base_model, card.data.license) == ("acme/tiny", "gemma")
+    assert (card.data.base_model, card.data.license) == ("acme/tiny", None)
+    assert 'Its base, acme/tiny, states the licence "gemma"' in card.text
     assert (tmp_path / "Notice").exists()
 
 
@@ -104,7 +146,8 @@ def test_text_stays_text(tmp_path):
             for status in ("passed", "not run")
         ]
         source = manifest().source.but(name=text, license=text, model_type=text)
-        return manifest(source=source, checks=checks)
+        source = source.but(license_name=text, license_link=text)
+        return manifest(source=source.but(base=source), checks=checks)
 
     def structure(card):
         tokens = markdown.parse(card.text)
@@ -123,3 +166,4 @@ def test_text_stays_text(tmp_path):
         )
         assert "\x1b" not in card.content
         assert (card.data.license, card.data.base_model) == ("other", None)
+        assert (card.data.license_name, card.data.license_link) == (None, None)

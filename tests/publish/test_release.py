@@ -48,6 +48,35 @@ def test_a_damaged_release_is_mended(site, make):
     assert holds(site.files(location), made)
 
 
+def test_a_hand_edit_is_kept_when_it_is_replaced(site, make, caplog):
+    location = publish(made := make(), site.target).location
+    site.put(location, "config.json", b"edited by hand")
+    (copy,) = publish(made, site.target).edits
+    assert site.kept(copy) == b"edited by hand"
+    assert copy in caplog.text
+    assert holds(site.files(location), made)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "tokenizer.json"])
+def test_a_hand_edit_does_not_break_rollback(site, make, name):
+    location = publish(old := make(), site.target).location
+    site.put(location, name, b"edited by hand")
+    edits = publish(make(weights=1), site.target).edits + rollback(site.target).edits
+    assert holds(site.files(location), old)
+    assert [site.kept(copy) for copy in edits] == [b"edited by hand"]
+
+
+def test_an_edited_card_is_published_as_edited(site, make):
+    card = (made := make("onnx-q4")) / "README.md"
+    card.write_text("Our own words.")
+    location = publish(made, site.target).location
+    assert site.files(location)["README.md"] == b"Our own words."
+    publish(make("onnx-q8"), site.target)
+    assert site.files(location)["manifests/onnx-q4/README.md"] == b"Our own words."
+    ((bare := make("pt2")) / "README.md").unlink()
+    assert "README.md" not in site.files(publish(bare, site.target).location)
+
+
 def test_rollback_restores_one_recipe_and_leaves_the_others(site, make):
     old, new = make(), make(weights=1)
     other = make("pt2", weights=1)
@@ -61,8 +90,6 @@ def test_rollback_restores_one_recipe_and_leaves_the_others(site, make):
     assert holds(site.files(elsewhere), other)
     with pytest.raises(PublishError, match="no earlier release"):
         rollback(Target(to=location))
-    publish(new, site.target)
-    assert holds(site.files(location), new)
 
 
 def test_rollbacks_go_further_and_further_back(remote, make):

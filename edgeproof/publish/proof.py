@@ -1,0 +1,58 @@
+"""Whether a manifest that says "passed" bears that out, and lists a whole model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from edgeproof.formats import FORMATS
+from edgeproof.records.manifest import Check, Manifest
+
+GATES = ("parity", "long-context", "generation", "runtime")
+ALWAYS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+IF_PRESENT = ("tokenizer", "chat_template", "additional_chat_templates/", "model.safetensors.index")
+LEAST_BY_NAME = ("top-1", "probability of", "fp16 headroom")
+"""How to tell in a manifest whose checks have no `key`."""
+
+
+def is_least(check: Check) -> bool:
+    """Whether a check's limit is the least that passes, rather than the most."""
+    return check.key.startswith("min_") if check.key else check.name.startswith(LEAST_BY_NAME)
+
+
+def gaps(manifest: Manifest, folder: Path) -> Iterator[str]:
+    passed = [check for check in manifest.checks if check.status == "passed"]
+    for gate in GATES:
+        if all(check.gate != gate for check in passed):
+            yield f"no check of the {gate} gate passed"
+    for check in filter(_beyond_its_limit, passed):
+        value = "not a number" if check.value is None else f"{check.value:.4g}"
+        yield f"{check.gate}: {check.name} is {value} against a limit of {check.limit}"
+    yield from _unlisted(manifest, folder)
+
+
+def _beyond_its_limit(check: Check) -> bool:
+    if check.limit is None:
+        return False
+    if check.value is None:
+        return True
+    return not (check.value >= check.limit if is_least(check) else check.value <= check.limit)
+
+
+def _unlisted(manifest: Manifest, folder: Path) -> Iterator[str]:
+    def names(paths: list[Path]) -> set[str]:
+        return {path.relative_to(folder).as_posix() for path in paths}
+
+    traits = FORMATS[manifest.recipe["format"]]
+    models = sorted(names(traits.model_files(folder)) & manifest.files.keys())
+    if not models:
+        yield "it lists no model file"
+        return
+    weights = names(traits.weight_files(folder / models[0]))
+    read = names(traits.files_read(folder / models[0]))
+    needed = {*ALWAYS, *weights, *(name for name in read if name.startswith(IF_PRESENT))}
+    if missing := sorted(needed - manifest.files.keys()):
+        yield f"it does not list {', '.join(missing)}"
+        return
+    # A data file that has left the folder as well as the list shows only in the size.
+    listed = sum(manifest.files[name].size for name in weights)
+    if listed < (checked := round((manifest.metrics.get("size_mb") or 0) * 1e6)):
+        yield f"it lists {listed:,} bytes of a model that had {checked:,} when it was checked"
