@@ -56,9 +56,8 @@ def text_name(name: str) -> str:
 def unwrapped(tensors: dict[str, Tensor], stem: str) -> dict[str, Tensor]:
     """Without the attributes under which a trainer held the model. `stem` is the model's own."""
     shared = os.path.commonprefix([name.split(".")[:-2] for name in tensors])
-    if shared and shared[-1] in (stem, "language_model"):
-        shared = shared[:-1]
-    return {text_name(name.split(".", len(shared))[-1]): x for name, x in tensors.items()}
+    depth = max((at for at, part in enumerate(shared) if part == stem), default=len(shared))
+    return {text_name(name.split(".", depth)[-1]): x for name, x in tensors.items()}
 
 
 def check_fit(name: str, found: Shapes, expected: Shapes, advice: str) -> None:

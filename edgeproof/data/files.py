@@ -20,15 +20,14 @@ KINDS = {
     **dict.fromkeys((".csv", ".tsv"), "CSV"),
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
 }
-CELL = rb'(?:"[\w -]*"|[\w-]*)'
+CELL, COLUMN = r'(?:"[\w -]*"|[\w-]+)', f"(?:{'|'.join(sorted(COLUMNS))})"
+HEADER = rf',?{CELL}([,;\t]{CELL})+|{COLUMN}([,;] {COLUMN})+|,?"?(?-i:text|prompt|messages)"?'
 SIGNS = {
-    ("Parquet", ".parquet"): re.compile(rb"PAR1"),
-    ("JSON", ".jsonl"): re.compile(rb'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*[,\]]'),
-    ("CSV", ".csv"): re.compile(
-        rb'\s*(?=.*[a-zA-Z])(%b([,;\t]%b)*[,;\t](?![\r\n])%b|"?(text|prompt|messages)"?)\r?\n'
-        % (CELL, CELL, CELL)
-    ),
+    ("Parquet", ".parquet"): "PAR1",
+    ("JSON", ".jsonl"): r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*[,\]]',
+    ("CSV", ".csv"): rf"(?i)[\r\n]*(?=.*[a-z])({HEADER})\r?\n",
 }
+"""How each kind of file starts."""
 ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined with cat keep their BOMs.
 
@@ -39,8 +38,12 @@ def kind_of(path: Path) -> str:
     return KINDS.get(path.suffix.lower(), "text")
 
 
-def where(path: Path, line: int) -> str:
-    return f"{path}, {'row' if kind_of(path) == 'Parquet' else 'line'} {line}"
+def where(path: Path, line: int, number: int = 0) -> str:
+    """With the row's number where lines do not tell rows apart, as in an array on one line."""
+    kind = kind_of(path)
+    if kind == "Parquet":
+        return f"{path}, row {line}"
+    return f"{path}, line {line}" + f", row {number}" * (kind == "JSON" and number > line)
 
 
 def read_records(path: Path) -> Records:
@@ -71,14 +74,14 @@ def _check_kind(path: Path) -> None:
     with path.open("rb") as file:
         head = file.read(4096).removeprefix(b"\xef\xbb\xbf")
     for (kind, suffix), sign in SIGNS.items():
-        if kind != kind_of(path) and sign.match(head):
+        if kind != kind_of(path) and re.match(sign.encode(), head):
             raise InputError(f"{path} looks like {kind}. Rename it to end in {suffix}.")
     if head.startswith(ARCHIVES):
         raise InputError(f"{path} is an archive or a workbook. Unpack it, or export it as CSV.")
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
     if kind_of(path) != "Parquet" and b"\0" in head:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
 
 
 def _text(path: Path, file: TextIO) -> Records:
@@ -120,8 +123,9 @@ class _JsonStream:
             if not self.ended and self.text.find("\n", error.pos) < 0:
                 raise self.refusal(f"the row is over {MAX_ROW:,} characters") from None
             line = self.line + self.text.count("\n", self.at, error.pos)
-            place = f"line {line}, column {error.colno}"
-            raise self.refusal(f"not JSON ({error.msg.removesuffix(' at')} at {place})") from None
+            near = self.text[max(at, error.pos - 30) : error.pos + 10]
+            fault = f"{error.msg.removesuffix(' at')} in line {line}, near {near!r}"
+            raise self.refusal(f"not JSON ({fault})") from None
         except (ValueError, RecursionError):
             raise self.refusal("the row is nested too deeply, or holds too long a number") from None
 
@@ -165,8 +169,8 @@ def _csv(path: Path, file: TextIO) -> Records:
     }
     mark, names = max(layouts.items(), key=lambda layout: len(COLUMNS.intersection(layout[1])))
     _check_columns(where(path, line), names)
-    first, reader = line + 1, csv.reader(file, delimiter=mark, strict=True)
-    line = first
+    reader = csv.reader(file, delimiter=mark, strict=True, skipinitialspace=f"{mark} " in header)
+    line = first = line + 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -212,6 +216,9 @@ def _check_columns(place: str, names: list[str]) -> None:
     known = [name for name in names if name in COLUMNS]
     if not known:
         found = ", ".join(names)[:200]
-        raise InputError(f"{place}: the columns are {found!r}, but a row needs {SHAPES}.")
+        raise InputError(
+            f"{place}: the columns are {found!r}, but a row needs {SHAPES}. "
+            "Rename a column, and put nothing above the header."
+        )
     if twice := [name for name in known if known.count(name) > 1]:
         raise InputError(f"{place}: there are two {twice[0]} columns. Keep one.")

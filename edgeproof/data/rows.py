@@ -17,6 +17,7 @@ class Row:
     path: Path
     line: int
     """Where the row starts. In Parquet, its number."""
+    number: int
     text: str | None
     """What to tokenize as it stands, in place of the messages."""
     messages: list[Message]
@@ -25,7 +26,7 @@ class Row:
 
     @property
     def where(self) -> str:
-        return where(self.path, self.line)
+        return where(self.path, self.line, self.number)
 
     @property
     def answer(self) -> Message | None:
@@ -50,12 +51,14 @@ def read_rows(path: Path) -> Iterator[Row]:
     count, prose = 0, kind_of(path) == "text"
     for count, (line, record) in enumerate(read_records(path), 1):
         try:
-            row = Row(path, line, *((record, [], None) if prose else interpret(record)))
+            row = Row(path, line, count, *((record, [], None) if prose else interpret(record)))
             _check_unicode(row)
         except ShapeError as error:
-            raise InputError(f"{where(path, line)}: {error}. Mend or remove the row.") from None
+            raise InputError(
+                f"{where(path, line, count)}: {error}. Mend or remove the row."
+            ) from None
         except RecursionError:
-            raise InputError(f"{where(path, line)}: the row is nested too deeply.") from None
+            raise InputError(f"{where(path, line, count)}: the row is nested too deeply.") from None
         if count > MAX_ROWS:
             raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Use a sample of it.")
         yield row

@@ -86,13 +86,16 @@ def _accepted(rows: Iterable[Row], tokenizer: "Tokenizer") -> Iterator[Row]:
 
 
 def _check_calls(row: Row, tokenizer: "Tokenizer") -> None:
-    silent = [
-        {key: value for key, value in each.items() if key != "tool_calls"}
-        | {"content": each["content"] or ""}
+    """A template that shows calls gives other text for other calls."""
+    other = {"function": {"name": "another", "arguments": {"another": 0}}}
+    changed = [
+        each | {"tool_calls": [call | other for call in each["tool_calls"]]}
+        if "tool_calls" in each
+        else each
         for each in row.messages
     ]
-    text, calls = _render(row, tokenizer), any("tool_calls" in each for each in row.messages)
-    if calls and text == _render(replace(row, messages=silent), tokenizer):
+    text = _render(row, tokenizer)
+    if changed != row.messages and text == _render(replace(row, messages=changed), tokenizer):
         raise InputError(
             f"{row.where}: the model's chat template leaves out tool_calls. "
             "Write the calls in content, as the model was trained to."

@@ -239,7 +239,7 @@ def test_a_base_that_cannot_be_used_is_asked_for(tmp_path, named):
     small = shutil.copytree(tmp_path / "base", tmp_path / "base-4bit")
     edit(small / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     edit(adapter / "adapter_config.json", base_model_name_or_path=named)
-    with pytest.raises(InputError, match="with `base` .--base"):
+    with pytest.raises(InputError, match=r"with `base` \(--base"):
         loaded(adapter)
     with pytest.raises(InputError, match="base-4bit, is quantised"):
         loaded(adapter, small)

@@ -1,0 +1,102 @@
+"""What is tokenized of a file, and how much."""
+
+import re
+
+import pytest
+
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.probes import passage
+from edgeproof.data.windows import calibration_windows, check_chats, evaluation_windows
+from edgeproof.errors import InputError
+from tests.data.test_rows import ASK, SAY, SYSTEM, TOOL, call, write
+from tests.models import BOS, save_tokenizer
+
+STRICT = (
+    "{{ bos_token }}{{ tools | tojson }}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    "{{ m.content or m.tool_calls[0].function.arguments | tojson }}{% endfor %}"
+)
+
+
+@pytest.fixture
+def tokenizer(tiny):
+    return Tokenizer(tiny())
+
+
+@pytest.fixture
+def strict(tmp_path):
+    save_tokenizer(tmp_path, STRICT)
+    return Tokenizer(tmp_path)
+
+
+def numbered(path, count):
+    lines = [f"Entry <{n}> of the harbour's log, in fair weather." for n in range(count)]
+    if path.suffix == ".txt":
+        path.write_text("\n".join(lines))
+    elif path.stem == "one":
+        write(path, [{"text": " ".join(lines)}])
+    else:
+        write(path, [{"prompt": line, "completion": "Noted."} for line in lines])
+    return path
+
+
+def numbers(tokenizer, windows):
+    return [int(n) for each in windows for n in re.findall(r"<(\d+)>", tokenizer.decode(each))]
+
+
+@pytest.mark.parametrize("name", ["log.txt", "log.jsonl", "one.jsonl"])
+def test_little_is_tokenized_and_it_comes_from_all_over_the_file(tmp_path, tokenizer, name):
+    path, encode, lengths = numbered(tmp_path / name, 10_000), tokenizer.encode, []
+    tokenizer.encode = lambda text: lengths.append(len(text)) or encode(text)
+    windows = calibration_windows(path, tokenizer, 32, 64, seed=0)
+    assert [(window.count(BOS), window[0], len(window)) for window in windows] == [
+        (1, BOS, 64)
+    ] * 32
+    assert {n // 2500 for n in numbers(tokenizer, windows)} == {0, 1, 2, 3}
+    assert sum(lengths) < 25_000
+    assert windows == calibration_windows(path, tokenizer, 32, 64, seed=0)
+    assert windows != calibration_windows(path, tokenizer, 32, 64, seed=1)
+    lengths.clear()
+    windows = evaluation_windows(path, tokenizer, 24_000, 512)
+    assert 23_998 <= sum(map(len, windows)) <= 24_000
+    assert {n // 2500 for n in numbers(tokenizer, windows)} == {0, 1, 2, 3}
+    assert sum(lengths) < 70_000
+
+
+def test_a_small_file_is_used_whole(tmp_path, tokenizer):
+    text = passage("filler")[:3000].strip()
+    (path := tmp_path / "a.txt").write_text(text + "\n")
+    tokens = tokenizer.encode(text)
+    windows = evaluation_windows(path, tokenizer, 8192, 100)
+    assert [token for window in windows for token in window[1:]] == tokens
+    assert {window[0] for window in windows} == {BOS}
+    shorter = calibration_windows(path, tokenizer, 16, 4096, seed=0)
+    assert {len(window) for window in shorter} == {len(tokens) // 4 + 1}
+    assert len(shorter) >= 4
+    path.write_text("Too little.")
+    with pytest.raises(InputError, match="calibration needs 500"):
+        calibration_windows(path, tokenizer, 16, 128, seed=0)
+
+
+def test_calibrations_rows_are_not_scored(tmp_path, tokenizer):
+    seen, scored = numbered(tmp_path / "a.jsonl", 20), numbered(tmp_path / "b.jsonl", 23)
+    windows = evaluation_windows(scored, tokenizer, 8192, 128, seen)
+    assert sorted(numbers(tokenizer, windows)) == [20, 21, 22]
+    assert evaluation_windows(seen, tokenizer, 8192, 128, seen) == []
+
+
+def test_tools_and_calls_reach_the_tokens(tmp_path, strict):
+    path = write(tmp_path / "a.jsonl", [{"messages": [ASK, call(days=2)], "tools": [TOOL]}])
+    (window,) = evaluation_windows(path, strict, 8192, 1024)
+    text = strict.decode(window)
+    assert "Looks outside." in text
+    assert text.endswith('{"days": 2}')
+
+
+def test_a_chat_that_the_template_cannot_show_is_refused_with_its_line(tmp_path, strict, tokenizer):
+    chats = [[ASK, SAY], [ASK, call(days=2)], [SYSTEM, ASK, SAY]]
+    path = write(tmp_path / "a.jsonl", [{"messages": chat} for chat in chats])
+    with pytest.raises(InputError, match=r"a\.jsonl, line 3: .*No system role"):
+        check_chats(path, strict)
+    with pytest.raises(InputError, match=r"a\.jsonl, line 2: .*leaves out tool_calls"):
+        check_chats(path, tokenizer)
