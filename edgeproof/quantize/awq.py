@@ -1,5 +1,7 @@
 """AWQ: enlarge the weight columns that matter most, and shrink their inputs to match.
 
+Lin et al., arXiv 2306.00978.
+
 The shrinking is folded into whatever makes the input. That is read from the graph, so Gemma's
 `1 + w` norms, Cohere's shared norm and grouped-query attention need no rules of their own.
 """

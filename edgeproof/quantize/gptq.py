@@ -1,4 +1,7 @@
-"""GPTQ: round one input column at a time, and move its error into the columns still to come."""
+"""GPTQ: round one input column at a time, and move its error into the columns still to come.
+
+Frantar et al., arXiv 2210.17323.
+"""
 
 from dataclasses import dataclass
 

@@ -16,13 +16,15 @@ from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.rounding import round_to, stack
 from edgeproof.quantize.sensitivity import sensitivities
 from edgeproof.quantize.sequential import Sequential
-from edgeproof.quantize.simulate import divergence
+from edgeproof.quantize.simulate import simulate
 from edgeproof.quantize.store import EMBEDDING, REMAINDER, Weights
 from edgeproof.quantize.units import Unit
 from edgeproof.records.manifest import Layer, Quantization
 
 MARGIN = 0.7
 """The search aims this far below a limit, since the gates use other text than calibration does."""
+OVERSHOOT = 0.85
+"""Each round of the search fits every layer again, so it promotes a little more than it needs."""
 SENSITIVITY_ROWS = 12
 
 
@@ -33,33 +35,20 @@ def quantize_model(
     """Fill `weights` with integers. Without calibration rows, every layer is plainly rounded."""
     allocation = Allocation(graph, scheme)
     ceiling = allocation.ceiling(recipe)
-    promoted: set[Unit] = set()
-    costs: dict[Unit, float] = {}
-    if rows is not None and recipe.bits == 4 and scheme.high:
-        found = sensitivities(
-            graph, weights, scheme.low, split(rows)[0][:SENSITIVITY_ROWS], recipe.seed
-        )
-        costs = {unit: sum(found[layer.name] for layer in unit.layers) for unit in allocation.units}
-        if not recipe.max_kl:
-            default = DEFAULT_BITS_PER_WEIGHT * allocation.weights
-            promoted = allocation.within(costs, ceiling if ceiling < math.inf else default)
-
-    gates = BUDGETS[recipe.budget]
-    aim, misses = MARGIN * (recipe.max_kl or gates.max_kl or 0), 1 - (gates.min_top1 or 0)
+    costs = _costs(allocation, weights, recipe, rows)
+    # With max_kl the search starts with no 8-bit units, and otherwise with all that fit.
+    allowed = ceiling if ceiling < math.inf else DEFAULT_BITS_PER_WEIGHT * allocation.weights
+    promoted = set() if recipe.max_kl else allocation.within(costs, allowed)
+    kl = None
     while True:
         layers = _quantize_once(allocation, weights, recipe, promoted, rows)
         if rows is None:
-            kl = None
             break
-        held = split(rows)[1]
-        kl, top1 = divergence(graph, weights, scheme, held)
-        missed = 1 - top1 + 2 * math.sqrt(top1 * (1 - top1) / held.numel())
-        # Top-1 misses, taken two standard errors high, grow about as the square root of KL.
-        ratio = min(aim / max(kl, 1e-12), (misses / max(missed, 1e-12)) ** 2)
-        more = allocation.reducing(costs, promoted, 0.85 * ratio)
+        kl, share = _held_out(allocation, weights, recipe, split(rows)[1])
+        more = allocation.reducing(costs, promoted, OVERSHOOT * share)
         if allocation.block_bits(more) > ceiling:
             more = promoted | allocation.within(costs, ceiling)
-        if ratio >= 1 or more == promoted or allocation.block_bits(more) > ceiling:
+        if share >= 1 or more == promoted or allocation.block_bits(more) > ceiling:
             break
         promoted = more
 
@@ -77,6 +66,32 @@ def quantize_model(
         calibration=None if rows is None else f"{rows.numel()} tokens of {source}",
         held_out_kl=kl,
     )
+
+
+def _costs(
+    allocation: Allocation, weights: Weights, recipe: Recipe, rows: Tensor | None
+) -> dict[Unit, float]:
+    """The KL that each unit adds at 4 bits. Empty if none can take 8 instead."""
+    if rows is None or recipe.bits != 4 or not allocation.scheme.high:
+        return {}
+    sample = split(rows)[0][:SENSITIVITY_ROWS]
+    found = sensitivities(allocation.graph, weights, allocation.scheme.low, sample, recipe.seed)
+    return {unit: sum(found[layer.name] for layer in unit.layers) for unit in allocation.units}
+
+
+def _held_out(
+    allocation: Allocation, weights: Weights, recipe: Recipe, held: Tensor
+) -> tuple[float, float]:
+    """The KL, and the share of it that would be safely within the limits on KL and top-1."""
+    found, gates = (
+        simulate(allocation.graph, weights, allocation.scheme, held),
+        BUDGETS[recipe.budget],
+    )
+    kl, top1 = found["kl"], found["top1"]
+    aim, allowed_misses = MARGIN * (recipe.max_kl or gates.max_kl or 0), 1 - (gates.min_top1 or 0)
+    # Top-1 misses, taken two standard errors high, grow about as the square root of KL.
+    misses = 1 - top1 + 2 * math.sqrt(top1 * (1 - top1) / held.numel())
+    return kl, min(aim / max(kl, 1e-12), (allowed_misses / max(misses, 1e-12)) ** 2)
 
 
 def _quantize_once(

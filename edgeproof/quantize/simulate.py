@@ -1,9 +1,9 @@
 """Run a quantised model in torch, as its runtime would, without lowering it."""
 
-import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS, linear
+from edgeproof.checks.divergence import compare, summary
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Embed, Graph, Linear
 from edgeproof.quantize.layout import Scheme
@@ -42,14 +42,8 @@ class Simulation(Evaluator):
         return y
 
 
-def divergence(graph: Graph, weights: Weights, scheme: Scheme, rows: Tensor) -> tuple[float, float]:
-    """Mean KL from the source, and top-1 agreement."""
+def simulate(graph: Graph, weights: Weights, scheme: Scheme, rows: Tensor) -> dict[str, float]:
+    """The summary of how far it is from the source."""
     original, simulated = Evaluator(graph, weights.source), Simulation(graph, weights, scheme)
-    kl, same = [], []
-    for row in rows.split(1):
-        logits = [each.run(row)[0] for each in (original, simulated)]
-        for expected, actual in zip(*(each.split(8) for each in logits), strict=True):
-            p, q = expected.log_softmax(-1), actual.log_softmax(-1)
-            kl.append((p.exp() * (p - q)).sum(-1))
-            same.append(torch.from_numpy(p.numpy().argmax(-1) == q.numpy().argmax(-1)))
-    return float(torch.cat(kl).mean()), float(torch.cat(same).float().mean())
+    pairs = (zip(original.run(row)[0], simulated.run(row)[0], strict=True) for row in rows.split(1))
+    return summary([compare(p, q, 0, None) for row in pairs for p, q in row])

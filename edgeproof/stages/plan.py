@@ -55,7 +55,13 @@ def plan_job(
             )
         if recipe.bits < 32:
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
-            quantizer = code("graph", "quantize", "config/gates.py", f"{package}/format.py")
+            quantizer = code(
+                "graph",
+                "quantize",
+                "config/gates.py",
+                "checks/divergence.py",
+                f"{package}/format.py",
+            )
             keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
         layout = recipe.model_dump(include={"format", *traits.layout_keys})
         artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)

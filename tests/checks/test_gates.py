@@ -165,7 +165,9 @@ def test_a_runtime_that_rejects_long_prompts(reference, tmp_path):
     model = tiny_model()
     runner = PteRunner(bare(tmp_path, model, context=256), 256)
     (shorter := tmp_path / "shorter").mkdir()
-    runner.forward = PteRunner(bare(shorter, tiny_model("mistral"), context=100), 100).forward
+    runner.forward = PteRunner(
+        bare(shorter, tiny_model("mistral"), context=100, ring_cache=True), 100
+    ).forward
     failed = failures(check_long_context(runner, reference(model)))
     assert (
         "ExecuTorch rejected 129 tokens at position 0" in failed["KL after one long prompt"].detail

@@ -102,6 +102,7 @@ def load(file: Path, context: int) -> TransformersRunner:
     return runner
 
 
+@torch.no_grad()
 def check_runtime(subject: Subject) -> Evidence:
     prompt = subject.tokenizer.plain(passage("essay"))[:PROMPT_TOKENS]
     model, tokens = _from_pretrained(subject.file.parent), torch.tensor([prompt])
