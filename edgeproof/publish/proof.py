@@ -1,6 +1,6 @@
 """Whether a manifest that says "passed" bears that out, and lists a whole model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from edgeproof.formats import FORMATS
@@ -8,7 +8,7 @@ from edgeproof.records.manifest import Check, Manifest
 
 GATES = ("parity", "long-context", "generation", "runtime")
 ALWAYS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-IF_PRESENT = ("tokenizer", "chat_template", "additional_chat_templates/", "model.safetensors.index")
+IF_PRESENT = ("chat_template.jinja", "additional_chat_templates/*", "model*.index.json")
 LEAST_BY_NAME = ("top-1", "probability of", "fp16 headroom")
 """How to tell in a manifest whose checks have no `key`."""
 
@@ -38,21 +38,19 @@ def _beyond_its_limit(check: Check) -> bool:
 
 
 def _unlisted(manifest: Manifest, folder: Path) -> Iterator[str]:
-    def names(paths: list[Path]) -> set[str]:
+    """Opens no model, since the machine that publishes may lack its runtime."""
+
+    def names(paths: Iterable[Path]) -> set[str]:
         return {path.relative_to(folder).as_posix() for path in paths}
 
-    traits = FORMATS[manifest.recipe["format"]]
-    models = sorted(names(traits.model_files(folder)) & manifest.files.keys())
-    if not models:
+    if not names(FORMATS[manifest.recipe["format"]].model_files(folder)) & manifest.files.keys():
         yield "it lists no model file"
-        return
-    weights = names(traits.weight_files(folder / models[0]))
-    read = names(traits.files_read(folder / models[0]))
-    needed = {*ALWAYS, *weights, *(name for name in read if name.startswith(IF_PRESENT))}
+    needed = {*ALWAYS, *names(path for pattern in IF_PRESENT for path in folder.glob(pattern))}
     if missing := sorted(needed - manifest.files.keys()):
         yield f"it does not list {', '.join(missing)}"
-        return
-    # A data file that has left the folder as well as the list shows only in the size.
-    listed = sum(manifest.files[name].size for name in weights)
-    if listed < (checked := round((manifest.metrics.get("size_mb") or 0) * 1e6)):
+    # Shards and data files count towards the size that was checked, wherever they are now.
+    listed = sum(file.size for name, file in manifest.files.items() if Path(name).match("model*"))
+    if not (checked := round((manifest.metrics.get("size_mb") or 0) * 1e6)):
+        yield "it gives no size for the model"
+    elif listed < checked:
         yield f"it lists {listed:,} bytes of a model that had {checked:,} when it was checked"

@@ -49,13 +49,24 @@ def test_it_must_list_a_model(folder, make, recipe):
         publish(made, folder.target)
 
 
-@pytest.mark.parametrize("name", ["onnx/model_q4.onnx_data", "tokenizer.json", "config.json"])
-def test_it_must_list_what_the_model_needs(folder, make, name):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("onnx/model_q4.onnx_data", "lists 4,096 bytes of a model that had 8,192"),
+        ("tokenizer.json", "does not list tokenizer.json"),
+        ("config.json", "does not list config.json"),
+    ],
+)
+def test_it_must_list_what_the_model_needs(folder, make, name, message):
     unlist(made := make("onnx-q4"), name)
-    with pytest.raises(PublishError, match=f"does not list {name}"):
-        publish(made, folder.target)
     (made / name).unlink()
-    with pytest.raises(PublishError, match=f"does not list {name}|4,096 bytes of .* 8,192"):
+    with pytest.raises(PublishError, match=message):
+        publish(made, folder.target)
+
+
+def test_it_must_list_the_template_that_is_there(folder, make):
+    ((made := make()) / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(PublishError, match=r"does not list chat_template\.jinja"):
         publish(made, folder.target)
 
 
