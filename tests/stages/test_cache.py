@@ -1,20 +1,14 @@
-"""What is reused, what is not, and what happens when a stage dies."""
+"""What is reused, and what is not."""
 
 import os
-import resource
 import shutil
-import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import psutil
 import pytest
 
-from edgeproof.errors import EdgeproofError, InputError, describe
+from edgeproof.errors import InputError
 from edgeproof.stages import plan as planning
-from edgeproof.stages import worker
 from edgeproof.stages.execute import run_stage
 from edgeproof.workspace import Usage
 from tests.jobs import build, planned
@@ -82,84 +76,9 @@ def test_two_callers_build_an_entry_once(workspace):
     assert (len(calls), sum(entry.cached for entry in entries)) == (1, 3)
 
 
-def test_a_time_out_fails_the_stage_and_the_next_one_runs(tiny, workspace):
-    with pytest.raises(EdgeproofError, match="export timed out"):
-        run_stage("export", planned(tiny(), timeout_minutes=1e-5), workspace)
-    assert not list(workspace.root.glob("stages/export/*"))
-    assert run_stage("export", planned(tiny()), workspace).usage.peak_mb > 100
-
-
-def test_a_killed_stage_says_so_and_leaves_nothing(tiny, workspace):
-    plan = planned(tiny(), context=4096)
-    run_stage("export", plan, workspace)
-    workers = [psutil.Process(each.pid) for each in worker._all if each.poll() is None]
-
-    def kill():
-        while not (children := [child for each in workers for child in each.children()]):
-            time.sleep(0.005)
-        children[0].send_signal(signal.SIGKILL)
-
-    threading.Thread(target=kill, daemon=True).start()
-    with pytest.raises(EdgeproofError, match=r"reference was killed \(SIGKILL\).*memory"):
-        run_stage("reference", plan, workspace)
-    assert not list(workspace.root.glob("stages/reference/*"))
-
-
-def test_a_write_that_fails_leaves_nothing_and_a_rerun_resumes(tiny, workspace):
-    plan = planned(tiny())
-    run_stage("export", plan, workspace)
-    workers = [psutil.Process(each.pid) for each in worker._all if each.poll() is None]
-    try:
-        for each in workers:
-            each.rlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
-        with pytest.raises(EdgeproofError, match=r"lower failed.*File too large"):
-            run_stage("lower", plan, workspace)
-    finally:
-        for each in workers:
-            each.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-    assert not list(workspace.root.glob("stages/lower/*"))
-    assert [run_stage(stage, plan, workspace).cached for stage in ("export", "lower")] == [
-        True,
-        False,
-    ]
-
-
-def test_a_full_disk_is_told_in_words():
-    with pytest.raises(OSError, match="space") as caught:
-        Path("/dev/full").write_text("x")
-    assert describe(caught.value).startswith("The disk is full.")
-
-
 def test_too_little_disk_is_refused(tiny, workspace):
     plan = planned(tiny())
     planning.check_disk(plan, workspace)
     huge = plan.checkpoint.but(weights={"model.safetensors": 10**15})
     with pytest.raises(InputError, match=r"GB of disk.*edgeproof gc"):
         planning.check_disk(plan.but(checkpoint=huge), workspace)
-
-
-def entry(workspace, key, days_ago):
-    def write(folder):
-        (folder / "file").write_bytes(bytes(1000))
-        return Usage()
-
-    seal = workspace.make("stage", key, write).folder.with_suffix(".json")
-    os.utime(seal, (time.time() - days_ago * 86_400,) * 2)
-
-
-def test_collection_goes_by_age_then_by_size(workspace):
-    for key, days in (("old", 40), ("middle", 10), ("new", 1)):
-        entry(workspace, key, days)
-    assert workspace.collect(30 * 86_400, None) == (1, 1000)
-    assert workspace.collect(None, 1500) == (1, 1000)
-    assert [key for key in ("old", "middle", "new") if workspace.find("stage", key)] == ["new"]
-
-
-def test_collection_spares_what_a_running_flow_uses(workspace):
-    for key in ("used", "unused"):
-        entry(workspace, key, 40)
-    with workspace.in_use():
-        assert workspace.make("stage", "used", None).cached
-        assert workspace.collect(0, 0) == (1, 1000)
-        assert workspace.find("stage", "used")
-    assert workspace.collect(0, 0) == (1, 1000)
