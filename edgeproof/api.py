@@ -1,22 +1,23 @@
 """The Python API. Each function does what the command of the same name does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from edgeproof.config import document
-from edgeproof.config.pipeline import DEFAULT_RECIPE, Pipeline, Target
+from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Pipeline, Target
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.publish import release
 from edgeproof.records.base import Record
 from edgeproof.records.outcome import Outcome, Result
 from edgeproof.service.embedded import run_here
-from edgeproof.stages.machine import Machine, Progress, stages_to_run
+from edgeproof.stages.machine import Machine, Progress, stages_to_run, warn
 from edgeproof.stages.matrix import Matrix
 from edgeproof.stages.plan import JobPlan, preflight
 from edgeproof.stages.verify import verify_artifact
+from edgeproof.text.locations import typed, typed_path
 from edgeproof.workspace import Workspace
 
 Location = str | PathLike[str]
@@ -43,34 +44,31 @@ def convert(
     max_size: float | None = None,
     calibration: Location | None = None,
     evaluation: Location | None = None,
+    base: Location | None = None,
+    force: bool = False,
     progress: Progress | None = None,
 ) -> list[Result]:
     """Convert and check each model with each recipe, and publish what passes."""
     settings = {"models": models, "recipes": recipes, "context": context, "targets": to}
     pipeline = document.validate(Pipeline, settings | {"evaluation": evaluation})
-    given = {"max_kl": max_kl, "max_size": max_size, "calibration": calibration}
-    changes = {key: value for key, value in given.items() if value is not None}
-    if changes:
-        # They apply to the 4-bit recipes of a mixed list; with none, the recipe says why not.
-        mixed = any(recipe.bits == 4 for recipe in pipeline.recipes)
-        changed = [
-            recipe
-            if mixed and recipe.bits != 4
-            else document.validate(Recipe, recipe.model_dump() | changes)
-            for recipe in pipeline.recipes
-        ]
-        pipeline = pipeline.but(recipes=tuple(changed))
-    return _run(pipeline, progress)
+    budget = {"max_kl": max_kl, "max_size": max_size}
+    pipeline = _changed(pipeline, budget, lambda recipe: recipe.bits == 4)
+    pipeline = _changed(pipeline, {"calibration": calibration}, lambda recipe: recipe.calibrated)
+    if base is not None:
+        pipeline = pipeline.but(models=tuple(m.but(base=typed(base)) for m in pipeline.models))
+    return _run(Matrix(pipeline, progress, force))
 
 
-def run(pipeline: Location, *, progress: Progress | None = None) -> list[Result]:
+def run(
+    pipeline: Location, *, force: bool = False, progress: Progress | None = None
+) -> list[Result]:
     """Run a pipeline file."""
-    return _run(document.read(Path(pipeline).expanduser(), Pipeline), progress)
+    return _run(Matrix(document.read(typed_path(pipeline), Pipeline), progress, force))
 
 
 def plan(pipeline: Location) -> list[Planned]:
     """Validate a pipeline file and list its jobs, without downloading weights."""
-    workspace, jobs = Workspace.open(), document.read(Path(pipeline).expanduser(), Pipeline).jobs()
+    workspace, jobs = Workspace.open(), document.read(typed_path(pipeline), Pipeline).jobs()
     release.check_places(jobs)
 
     def describe(each: JobPlan | Outcome) -> Planned:
@@ -80,7 +78,8 @@ def plan(pipeline: Location) -> list[Planned]:
         to_run, memory = stages_to_run(each, workspace), round(each.memory_bytes / 1e9, 1)
         return row.but(context=each.context, cached=not to_run, to_run=to_run, memory_gb=memory)
 
-    return [describe(each) for each in preflight(jobs, workspace)]
+    warn(planned := preflight(jobs, workspace))
+    return [describe(each) for each in planned]
 
 
 def verify(
@@ -89,23 +88,29 @@ def verify(
     *,
     budget: str | None = None,
     context: int | None = None,
+    base: Location | None = None,
+    force: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Check any artifact against the model that it was made from."""
-    machine = Machine(Workspace.open(), progress)
-    return verify_artifact(
-        Path(path).expanduser(), str(reference), budget, context, machine
-    ).result()
+    machine = Machine(Workspace.open(), progress, uuid4().hex if force else None)
+    model = document.validate(Model, {"model": typed(reference), "base": base and typed(base)})
+    return verify_artifact(typed_path(path), model, budget, context, machine).result()
 
 
 def publish_folder(
-    folder: Location, to: Location, *, private: bool = True, max_regression: float | None = None
+    folder: Location,
+    to: Location,
+    *,
+    private: bool = True,
+    max_regression: float | None = None,
+    force: bool = False,
 ) -> str:
     """Publish a folder that passed its checks. Returns where it now is."""
     target = document.validate(
         Target, {"to": str(to), "private": private, "max_regression": max_regression}
     )
-    return release.publish(Path(folder).expanduser(), target).location
+    return release.publish(typed_path(folder), target, force).location
 
 
 def rollback(target: Location, *, recipe: str | None = None) -> str:
@@ -113,8 +118,21 @@ def rollback(target: Location, *, recipe: str | None = None) -> str:
     return release.rollback(document.validate(Target, str(target)), recipe).location
 
 
-def _run(pipeline: Pipeline, progress: Progress | None) -> list[Result]:
-    outcomes = run_here(Matrix(pipeline, progress))
+def _changed(pipeline: Pipeline, keys: dict[str, Any], takes: Callable[[Recipe], bool]) -> Pipeline:
+    """Keys go to the recipes that take them. If none does, the first says why not."""
+    given = {key: value for key, value in keys.items() if value is not None}
+    recipes = pipeline.recipes or (Recipe.model_validate(DEFAULT_RECIPE),)
+    takers = list(filter(takes, recipes)) or recipes
+    changed = (
+        document.validate(Recipe, each.model_dump() | given) if given and each in takers else each
+        for each in recipes
+    )
+    return pipeline.but(recipes=tuple(changed))
+
+
+def _run(matrix: Matrix) -> list[Result]:
+    warn(matrix.planned)
+    outcomes = run_here(matrix)
     if all(outcome.refused for outcome in outcomes):
         raise InputError("\n".join(dict.fromkeys(outcome.error or "" for outcome in outcomes)))
     return [outcome.result() for outcome in outcomes]

@@ -34,14 +34,15 @@ class Returned(Record):
 
 
 @step("on Ray · {inputs.job.name} · {inputs.job.recipe.name}", name="node")
-def convert_on_node(inputs: Inputs, location: str) -> Returned:
+def convert_on_node(inputs: Inputs, location: str, forced: str | None) -> Returned:
     workspace = Workspace.open()
     exchange = Exchange(location, workspace)
     try:
         with workspace.in_use():
             plan = plan_job(*exchange.receive_inputs(inputs), workspace)
+            cached = not (forced or stages_to_run(plan, workspace))
             # Ray has counted the cores. Admission still guards against runs that are not Ray's.
-            outcome = convert(plan, Machine(workspace), cached=not stages_to_run(plan, workspace))
+            outcome = convert(plan, Machine(workspace, forced=forced), cached)
             folder = exchange.send(files_in(outcome.folder)) if outcome.folder else {}
     except Exception as error:
         outcome, folder = Outcome(job=inputs.job).failed(error), {}
@@ -58,8 +59,9 @@ class Cluster:
 
     def connect(self, plans: Iterable[JobPlan], stack: ExitStack) -> None:
         """Only if some job has not come back from it before."""
+        returned = (self.machine.workspace.find(STAGE, _key(plan)) for plan in plans)
         try:
-            if not all(self.machine.workspace.find(STAGE, _key(plan)) for plan in plans):
+            if self.machine.forced or not all(returned):
                 self.runner = self._connect(stack)
         except EdgeproofError as error:
             self.outage = error
@@ -73,6 +75,7 @@ class Cluster:
             return self.exchange.fetch(returned.folder, folder / ARTIFACT)
 
         try:
+            self.machine.expire(STAGE, _key(plan))
             entry = self.machine.workspace.make(STAGE, _key(plan), keep)
             outcome = Outcome.read(entry.folder / OUTCOME)
         except Exception as error:
@@ -96,7 +99,8 @@ class Cluster:
         self.machine.begin(plan.job, "ray")
         inputs = self.exchange.send_inputs(plan.job, plan.checkpoint)
         with remote_options(num_cpus=cpus, memory=memory):
-            parameters = {"inputs": inputs, "location": self.settings.exchange}
+            location, forced = self.settings.exchange, self.machine.forced
+            parameters = {"inputs": inputs, "location": location, "forced": forced}
             future = self.runner.submit(convert_on_node.task, parameters)
         while not ray.wait([future.wrapped_future], timeout=0.5)[0]:
             if self.machine.stopping.is_set():

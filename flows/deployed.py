@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any
 
-from prefect import flow, get_run_logger
-from prefect.states import Failed, State
+from prefect import flow
+from prefect.states import State
 from pydantic import BaseModel, Field
 
 from edgeproof.config import document
@@ -13,9 +13,15 @@ from edgeproof.errors import EdgeproofError
 from edgeproof.flows.job import Run
 from edgeproof.flows.matrix import run_matrix
 from edgeproof.stages.matrix import Matrix
+from edgeproof.tasks.show import failed
 from edgeproof.text.names import printable
+from edgeproof.text.redact import redact
 
 RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]
+USES = " ".join(f"• {name} – {keys['description']}." for name, keys in built_in().items())
+Recipes = Annotated[list[RecipeName], Field(description=f"Each makes one artifact. {USES}")]
+FIELDS = {"models[0].model": "model", "models[0].base": "base", "targets[0].to": "to"}
+"""The form's names for the keys of its pipeline."""
 
 
 class Resources(BaseModel):
@@ -30,39 +36,50 @@ class Resources(BaseModel):
 @flow(name="edgeproof-convert", persist_result=False)
 def convert(
     model: str,
-    recipes: list[RecipeName] = [DEFAULT_RECIPE],  # noqa: B006
+    recipes: Recipes = [DEFAULT_RECIPE],  # noqa: B006
     context: int | None = None,
     to: str = "",
     resources: Resources = Resources(),  # noqa: B008
+    base: str = "",
+    force: bool = False,
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
 
     Args:
         model: A Hub id, with an optional @revision, or a folder on the worker.
-        recipes: One artifact is made for each.
         context: The longest conversation, in tokens: 2048, or the model's limit if that is lower.
         to: Where to publish: a folder, s3://bucket/prefix or hf://owner/repo. It may hold {model}
             and {recipe}. Leave it empty to only convert and check.
         resources: Where the jobs run, and their limits.
+        base: For an adapter, the full-precision model to merge it into, if not the one it names.
+        force: Make every stage again, though it is cached.
     """
-    settings = {"models": model, "recipes": recipes, "context": context, "targets": to or None}
-    return _run({"name": "convert", **settings, **resources.model_dump()})
+    if not recipes:
+        return _refused("recipes: none is chosen. Choose at least one.")
+    models = {"model": model, "base": base.strip() or None}
+    keys = {"models": models, "recipes": recipes, "context": context, "targets": to.strip() or None}
+    return _run(keys | resources.model_dump(), force, FIELDS)
 
 
 @flow(name="edgeproof-pipeline", persist_result=False)
-def run(pipeline: dict[str, Any]) -> State[Any]:
+def run(pipeline: dict[str, Any], force: bool = False) -> State[Any]:
     """Resolve each model's current revision, and convert and publish what has changed.
 
     Args:
         pipeline: The keys of a pipeline file. Paths are read on the worker.
+        force: Make every stage again, though it is cached.
     """
-    return _run(pipeline)
+    return _run(pipeline, force, {})
 
 
-def _run(settings: dict[str, Any]) -> State[Any]:
+def _run(keys: dict[str, Any], force: bool, fields: dict[str, str]) -> State[Any]:
     try:
-        matrix = Matrix(document.validate(Pipeline, settings))
+        matrix = Matrix(document.validate(Pipeline, keys), force=force)
     except EdgeproofError as error:
-        get_run_logger().error("%s", printable(str(error)))
-        return Failed(name="Refused", message=printable(str(error)))
+        key, colon, fault = str(error).partition(":")
+        return _refused(fields.get(key, key) + colon + fault)
     return run_matrix(Run(matrix))
+
+
+def _refused(reason: str) -> State[Any]:
+    return failed(printable(redact(reason)), name="Refused")

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from prefect.states import State
-
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.process.admission import admitted
+from edgeproof.publish.places import place_of
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.matrix import Matrix
 from edgeproof.stages.plan import JobPlan, check_disk
-from edgeproof.tasks import show, step
+from edgeproof.tasks import step
 from edgeproof.tasks.convert import (
     calibrate,
     checks,
@@ -25,6 +24,7 @@ from edgeproof.tasks.convert import (
 )
 from edgeproof.tasks.publish import publish
 from edgeproof.tasks.track import track
+from edgeproof.text.redact import redact
 from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Entry
 
@@ -35,7 +35,8 @@ class Run:
     """What the jobs of one flow run share."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self.matrix, self.outcomes = matrix, dict[int, Outcome]()
+        self.matrix, self.ended = matrix, set[int]()
+        self.outcomes = [Outcome(job=job) for job in matrix.jobs]  # As far as each has come.
         self.on_cluster: Callable[[JobPlan], Outcome] | None = None
         self.parent, self.children = "", dict[int, str]()  # Its runs in MLflow.
         self.outage: EdgeproofError | None = None
@@ -48,13 +49,10 @@ class Run:
         """Prefect sends Ray the enclosing task's parameters. A node has no use for this one."""
         return {}
 
-    def in_order(self) -> list[Outcome]:
-        return [self.outcomes[index] for index in sorted(self.outcomes)]
-
 
 @step("{job.name} · {job.recipe.name}", name="job")
-def run_job(run: Run, index: int, job: Job) -> State[Any]:
-    plan, machine, outage = run.matrix.planned[index], run.matrix.machine, run.outage
+def run_job(run: Run, index: int, job: Job, machine: Machine) -> None:
+    plan, outage = run.matrix.planned[index], run.outage
     try:
         if not outage:
             run.children[index] = run.tracker.start_job(run.parent, job)
@@ -72,10 +70,12 @@ def run_job(run: Run, index: int, job: Job) -> State[Any]:
         outcome = outcome.failed(outage)
     else:
         for target in job.targets if outcome.status == "passed" else ():
-            outcome = _attempt(publish, outcome, machine, target)
+            place = redact(place_of(target, job.name, job.recipe.model_dump()))
+            outcome = run.outcomes[index] = _attempt(publish, outcome, machine, target, place)
         outcome = _attempt(track, outcome, machine, run.tracker, run.children[index])
     run.outcomes[index] = outcome
-    return show.state([outcome])
+    if outcome.status != "passed":
+        raise EdgeproofError(outcome.result().reason)
 
 
 def convert(plan: JobPlan, machine: Machine, cached: bool) -> Outcome:

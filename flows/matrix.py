@@ -16,6 +16,7 @@ from edgeproof.flows.cluster import Cluster
 from edgeproof.flows.job import Run, run_job
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.execute import CHILDREN
+from edgeproof.stages.machine import warn
 from edgeproof.tasks import show
 from edgeproof.tasks.track import compare
 
@@ -26,10 +27,10 @@ STOP_SECONDS = 5
 
 
 def run_as_flow(run: Run, version: str) -> State[Any]:
-    name, jobs = run.matrix.pipeline.name, run.matrix.jobs
+    title, jobs = run.matrix.title, run.matrix.jobs
 
     # Parameters are stored and have a size limit, so the plans stay out of them.
-    @flow(name="edgeproof-run", version=version, flow_run_name=name, persist_result=False)
+    @flow(name="edgeproof-run", version=version, flow_run_name=title, persist_result=False)
     def here(models: list[str], recipes: list[str]) -> State[Any]:
         return run_matrix(run)
 
@@ -41,9 +42,10 @@ def run_matrix(run: Run) -> State[Any]:
     """Run every job inside the current flow run. Its state is Failed unless all of them passed."""
     matrix, threads = run.matrix, run.matrix.machine.capacity.parallel + SPARE_THREADS
     tags = {"prefect.flow_run_id": str(flow_run.id), "prefect.flow_run": str(flow_run.name)}
+    warn(matrix.planned, get_run_logger().warning)
     with matrix.machine.workspace.in_use(), ExitStack() as stack:
         try:
-            run.parent = "" if run.outage else run.tracker.start(matrix.pipeline.name, tags)
+            run.parent = "" if run.outage else run.tracker.start(matrix.title, tags)
         except EdgeproofError as error:
             run.outage = error
         try:
@@ -53,15 +55,15 @@ def run_matrix(run: Run) -> State[Any]:
                 run.on_cluster, threads = cluster.convert, RAY_THREADS
             _fan_out(run, threads)
             _compare(run)
-        except BaseException:
+        except BaseException as stop:
             if run.parent:
                 with suppress(EdgeproofError):  # The reason for stopping is the one to report.
                     run.tracker.abandon(run.parent)
+            if not isinstance(stop, Exception):  # Ctrl-C, or a cancellation.
+                _show(run)
             raise
-    ids = [run.parent, *map(run.children.get, sorted(run.outcomes))]
-    parent, *links = (run.tracker.url(run_id) if run_id else None for run_id in ids)
-    show.show(run.in_order(), links, parent)
-    return show.state(run.in_order())
+    _show(run)
+    return show.state(run.outcomes)
 
 
 def _fan_out(run: Run, threads: int) -> None:
@@ -69,11 +71,12 @@ def _fan_out(run: Run, threads: int) -> None:
 
     def start(index: int) -> Outcome:
         try:
-            if machine.stopping.is_set():
-                raise EdgeproofError("The run was stopped before this job started.")
-            context.copy().run(run_job, run, index, jobs[index])
-        except BaseException as error:
-            run.outcomes.setdefault(index, Outcome(job=jobs[index]).failed(error))
+            machine.check_running("this job started")
+            context.copy().run(run_job, run, index, jobs[index], machine)
+        except BaseException as error:  # Such as Prefect's, which would end the pool's thread.
+            if not run.outcomes[index].result().reason:
+                run.outcomes[index] = run.outcomes[index].failed(error)
+        run.ended.add(index)
         return run.outcomes[index]
 
     bar: Any = create_progress_artifact(0, description=f"0 of {len(jobs)} jobs")
@@ -89,7 +92,7 @@ def _fan_out(run: Run, threads: int) -> None:
         except BaseException:
             machine.stopping.set()
             deadline = time.monotonic() + STOP_SECONDS
-            while len(run.outcomes) < len(jobs) and time.monotonic() < deadline:
+            while len(run.ended) < len(jobs) and time.monotonic() < deadline:
                 CHILDREN.stop()  # Again and again, since a stage may be just about to start.
                 time.sleep(0.2)
             raise
@@ -98,6 +101,14 @@ def _fan_out(run: Run, threads: int) -> None:
 def _compare(run: Run) -> None:
     try:
         if run.parent:
-            compare(run.in_order(), run.tracker, run.parent)
+            compare(run.outcomes, run.tracker, run.parent)
     except EdgeproofError as error:
-        run.outcomes = {i: o if o.error else o.failed(error) for i, o in run.outcomes.items()}
+        run.outcomes = [each if each.error else each.failed(error) for each in run.outcomes]
+
+
+def _show(run: Run) -> None:
+    stopped = EdgeproofError("The run was stopped before this job ended.")
+    rows = [each if i in run.ended else each.failed(stopped) for i, each in enumerate(run.outcomes)]
+    ids = [run.parent, *map(run.children.get, range(len(rows)))]
+    parent, *links = (run.tracker.url(run_id) if run_id else None for run_id in ids)
+    show.show(rows, links, parent)

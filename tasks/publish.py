@@ -7,8 +7,8 @@ from edgeproof.stages.machine import Machine
 from edgeproof.tasks import step
 
 
-@step("publish · {outcome.job.name} · {outcome.job.recipe.name}")
-def publish(outcome: Outcome, machine: Machine, target: Target) -> Outcome:
+@step("publish · {outcome.job.name} · {outcome.job.recipe.name} · {place}")
+def publish(outcome: Outcome, machine: Machine, target: Target, place: str) -> Outcome:
     assert outcome.folder
     machine.begin(outcome.job, "publish")
     location = release.publish(outcome.folder, target).location

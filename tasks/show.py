@@ -8,6 +8,7 @@ from jinja2 import Template
 from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.states import Completed, Failed, State
 
+from edgeproof.errors import EdgeproofError
 from edgeproof.records.outcome import Outcome
 from edgeproof.tasks import step
 from edgeproof.text.markdown import as_text
@@ -25,7 +26,11 @@ def line(outcome: Outcome) -> str:
 def state(outcomes: list[Outcome]) -> State[Any]:
     counts = Counter(outcome.status for outcome in outcomes)
     message = ", ".join(f"{count} {status}" for status, count in counts.items())
-    return (Completed if set(counts) == {"passed"} else Failed)(message=message)
+    return Completed(message=message) if set(counts) == {"passed"} else failed(message)
+
+
+def failed(message: str, name: str = "Failed") -> State[Any]:
+    return Failed(name=name, message=message, data=EdgeproofError(message))
 
 
 @step(LAST_TASK)

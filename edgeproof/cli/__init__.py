@@ -1,5 +1,6 @@
 """The `edgeproof` command. Each command imports what it needs, so that `--help` is instant."""
 
+import logging
 import sys
 
 from edgeproof.cli.commands import app
@@ -7,7 +8,14 @@ from edgeproof.errors import EdgeproofError, InputError, describe
 from edgeproof.text.names import printable
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
 def main() -> None:
+    logger = logging.getLogger("edgeproof")
+    logger.handlers, logger.propagate = [_Warnings(logging.WARNING)], False
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()

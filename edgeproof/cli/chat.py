@@ -10,17 +10,18 @@ from edgeproof import formats
 from edgeproof.config.pipeline import DEFAULT_CONTEXT
 from edgeproof.errors import InputError
 from edgeproof.formats.locate import locate
+from edgeproof.text.locations import typed_path
 from edgeproof.text.names import printable
 from edgeproof.workspace import Workspace
 
 
 def in_browser(path: Path) -> None:
-    traits, file = locate(path)
+    traits, file = locate(typed_path(path))
     traits.serve_chat(file, Workspace.open().folder("tools"))
 
 
 def in_terminal(path: Path, prompt: str | None, max_tokens: int) -> None:
-    traits, file = locate(path)
+    traits, file = locate(typed_path(path))
     traits.check_installed()
     folder = traits.folder_of(file)
     if not (folder / "tokenizer.json").is_file():

@@ -19,6 +19,11 @@ app = typer.Typer(
 
 Json = Annotated[bool, Option("--json", help="Print one JSON list, and no progress.")]
 PipelineFile = Annotated[Path, Argument(metavar="PIPELINE.yaml")]
+Force = Annotated[bool, Option("--force", help="Make every stage again, though it is cached.")]
+Base = Annotated[
+    str | None, Option(metavar="MODEL", help="An adapter's full-precision base: Hub id or folder.")
+]
+DATA_HELP = "A JSONL, JSON, CSV, Parquet or text file"
 TARGET_HELP = "A folder, s3://bucket/prefix or hf://owner/repo."
 
 
@@ -53,8 +58,10 @@ def convert(
     max_size: Annotated[
         float | None, Option(metavar="MB", help="4-bit: the lowest KL within this size.")
     ] = None,
-    calibration: Annotated[Path | None, Option(help="Text or JSONL to calibrate on.")] = None,
-    evaluation: Annotated[Path | None, Option(help="Text or JSONL to report KL on.")] = None,
+    calibration: Annotated[Path | None, Option(help=f"{DATA_HELP} to calibrate on.")] = None,
+    evaluation: Annotated[Path | None, Option(help=f"{DATA_HELP} to report KL on.")] = None,
+    base: Base = None,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Convert models, check them, and publish what passes."""
@@ -70,16 +77,18 @@ def convert(
             max_size=max_size,
             calibration=calibration,
             evaluation=evaluation,
+            base=base,
+            force=force,
             progress=progress,
         )
     raise typer.Exit(display.results(results, json))
 
 
 @app.command()
-def run(pipeline: PipelineFile, json: Json = False) -> None:
+def run(pipeline: PipelineFile, force: Force = False, json: Json = False) -> None:
     """Run a pipeline file: models × recipes."""
     with display.progress(quiet=json) as progress:
-        results = edgeproof.run(pipeline, progress=progress)
+        results = edgeproof.run(pipeline, force=force, progress=progress)
     raise typer.Exit(display.results(results, json))
 
 
@@ -94,15 +103,23 @@ def verify(
     path: Annotated[Path, Argument(help="An artifact's folder, or a model file from any tool.")],
     reference: Annotated[str, Option(metavar="MODEL", help="The model that it was made from.")],
     budget: Annotated[
-        str | None, Option(help="fp32, 8bit or 4bit, if it has no manifest. [default: 4bit]")
+        str | None, Option(help="fp32, 8bit or 4bit. [default: its manifest's, or 4bit]")
     ] = None,
     context: Annotated[int | None, Option(help="[default: what it declares, or 2048]")] = None,
+    base: Base = None,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Check an artifact against its original."""
     with display.progress(quiet=json) as progress:
         result = edgeproof.verify(
-            path, reference, budget=budget, context=context, progress=progress
+            path,
+            reference,
+            budget=budget,
+            context=context,
+            base=base,
+            force=force,
+            progress=progress,
         )
     raise typer.Exit(display.results([result], json))
 
@@ -142,10 +159,13 @@ def publish(
     max_regression: Annotated[
         float | None, Option(help="Refuse a KL this fraction above the current one.")
     ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace another model, or publish what was rolled back.")
+    ] = False,
 ) -> None:
     """Publish a folder that passed its checks."""
     location = edgeproof.publish_folder(
-        folder, to, private=not public, max_regression=max_regression
+        folder, to, private=not public, max_regression=max_regression, force=force
     )
     display.line(f"Published at {location}")
 
@@ -160,7 +180,11 @@ def rollback(
 
 
 @app.command()
-def up(pipeline: PipelineFile, prefect_port: int = 4200, mlflow_port: int = 5000) -> None:
+def up(
+    pipeline: PipelineFile,
+    prefect_port: int = 4200,
+    mlflow_port: Annotated[int | None, Option(help="[default: 5000, or any that is free]")] = None,
+) -> None:
     """Serve a pipeline, with the Prefect and MLflow UIs."""
     from edgeproof.config import document
     from edgeproof.config.pipeline import Pipeline

@@ -41,7 +41,7 @@ def run_attached(matrix: Matrix, server: Server | None) -> list[Outcome]:
                 state = run_as_flow(run, OWNER)
             finally:
                 internals.flush(RECORD_SECONDS)
-            if len(run.outcomes) < len(matrix.planned):
+            if len(run.ended) < len(matrix.planned):
                 raise EdgeproofError(f"The Prefect flow run did not finish: {state.message}")
             if server:
                 _await_records(state.state_details.flow_run_id)
@@ -50,7 +50,7 @@ def run_attached(matrix: Matrix, server: Server | None) -> list[Outcome]:
             f"The Prefect server failed during the run ({type(error).__name__}). {advice}, "
             "and run again: finished stages are kept."
         ) from None
-    return run.in_order()
+    return run.outcomes
 
 
 def _await_records(run_id: UUID | None) -> None:

@@ -17,6 +17,7 @@ from edgeproof.workspace import Workspace
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
+MLFLOW_PORT = 5000
 OWNER = uuid4().hex
 """The version of this process's flow runs, by which its server finds them if it is killed."""
 ELSEWHERE = ("PREFECT_API_", "PREFECT_PROFILE", "PREFECT_SERVER_API_", "PREFECT_SERVER_DATABASE")
@@ -81,8 +82,14 @@ def start_prefect(workspace: Workspace, port: int = 0, embedded: bool = True) ->
     return Server("Prefect", url, "/api/health", child)
 
 
-def start_mlflow(workspace: Workspace, port: int) -> Server:
-    with _listen(port, "MLflow") as listener:
+def start_mlflow(workspace: Workspace, port: int | None) -> Server:
+    try:
+        listener = _listen(MLFLOW_PORT if port is None else port, "MLflow")
+    except InputError:
+        if port is not None:
+            raise
+        listener = _listen(0, "MLflow")  # On a Mac, AirPlay holds the default.
+    with listener:
         port = listener.getsockname()[1]
     # In the environment, since a database's URI can hold a password.
     environment = os.environ | {

@@ -22,7 +22,7 @@ GRACE_SECONDS = 45
 """Prefect gives a cancelled flow 30 seconds."""
 
 
-def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int) -> None:
+def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
     workspace = Workspace.open()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         for stop in (signal.SIGINT, signal.SIGTERM):  # A shell's background jobs ignore SIGINT.
@@ -39,8 +39,13 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int) -> None:
         prefect = start_prefect(workspace, prefect_port, embedded=False)
         stack.callback(prefect.child.stop)
         servers, mlflow_url = [prefect], without_credentials(tracking_uri(workspace))
+        try:  # It makes the database, under the lock that runs take to do the same.
+            page = Tracker(workspace).runs_page
+        except EdgeproofError:
+            if not is_server(mlflow_url):
+                raise
+            page = ""  # The user's own server may be back by the first run.
         if not is_server(mlflow_url):
-            Tracker(workspace)  # Makes the database, under the lock that runs take to do the same.
             servers.append(mlflow := start_mlflow(workspace, mlflow_port))
             stack.callback(mlflow.child.stop)
             mlflow_url = mlflow.url
@@ -63,7 +68,7 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int) -> None:
                 raise EdgeproofError(f"The runner did not start. See {log}.")
 
         when = f"on the schedule {pipeline.schedule} (UTC)" if pipeline.schedule else "when asked"
-        print(f"Prefect  {prefect.url}\nMLflow   {mlflow_url}")
+        print(f"Prefect  {prefect.url}\nMLflow   {mlflow_url.rstrip('/')}/{page}")
         print(f"{pipeline.name} runs {when}. Ctrl-C stops everything.", flush=True)
         parts = {server.name: server.child for server in servers} | {"The runner": runner}
         while all(child.alive for child in parts.values()):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from edgeproof.checkpoint.source import Checkpoint, confirm_unchanged, resolve
+from edgeproof.checkpoint.source import Checkpoint, confirm_unchanged, locate
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.records.base import Record, fingerprint, sha256
@@ -84,10 +84,13 @@ class Exchange:
 
     def _here(self, checkpoint: Checkpoint) -> Checkpoint:
         """Each machine fetches a Hub model for itself, at the commit that was resolved."""
-        if checkpoint.revision:
-            return resolve(f"{checkpoint.name}@{checkpoint.revision}", self.workspace)
         base = checkpoint.base and self._here(checkpoint.base)
-        return checkpoint.but(folder=self.receive(checkpoint.digests), base=base)
+        if checkpoint.revision:
+            repo = f"{checkpoint.name}@{checkpoint.revision}"
+            folder = locate(repo, self.workspace, adapter=bool(base)).folder
+        else:
+            folder = self.receive(checkpoint.digests)
+        return checkpoint.but(folder=folder, base=base)
 
     def _key(self, digest: str) -> str:
         return f"{self.prefix.strip('/')}/sha256/{digest}".lstrip("/")

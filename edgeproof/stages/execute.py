@@ -27,9 +27,6 @@ class StageInput(Record):
     """How many jobs divide the cores between them."""
 
 
-Work = StageInput
-
-
 def run_stage(
     stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None, sharers: int = 1
 ) -> Entry:

@@ -1,5 +1,7 @@
 """A pipeline's jobs, planned and found fit to run before any heavy work."""
 
+from uuid import uuid4
+
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.process.admission import Capacity
 from edgeproof.publish.release import check_targets
@@ -10,17 +12,34 @@ from edgeproof.workspace import Workspace
 
 
 class Matrix:
-    def __init__(self, pipeline: Pipeline, progress: Progress | None = None) -> None:
+    def __init__(
+        self, pipeline: Pipeline, progress: Progress | None = None, force: bool = False
+    ) -> None:
         self.pipeline, self.jobs, workspace = pipeline, pipeline.jobs(), Workspace.open()
         self.planned = preflight(self.jobs, workspace)
         check_targets(self.jobs)
         self.uncached = {
             index: plan
             for index, plan in enumerate(self.planned)
-            if isinstance(plan, JobPlan) and stages_to_run(plan, workspace)
+            if isinstance(plan, JobPlan) and (force or stages_to_run(plan, workspace))
         }
         capacity = Capacity.of(pipeline)
         sharers = capacity.at_once([plan.memory_bytes for plan in self.uncached.values()])
-        self.machine = Machine(workspace, progress, capacity, sharers)
+        self.machine = Machine(
+            workspace, progress, uuid4().hex if force else None, capacity, sharers
+        )
         if self.uncached and not pipeline.ray:
             CHILDREN.warm_up()
+
+    @property
+    def title(self) -> str:
+        """The pipeline's name if it was given one, and otherwise what it converts."""
+        if "name" in self.pipeline.model_fields_set:
+            return self.pipeline.name
+        models, recipes = [job.name for job in self.jobs], [job.recipe.name for job in self.jobs]
+        return f"{_listed(models)} × {_listed(recipes)}"
+
+
+def _listed(names: list[str]) -> str:
+    first, *others = dict.fromkeys(names)
+    return f"{first} and {len(others)} more" if len(others) > 2 else ", ".join([first, *others])

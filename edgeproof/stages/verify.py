@@ -1,38 +1,42 @@
 """Put an artifact from anywhere through the checks."""
 
+import os
 from functools import partial
 from pathlib import Path
 
 from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
-from edgeproof.config.pipeline import Job, Pipeline
+from edgeproof.config.pipeline import Job, Model, Pipeline
 from edgeproof.errors import Crash, EdgeproofError, InputError
 from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
+from edgeproof.publish.card import CARD
 from edgeproof.publish.layout import ORIGINALS
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import MANIFEST, Manifest, read_manifest
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.execute import CHILDREN, run_stage
-from edgeproof.stages.machine import Machine
+from edgeproof.stages.machine import Machine, warn
 from edgeproof.stages.package import verdict
 from edgeproof.stages.plan import JobPlan, check_requirements, plan_job
 from edgeproof.workspace import Entry, Workspace
 
 
 def verify_artifact(
-    path: Path, reference: str, budget: str | None, context: int | None, machine: Machine
+    path: Path, reference: Model, budget: str | None, context: int | None, machine: Machine
 ) -> Outcome:
     (traits, file), workspace = locate(path), machine.workspace
     folder = traits.folder_of(file)
     manifest, own = _manifest_of(file, folder)
     job = _job(reference, traits, manifest, budget, context)
     check_requirements(job)
-    checkpoint = resolve(reference, workspace)
-    digest = fingerprint(file.name, [workspace.digest(each) for each in traits.files_read(file)])
+    checkpoint = resolve(job.model, workspace, job.base)
+    read = {os.path.relpath(each, folder): each for each in traits.files_read(file)}
+    digest = fingerprint(file.name, {name: workspace.digest(each) for name, each in read.items()})
     plan = plan_job(job, checkpoint, workspace, digest)
+    warn([plan.but(warnings=checkpoint.warnings)])
     CHILDREN.warm_up()
     try:
         with workspace.in_use():
@@ -65,7 +69,7 @@ def _manifest_of(file: Path, folder: Path) -> tuple[Manifest | None, Path]:
 
 
 def _job(
-    reference: str,
+    reference: Model,
     traits: Traits,
     manifest: Manifest | None,
     budget: str | None,
@@ -81,6 +85,8 @@ def _job(
     if manifest:
         recipe = {key: manifest.recipe[key] for key in recipe}
         gates = document.validate(Gates, manifest.gates)
+        if budget:  # Its limits take the place of those that the artifact was made under.
+            recipe["budget"], gates = budget, Gates(require=gates.require)
     settings = {"models": reference, "recipes": recipe, "gates": gates}
     context = context or (manifest.context if manifest else None)
     (job,) = document.validate(Pipeline, settings | {"context": context}).jobs()
@@ -109,7 +115,8 @@ def _intact(manifest: Manifest, folders: tuple[Path, ...], workspace: Workspace)
         paths = [folder / name for folder in folders if (folder / name).is_file()]
         return bool(paths) and workspace.digest(paths[0]) == manifest.files[name].sha256
 
-    changed = [name for name in manifest.files if not matches(name)]
+    # The card is its owner's to edit or delete.
+    changed = [name for name in manifest.files if name != CARD and not matches(name)]
     fault = f"{', '.join(changed)} changed after the manifest was written"
     return Evidence(
         measurements=(confirm("runtime", "files match the manifest", not changed, fault),)

@@ -7,6 +7,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from edgeproof.publish.card import CARD
+from edgeproof.publish.figures import number
 from edgeproof.records.base import fingerprint
 from edgeproof.records.manifest import Manifest
 from edgeproof.workspace import Workspace
@@ -37,7 +38,10 @@ def register(
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        return client.create_model_version(name, source, run_id, tags={CONTENT: content})
+        kl, size = (number(manifest.metrics.get(key)) for key in ("kl", "size_mb"))
+        tags = {"context": str(manifest.context), "kl": kl, "size_mb": size, CONTENT: content}
+        about = f"Context {manifest.context}, KL {kl}, {size} MB"
+        return client.create_model_version(name, source, run_id, tags, description=about)
 
 
 def _has_files(client: MlflowClient, version: ModelVersion) -> bool:

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from edgeproof.publish.figures import figures, number, percent
+from edgeproof.publish.proof import is_least
 from edgeproof.records.evidence import Sample
 from edgeproof.records.outcome import Outcome
 from edgeproof.text.names import printable
@@ -39,6 +40,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters.update(number=number, percent=percent, agreed=_agreed)
+TEMPLATES.tests.update(least=is_least)
 
 
 def job_report(outcome: Outcome) -> str:

@@ -51,6 +51,7 @@ class Tracker:
         recipe = job.recipe.model_dump(mode="json", exclude={"name", "description", "gates"})
         parameters = {
             "model": job.model,
+            "base": job.base,
             "name": job.name,
             "recipe": job.recipe.name,
             "context": job.context,
@@ -107,6 +108,11 @@ class Tracker:
     def url(self, run_id: str) -> str | None:
         ui = os.environ.get("EDGEPROOF_MLFLOW_UI") or (self.uri if is_server(self.uri) else None)
         return f"{without_credentials(ui).rstrip('/')}/{self._route(run_id)}" if ui else None
+
+    @property
+    def runs_page(self) -> str:
+        """The UI opens on traces, of which there are none."""
+        return f"#/experiments/{self.experiment}/runs?workflowType=machine_learning"
 
     def _route(self, run_id: str) -> str:
         return f"#/experiments/{self.experiment}/runs/{run_id}"

@@ -48,6 +48,7 @@ def test_recipes_are_listed():
         (["convert", ".", "--recipe", "xnpack-8da8w"], "Did you mean xnnpack-8da8w?"),
         (["convert", ".", "--context", "5"], "context"),
         (["convert", ".", "--max-kl", "0.1"], "for 4-bit recipes"),
+        (["convert", ".", "--recipe=pt2", "--calibration=own.txt"], "no methods or calibration"),
         (["run", "absent.yaml"], "Cannot read absent.yaml"),
         (["verify", "absent.pte", "--reference", "."], "does not exist"),
         (["chat", "."], "is not a .pte"),
@@ -59,6 +60,19 @@ def test_bad_input_is_one_message_and_exit_2(tmp_path, args, message):
     done = edgeproof(*args, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_a_warning_is_one_line_on_stderr(tiny, tmp_path):
+    rows = [json.dumps({"text": f"Row {number} of my own text. " * 9}) for number in range(9)]
+    (tmp_path / "calibration.jsonl").write_text("\n".join(rows[:6]))
+    (tmp_path / "evaluation.jsonl").write_text("\n".join(rows[4:]))
+    recipe = {"base": "xnnpack-8da4w", "calibration": "calibration.jsonl"}
+    keys = {"models": [str(tiny()), str(tiny("llama"))], "recipes": recipe}
+    (tmp_path / "p.yaml").write_text(json.dumps(keys | {"evaluation": "evaluation.jsonl"}))
+    done = edgeproof("plan", tmp_path / "p.yaml", "--json")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("warning: 2 ")
+    assert len(json.loads(done.stdout)) == 2
 
 
 def test_a_pipeline_is_planned_run_and_published(tiny, tmp_path):

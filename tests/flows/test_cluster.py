@@ -18,6 +18,7 @@ from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError
 from edgeproof.stages.exchange import Exchange
 from edgeproof.workspace import Workspace
+from tests.flows.adapters import adapter_without_its_base
 from tests.flows.watch import Family, eventually, task_states
 from tests.servers import free_ports, s3_client
 
@@ -93,17 +94,21 @@ def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
         stack.enter_context(node(nodes[1], f"--address=127.0.0.1:{port}"))
         outcomes = run("on-ray", **settings)
         (too_large,) = run("too-large", models=tiny("qwen3"), ray=settings["ray"] | {"cpus": 2})
+        lowered = [{path.name for path in each.glob("stages/lower/*.json")} for each in nodes]
+        once_more = settings | {"models": tiny("qwen2"), "recipes": "xnnpack-fp32"}
+        (forced,) = run("forced", force=True, **once_more)
 
     assert [(outcome.status, outcome.error) for outcome in outcomes] == [("passed", None)] * 4
     for outcome in outcomes:
         assert outcome.folder.is_relative_to(home)
         assert outcome.manifest.metrics["kl_evaluation"] < outcome.job.gates.max_kl
         assert (Path(outcome.published[0]) / "config.json").is_file()
-    lowered = [{path.name for path in each.glob("stages/lower/*.json")} for each in nodes]
     assert all(lowered)
     assert len(lowered[0] | lowered[1]) == 4
     assert not any((home / "stages/lower" / name).exists() for name in lowered[0] | lowered[1])
-    assert task_states(home, "on-ray")["lower · tiny-qwen2 · xnnpack-fp32"] == "COMPLETED"
+    assert task_states(home, "on-ray")["lower · tiny-qwen2 · xnnpack-fp32"] == "Completed"
+    assert (forced.status, forced.cached) == ("passed", False)
+    assert "Cached" not in task_states(home, "forced").values()
     assert too_large.refused
     assert "No Ray node has the 2 CPUs" in too_large.error
 
@@ -126,6 +131,19 @@ def test_a_jobs_files_cross_through_s3_alone(tiny, tmp_path):
     job, checkpoint = receiver.receive_inputs(inputs)
     assert job.recipe.calibration.read_text() == "Text to calibrate on."
     assert resolve(str(checkpoint.folder), receiver.workspace).key == inputs.checkpoint.key
+
+
+def test_an_adapter_crosses_with_the_base_that_was_named(tmp_path):
+    sender, receiver = (Exchange(EXCHANGE, Workspace(tmp_path / name)) for name in "ab")
+    adapter, base = adapter_without_its_base(tmp_path / "mine")
+    (job,) = Pipeline(models={"model": str(adapter), "base": str(base)}).jobs()
+    inputs = sender.send_inputs(job, resolve(job.model, sender.workspace, job.base))
+    weights = (base / "model.safetensors").read_bytes()
+    shutil.rmtree(tmp_path / "mine")
+
+    _, checkpoint = receiver.receive_inputs(inputs)
+    assert checkpoint.key == inputs.checkpoint.key
+    assert checkpoint.base.file("model.safetensors").read_bytes() == weights
 
 
 def test_a_damaged_file_is_refused_and_sent_again(s3, tmp_path):

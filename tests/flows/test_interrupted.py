@@ -76,6 +76,7 @@ def test_runs_that_are_killed_or_interrupted_leave_nothing_and_two_at_once_resum
         parent, children = mlflow_runs(home, "prefect.flow_run", name)
         assert [run.info.status for run in (parent, *children.values())] == ["KILLED"] * 2
     assert prefect_rows(home, "select state_type from flow_run") == [("CRASHED",)] * 2
+    assert prefect_rows(home, "select name from task_run where state_type = 'RUNNING'") == []
     done = finished_stages(home)
     assert {path.parent.name for path in done} >= {"export", "reference"}
 

@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -9,11 +10,12 @@ import pytest
 
 from edgeproof.errors import EdgeproofError
 from edgeproof.service import embedded
+from edgeproof.stages.plan import CHECKS
 from edgeproof.workspace import Workspace
 from tests.flows.watch import eventually, mlflow_runs, prefect_rows, stages_among, task_states
 from tests.servers import free_ports
 
-STAGES = ["export", "reference", "lower", "parity", "long-context", "generation", "runtime"]
+STAGES = ["export", "reference", "lower", *CHECKS]
 
 
 def kill_the_next_stage():
@@ -46,10 +48,15 @@ def test_a_killed_job_leaves_the_others_running(first):
 
 def test_every_step_is_a_task_in_the_workspaces_database(first, home):
     states = task_states(home, "first")
-    for step in ["download", *STAGES, "package", "publish", "track"]:
-        assert states[f"{step} · tiny-gemma3 · xnnpack-fp32"] == "COMPLETED"
-    assert states["tiny-llama · xnnpack-fp32"] == "FAILED"
-    assert states["track · tiny-llama · xnnpack-fp32"] == "COMPLETED"
+    for step in ["download", *STAGES, "package", "track"]:
+        assert states[f"{step} · tiny-gemma3 · xnnpack-fp32"] == "Completed"
+    assert states[f"publish · tiny-gemma3 · xnnpack-fp32 · {first[1].published[0]}"] == "Completed"
+    killed = {name.split(" · ")[0]: state for name, state in states.items() if "llama" in name}
+    finished = dict.fromkeys(["download", "export", "track"], "Completed")
+    assert killed == finished | {"reference": "Failed", "tiny-llama": "Failed"}
+    logs = " ".join(text for (text,) in prefect_rows(home, "select message from log"))
+    assert "reference was killed (SIGKILL)" in logs
+    assert "Traceback" not in logs
     query = "select type, data from artifact join flow_run f on flow_run_id = f.id where f.name = ?"
     artifacts = dict(prefect_rows(home, query, "first"))
     assert artifacts["progress"] == 100
@@ -72,6 +79,17 @@ def test_a_cached_job_runs_no_stage_and_needs_no_memory(first, run, tiny, home):
     assert not steps & {"download", *STAGES}
 
 
+def test_force_makes_each_stage_once_though_two_jobs_share_it(first, run, tiny, home):
+    twins = [{"model": str(tiny("gemma3")), "name": name} for name in ("one", "two")]
+    outcomes = run("forced", force=True, models=twins, parallel=2)
+    assert [outcome.status for outcome in outcomes] == ["passed", "passed"]
+    states = task_states(home, "forced")
+    for stage in STAGES:
+        both = sorted(states[f"{stage} · {name} · xnnpack-fp32"] for name in ("one", "two"))
+        assert both == ["Cached", "Completed"]
+        assert outcomes[0].usage[stage] == outcomes[1].usage[stage] != first[1].usage[stage]
+
+
 def test_a_failed_gate_publishes_nothing(first, run, tiny, tmp_path):
     target = tmp_path / "target"
     model = {"model": str(tiny("gemma3")), "gates": {"min_top1": 1, "max_kl": 1e-30}}
@@ -79,13 +97,15 @@ def test_a_failed_gate_publishes_nothing(first, run, tiny, tmp_path):
     assert (outcome.status, outcome.published, target.exists()) == ("failed", (), False)
 
 
-def test_a_failed_target_spares_the_others_and_a_rerun_finishes(first, run, tiny, tmp_path):
+def test_a_failed_target_spares_the_others_and_a_rerun_finishes(first, run, tiny, home, tmp_path):
     blocked = tmp_path / "blocked"
     settings = {"models": tiny("gemma3"), "targets": [blocked / "model", tmp_path / "open"]}
     (outcome,) = run("blocked", lambda *_: blocked.write_text("not a folder"), **settings)
     assert outcome.status == "error"
     assert outcome.published == (str(tmp_path / "open/tiny-gemma3/xnnpack-fp32"),)
     assert str(blocked) in outcome.error
+    publishes = [state for name, state in task_states(home, "blocked").items() if "publish" in name]
+    assert sorted(publishes) == ["Completed", "Failed"]
     blocked.unlink()
     (outcome,) = run("unblocked", **settings)
     assert (outcome.status, outcome.cached, len(outcome.published)) == ("passed", True, 2)
@@ -111,6 +131,7 @@ def test_with_mlflow_down_the_old_release_stays_and_a_rerun_does_not_convert(
     assert Workspace(home).digests(target) != old
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux sets another's limits.")
 def test_a_prefect_database_that_cannot_be_written_is_explained(first, run, tiny, home, capfd):
     server = psutil.Process(embedded._servers[Workspace(home)].child.process.pid)
 

@@ -5,26 +5,28 @@ import os
 import re
 import shutil
 import signal
-import socket
+import sqlite3
 import subprocess
 import sys
 import urllib.request
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from html import unescape
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_fixed
 
 from edgeproof.config.pipeline import Pipeline
+from edgeproof.config.recipe import built_in
 from edgeproof.errors import InputError
+from edgeproof.formats.onnx.javascript import find_browser
 from edgeproof.records.manifest import read_manifest
 from edgeproof.service.up import up
 from tests.flows.watch import Family, eventually, mlflow_runs, stages_among
-from tests.servers import free_ports
 
 EDGEPROOF = [sys.executable, "-m", "edgeproof"]
 # A sixth field is the second.
@@ -47,12 +49,6 @@ class Service:
     prefect: str
     mlflow: str
 
-    # Prefect answers 503 while SQLite is busy, and its own client tries again too.
-    @retry(
-        retry=retry_if_exception_message(match="HTTP Error 503.*"),
-        stop=stop_after_delay(120),
-        wait=wait_fixed(0.5),
-    )
     def api(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json"}
@@ -78,15 +74,35 @@ class Service:
         }
         return self.api("flow_runs/filter", filters | {"sort": "START_TIME_ASC"})
 
+    def tasks(self, run_id):
+        """Their states by name, once the last has been recorded."""
+
+        def states():
+            tasks = self.api("task_runs/filter", {"flow_runs": {"id": {"any_": [run_id]}}})
+            return {task["name"]: task["state_name"] for task in tasks}
+
+        eventually(lambda: states().get("show the results") == "Completed")
+        return states()
+
     def steps(self, run_id):
-        """Once the last task has been recorded."""
-        query = {"flow_runs": {"id": {"any_": [run_id]}}}
+        return {name.split(" · ")[0] for name in self.tasks(run_id)}
 
-        def names():
-            return {task["name"].split(" · ")[0] for task in self.api("task_runs/filter", query)}
+    def table(self, run_id):
+        of_run = {"flow_run_id": {"any_": [run_id]}, "key": {"any_": ["edgeproof-results"]}}
+        (table,) = self.api("artifacts/filter", {"artifacts": of_run})
+        return table
 
-        eventually(lambda: "show the results" in names())
-        return names()
+    def log(self, run_id):
+        """Once its process has ended."""
+        eventually(lambda: all(run_id not in flow_run_of(each) for each in self.family.alive()))
+        lines = self.api("logs/filter", {"logs": {"flow_run_id": {"any_": [run_id]}}})
+        return "\n".join(line["message"] for line in lines)
+
+
+def flow_run_of(process):
+    with suppress(psutil.Error):
+        return process.environ().get("PREFECT__FLOW_RUN_ID", "")
+    return ""
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +185,7 @@ def test_earlier_runs_are_visible_and_everything_listens_on_loopback(quiet):
 
 
 def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    chromium = find_browser()
     assert chromium, "Install Chromium to run this test."
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
@@ -181,6 +197,8 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
         page.goto(f"{quiet.prefect}/v2/deployments/deployment/{deployment}/run")
         form = page.get_by_role("tabpanel", name="Form")
         form.get_by_text("A Hub id, with an optional @revision").wait_for()
+        form.get_by_text(built_in()["onnx-q4"]["description"]).wait_for()
+        form.get_by_role("textbox", name="to", exact=True).fill(f"{tmp_path}/out\n")
         form.get_by_role("textbox", name="model").fill(str(tiny("gemma3")))
         form.get_by_role("button", name="Select recipes").click()
         page.get_by_role("option", name="xnnpack-fp32").click()
@@ -189,7 +207,6 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
         form.get_by_role("tab", name="int").first.click()
         form.get_by_role("spinbutton").first.fill("128")
         page.get_by_role("textbox", name="Run Name").fill("from-the-form")
-        page.screenshot(path=tmp_path / "form.png")
         page.get_by_role("button", name="Submit").click()
 
         named = {"flow_runs": {"name": {"any_": ["from-the-form"]}}}
@@ -199,38 +216,78 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
             128,
         )
         assert quiet.ending(run["id"])["type"] == "COMPLETED"
-        of_run = {"flow_run_id": {"any_": [run["id"]]}, "key": {"any_": ["edgeproof-results"]}}
-        (table,) = quiet.api("artifacts/filter", {"artifacts": of_run})
-        page.goto(f"{quiet.prefect}/v2/artifacts/artifact/{table['id']}")
+        assert read_manifest(tmp_path / "out/tiny-gemma3/xnnpack-fp32").status == "passed"
+        page.goto(f"{quiet.prefect}/v2/artifacts/artifact/{quiet.table(run['id'])['id']}")
         link = page.get_by_role("link", name="MLflow", exact=True).get_attribute("href")
-        page.screenshot(path=tmp_path / "table.png")
 
-        assert link.startswith(quiet.mlflow)
+        page.goto(quiet.mlflow)
+        page.get_by_role("link", name="tiny-gemma3 × xnnpack-fp32").wait_for()
+        assert link.startswith(quiet.mlflow.partition("#")[0])
         page.goto(f"{link}/artifacts/report.html")
         report = page.frame_locator("iframe").locator("body")
         expect(report).to_contain_text(re.compile("passed", re.IGNORECASE), timeout=180_000)
         expect(report).to_contain_text("tiny-gemma3")
-        page.screenshot(path=tmp_path / "report.png")
 
 
-def test_a_refused_model_fails_the_run_with_the_reason(quiet, tmp_path):
-    state = quiet.ending(quiet.start("edgeproof-convert/nightly", model=str(tmp_path)))
+def test_submitting_waits_for_another_writer(quiet, home):
+    path = f"deployments/{quiet.deployment('edgeproof-convert/nightly')}/create_flow_run"
+    never = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    writer = sqlite3.connect(home / "prefect/prefect.db", timeout=60)
+    with ThreadPoolExecutor() as pool, closing(writer):
+        writer.execute("begin immediate")
+        submitted = pool.submit(quiet.api, path, {"parameters": {"model": "m"}, "state": never})
+        assert not wait([submitted], timeout=2).done
+    assert submitted.result()["parameters"]["model"] == "m"
+
+
+def test_a_refusal_is_its_reason_and_no_traceback(quiet, tmp_path):
+    run_id = quiet.start("edgeproof-convert/nightly", model=str(tmp_path))
+    state, log = quiet.ending(run_id), quiet.log(run_id)
     assert (state["type"], state["name"]) == ("FAILED", "Refused")
     assert str(tmp_path) in state["message"]
+    assert str(tmp_path) in log
+    assert not re.search("Traceback|unexpected", log)
 
 
-def test_cancelling_stops_the_stages_and_closes_the_mlflow_runs(quiet, tiny, home):
-    idle = set(quiet.family.alive())
-    run_id = quiet.start(
-        "edgeproof-convert/nightly", model=str(tiny("cohere2")), recipes=["xnnpack-fp32"]
-    )
+def test_a_failed_gate_is_its_reason_and_its_finished_tasks_stay_so(quiet, tiny):
+    keys = {"models": str(tiny("gemma3")), "recipes": "xnnpack-fp32", "context": 128}
+    run_id = quiet.start("edgeproof-pipeline/nightly", pipeline=keys | {"gates": {"max_kl": 1e-30}})
+    state, log, tasks = quiet.ending(run_id), quiet.log(run_id), quiet.tasks(run_id)
+    assert (state["name"], state["message"]) == ("Failed", "1 failed")
+    assert tasks.pop("tiny-gemma3 · xnnpack-fp32") == "Failed"
+    assert set(tasks.values()) == {"Completed"}
+    assert "parity: mean KL" in log
+    assert "package · tiny-gemma3 · xnnpack-fp32" in log
+    assert not re.search("Traceback|unexpected|NoneType", log)
+
+
+def test_cancelling_stops_the_stages_and_shows_what_was_published(quiet, tiny, home, tmp_path):
+    idle, models = set(quiet.family.alive()), [str(tiny("gemma3")), str(tiny("cohere2"))]
+    keys = {"models": models, "recipes": "xnnpack-fp32", "context": 128, "targets": str(tmp_path)}
+    run_id = quiet.start("edgeproof-pipeline/nightly", pipeline=keys)
     (stage, *_) = eventually(lambda: stages_among(quiet.family.alive()))
     stage.suspend()  # So that the job cannot finish first.
+    cached = {
+        "flow_runs": {"id": {"any_": [run_id]}},
+        "task_runs": {
+            "name": {"any_": ["tiny-gemma3 · xnnpack-fp32"]},
+            "state": {"type": {"any_": ["COMPLETED"]}},
+        },
+    }
+    eventually(lambda: quiet.api("task_runs/filter", cached), step=1)
     quiet.api(f"flow_runs/{run_id}/set_state", {"state": {"type": "CANCELLING"}})
     assert quiet.ending(run_id)["type"] == "CANCELLED"
+    tasks, place = quiet.tasks(run_id), tmp_path / "tiny-gemma3/xnnpack-fp32"
+    assert tasks[f"publish · tiny-gemma3 · xnnpack-fp32 · {place}"] == "Completed"
+    assert tasks["tiny-cohere2 · xnnpack-fp32"] == "Cancelled"
+    assert set(tasks.values()) == {"Completed", "Cancelled"}
+    published, stopped = unescape(quiet.table(run_id)["data"]).splitlines()[2:]
+    assert f"| {place} |" in published
+    assert "stopped" in stopped
     eventually(lambda: set(quiet.family.alive()) <= idle, 120)
     parent, children = mlflow_runs(home, "prefect.flow_run_id", run_id)
-    assert [run.info.status for run in (parent, *children.values())] == ["KILLED", "KILLED"]
+    assert parent.info.status == children["tiny-cohere2, xnnpack-fp32"].info.status == "KILLED"
+    assert children["tiny-gemma3, xnnpack-fp32"].info.status == "FINISHED"
 
 
 def test_a_process_worker_runs_a_deployment(quiet, tiny, home, tmp_path):
@@ -275,9 +332,3 @@ def test_ctrl_c_stops_everything_even_during_a_run(quiet, tiny, home):
     assert quiet.process.stderr.read() == ""
     eventually(lambda: not quiet.family.alive(), 60)
     assert mlflow_runs(home, "prefect.flow_run_id", run_id)[0].info.status == "KILLED"
-
-
-def test_a_busy_port_is_refused():
-    (port,) = free_ports(1)
-    with socket.create_server(("127.0.0.1", port)), pytest.raises(InputError, match=f"port {port}"):
-        up(Pipeline(models="owner/model"), port, 0)

@@ -63,7 +63,7 @@ def prefect_rows(home, query, *values):
 
 def task_states(home, flow_run_name):
     query = (
-        "select t.name, t.state_type from task_run t join flow_run f on t.flow_run_id = f.id "
+        "select t.name, t.state_name from task_run t join flow_run f on t.flow_run_id = f.id "
         "where f.name = ?"
     )
     return dict(prefect_rows(home, query, flow_run_name))

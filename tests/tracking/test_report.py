@@ -45,6 +45,22 @@ def test_the_verdict_comes_first_and_the_jump_is_drawn_at_the_window(passed):
     assert all((y < limit) == (x >= window) for x, y in points)  # SVG's y runs downwards.
 
 
+def test_a_limit_is_a_least_or_a_most_and_kl_is_explained(passed):
+    checks = [
+        Check(gate="parity", name="one", status="passed", value=0.9, limit=0.88, key="min_top1"),
+        Check(gate="parity", name="two", status="passed", value=0.02, limit=0.05, key="max_kl"),
+    ]
+    described = manifest(checks=checks, changed_limits={"max_kl": 0.2}, warnings=("Rows repeat.",))
+    text = Page(job_report(passed.but(manifest=described))).text
+    assert re.findall(r"at (least|most) ([\d.]+)(\w+(?:, changed)?)", text)[-2:] == [
+        ("least", "0.88", "min_top1"),
+        ("most", "0.05", "max_kl, changed"),
+    ]
+    assert "Warning: Rows repeat." in text
+    assert "Kullback–Leibler" in text
+    assert "Kullback–Leibler" in run_report("nightly", [passed])
+
+
 @pytest.mark.parametrize(
     ("original", "made", "marks"),
     [
@@ -77,6 +93,7 @@ def test_thinning_averages_and_does_not_hide_nan():
 
 
 def test_the_run_s_plot_has_a_point_for_each_measured_job(passed):
+    passed = passed.but(manifest=manifest())
     small = passed.but(manifest=manifest("xnnpack-8da4w", kl=0.3, passed=False))
     page = Page(run_report("nightly", [passed, small, Outcome(job=passed.job, error="Killed.")]))
     large, worse = page.all("circle")

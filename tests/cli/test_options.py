@@ -1,0 +1,48 @@
+"""What the commands' options become, up to the point where a flow would start."""
+
+import sys
+
+import pytest
+
+from edgeproof import api, cli
+from edgeproof.checks.probes import passage
+from tests.flows.adapters import adapter_without_its_base
+
+
+class Started(Exception):
+    pass
+
+
+@pytest.fixture
+def command(monkeypatch):
+    def stop(matrix):
+        raise Started(matrix)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["edgeproof", *map(str, arguments)])
+        with pytest.raises(Started) as caught:
+            cli.app()
+        return caught.value.args[0]
+
+    monkeypatch.setattr(api, "run_here", stop)
+    return run
+
+
+def test_calibration_reaches_every_recipe_that_calibrates(command, tiny, tmp_path):
+    (text := tmp_path / "own.txt").write_text(passage("prose"))
+    (tuned := tmp_path / "gptq8.yaml").write_text("base: xnnpack-8da8w\nmethods: gptq\n")
+    recipes = [f"--recipe={each}" for each in ("xnnpack-fp32", tuned, "xnnpack-8da4w")]
+    matrix = command("convert", tiny(), *recipes, "--calibration", text, "--max-kl", 0.1)
+    given = [(job.recipe.calibration, job.recipe.max_kl) for job in matrix.jobs]
+    assert given == [(None, None), (text, None), (text, 0.1)]
+    assert matrix.title == "tiny-gemma3 × xnnpack-fp32, gptq8, xnnpack-8da4w"
+
+
+def test_base_and_force_reach_the_job(command, tmp_path):
+    adapter, base = adapter_without_its_base(tmp_path)
+    matrix = command("convert", adapter, "--base", base, "--force")
+    assert matrix.planned[0].checkpoint.base.folder == base
+    assert matrix.machine.forced
+    (pipeline := tmp_path / "p.yaml").write_text(f"models: {base}\n")
+    assert command("run", pipeline, "--force").machine.forced
+    assert not command("run", pipeline).machine.forced

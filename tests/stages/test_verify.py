@@ -1,0 +1,73 @@
+"""`verify` on a folder that edgeproof made."""
+
+import json
+import shutil
+
+import pytest
+
+import edgeproof
+from edgeproof.errors import InputError
+from edgeproof.workspace import Workspace
+from tests.flows.adapters import adapter_without_its_base
+from tests.jobs import build
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    adapter, base = adapter_without_its_base(tmp_path_factory.mktemp("tuned"))
+    return build({"model": str(adapter), "base": str(base)}, "xnnpack-8da8w").folder, adapter, base
+
+
+@pytest.fixture
+def folder(made, tmp_path):
+    return shutil.copytree(made[0], tmp_path / "copy")
+
+
+@pytest.fixture
+def verify(made, folder):
+    return lambda **options: edgeproof.verify(folder, made[1], base=made[2], **options)
+
+
+def test_an_adapter_needs_its_base(made, verify):
+    with pytest.raises(InputError, match="base"):
+        edgeproof.verify(*made[:2])
+    assert verify().status == "passed"
+
+
+def test_a_budget_takes_the_place_of_the_manifests_limits(verify):
+    result = verify(budget="fp32")
+    assert (result.status, result.reason.startswith("parity: mean KL")) == ("failed", True)
+    assert "1e-05" in result.reason
+
+
+def test_an_edited_card_changes_nothing(verify, folder):
+    before = verify()
+    (folder / "README.md").write_text("Better than ever")
+    assert verify() == before.but(cached=True)
+
+
+@pytest.mark.parametrize("change", ["edited", "renamed"])
+def test_a_change_to_any_file_that_the_runtime_reads_is_checked_anew(verify, folder, change):
+    path = folder / "generation_config.json"
+    verify()
+    if change == "edited":
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"top_k": 7}))
+    else:
+        path.rename(path.with_name("generation_config.old.json"))
+
+    def stop_at_the_first_check(model, recipe, step):
+        if step == "long-context":
+            raise KeyboardInterrupt
+
+    parities = Workspace.open().folder("stages/parity")
+    before = set(parities.glob("*.json"))
+    with pytest.raises(KeyboardInterrupt):
+        verify(progress=stop_at_the_first_check)
+    assert len(set(parities.glob("*.json")) - before) == 1
+
+
+def test_force_checks_again(verify):
+    verify()
+    before, forced = verify(), verify(force=True)
+    assert (before.cached, forced.cached, forced.status) == (True, False, "passed")
+    assert forced.metrics["parity_seconds"] != before.metrics["parity_seconds"]
