@@ -89,9 +89,9 @@ services:
       PGPASSWORD: *postgres-password
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg2://edgeproof@postgres:5432/mlflow
       MLFLOW_ARTIFACTS_DESTINATION: s3://mlflow
-      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,127.0.0.1:5000,localhost:5000
+      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,127.0.0.1:*,localhost:*
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
-    ports: ["127.0.0.1:5000:5000"]
+    ports: ["127.0.0.1:${MLFLOW_PORT:-5000}:5000"]
     depends_on:
       postgres: {condition: service_healthy}
       buckets: {condition: service_completed_successfully}
@@ -107,7 +107,7 @@ services:
       PREFECT_API_URL: http://prefect:4200/api
       PREFECT_API_AUTH_STRING: *prefect-login
       MLFLOW_TRACKING_URI: http://mlflow:5000
-      EDGEPROOF_MLFLOW_UI: http://127.0.0.1:5000
+      EDGEPROOF_MLFLOW_UI: http://127.0.0.1:${MLFLOW_PORT:-5000}
       HF_TOKEN:
     volumes:
       - workspace:/workspace

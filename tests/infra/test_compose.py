@@ -15,7 +15,8 @@ def services():
 
 def test_only_the_two_uis_and_s3_are_published_and_only_on_loopback(services):
     ports = {port for service in services.values() for port in service.get("ports", [])}
-    assert ports == {f"127.0.0.1:{port}:{port}" for port in (4200, 5000, 8333)}
+    mapped = ["4200:4200", "${MLFLOW_PORT:-5000}:5000", "8333:8333"]
+    assert ports == {f"127.0.0.1:{each}" for each in mapped}
 
 
 def test_every_password_must_be_given(services):
