@@ -86,9 +86,9 @@ def manifest(recipe="xnnpack-8da8w", name="tiny", weights=0, kl=0.02, passed=Tru
     return Manifest(**fields | changes)
 
 
-def artifact(folder, recipe="xnnpack-8da8w", weights=0, build=0, size=None, **changes):
+def artifact(folder, recipe="xnnpack-8da8w", weights=0, build=0, size=4096, **changes):
     """`weights` picks the source checkpoint, and `build` one of several conversions of it."""
-    model, size = folder / MODEL_FILES[recipe], size or 1024 * Recipe.model_validate(recipe).bits
+    model = folder / MODEL_FILES[recipe]
     model.parent.mkdir(parents=True, exist_ok=True)
     noise = random.Random(f"{recipe} {weights} {build}")
     model.write_bytes(noise.randbytes(size))

@@ -23,7 +23,7 @@ def folder_of(info: ValidationInfo) -> Path:
 
 
 def _located(value: Any, info: ValidationInfo) -> Any:
-    return folder_of(info) / typed_path(value) if isinstance(value, str | Path) else value
+    return str(folder_of(info) / typed_path(value)) if isinstance(value, str | Path) else value
 
 
 def _is_number(annotation: Any) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
-from edgeproof.config.pipeline import Pipeline, Ray, Target
+from edgeproof.config.pipeline import Job, Pipeline, Ray, Target
 from edgeproof.config.recipe import Recipe, built_in
 from edgeproof.errors import InputError
 from edgeproof.publish.places import place_of
@@ -184,3 +184,10 @@ def test_a_base_is_located_like_a_model_and_a_licence_is_inherited(tmp_path):
     first, second = jobs(tmp_path, text + "- {model: me/b, base: me/c@v1, license: other}\n")
     assert (first.base, first.license) == (str(tmp_path / "full"), "mit")
     assert (second.base, second.license) == ("me/c@v1", "other")
+
+
+def test_a_job_with_paths_crosses_to_a_stage_as_json(tmp_path):
+    text = "models: me/a\nrecipes: {base: awq, calibration: rows.txt}\nevaluation: held.txt\n"
+    (job,) = jobs(tmp_path, text + "targets: out/{model}\n")
+    assert job.recipe.calibration == tmp_path / "rows.txt"
+    assert Job.model_validate_json(job.model_dump_json()) == job
