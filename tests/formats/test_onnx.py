@@ -1,6 +1,8 @@
 """What the files hold, and what they compute in onnxruntime."""
 
 import json
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -13,18 +15,27 @@ from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import kl_between
+from edgeproof.checks.verdict import judge
+from edgeproof.config.gates import BUDGETS
+from edgeproof.config.pipeline import Model
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import RunnerError
+from edgeproof.formats import FORMATS
 from edgeproof.formats.interface import Export, Subject
-from edgeproof.formats.onnx import batches, data, matrix, widen
+from edgeproof.formats.onnx import attention, batches, data, decoder, matrix, widen
 from edgeproof.formats.onnx import format as fmt
+from edgeproof.formats.onnx.buffers import check_buffers
+from edgeproof.formats.onnx.external import messages
 from edgeproof.formats.onnx.folder import merge_config
 from edgeproof.formats.onnx.headroom import check_headroom
 from edgeproof.formats.onnx.runner import OnnxRunner
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.trace import trace
+from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.store import EMBEDDING, Weights
+from edgeproof.stages.machine import Machine
+from edgeproof.stages.verify import verify_artifact
 from edgeproof.workspace import Workspace
 from tests import models
 from tests.jobs import largest_kl, random_tokens
@@ -33,14 +44,14 @@ TOOLS = Path(__file__).parents[2] / ".tools"
 CONTEXT = 128
 
 
-def exported(root, model, dtype="q4", **settings):
+def exported(root, model, dtype="q4", context=CONTEXT, **settings):
     """A folder, and the graph with its weights. Quantised models mix 4 and 8 bits."""
     recipe, folder = Recipe.model_validate({"base": f"onnx-{dtype}", **settings}), root / "web"
     model.requires_grad_(False)
     if not folder.exists():
         source = resolve(str(models.save(model, root / "source")), Workspace.open())
         write_sidecars(source, model, folder)
-    graph, weights = trace("tiny", model, CONTEXT), Weights(model.get_parameter, root)
+    graph, weights = trace("tiny", model, context), Weights(model.get_parameter, root)
     weights.clear()
     if recipe.bits < 32:
         scheme = fmt.scheme(recipe)
@@ -50,10 +61,10 @@ def exported(root, model, dtype="q4", **settings):
         if not graph.tied:
             table = weights.tensor(graph.embedding.weight)
             weights.put_matrix(EMBEDDING, round_to(table, scheme.table))
-    export = Export(graph, weights, model, Tokenizer(folder), recipe, CONTEXT)
+    export = Export(graph, weights, model, Tokenizer(folder), recipe, context)
     fmt.write(export, folder)
     return Subject(
-        folder / "onnx" / fmt.FILES[dtype], CONTEXT, export.tokenizer, model, TOOLS
+        folder / "onnx" / fmt.FILES[dtype], context, export.tokenizer, model, TOOLS
     ), export
 
 
@@ -72,6 +83,12 @@ def rewrite(file, change):
     model = onnx.load(file, load_external_data=False)
     change(model.graph)
     file.write_bytes(model.SerializeToString())
+
+
+def shrink_buffers(monkeypatch, values=128 * CONTEXT):
+    """So that tiny models need chunks of queries, and those wider than 128 a cut MLP."""
+    for module in (attention, decoder):
+        monkeypatch.setattr(module, "BUFFER_VALUES", values)
 
 
 def overflowing():
@@ -154,6 +171,71 @@ def test_no_piece_of_a_real_matrix_is_over_the_limit_in_fp32(shape):
     assert 4 * max(rows) * shape[1] <= data.MAX_BYTES
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gemma3", {}), ("gemma2", {}), ("phi3", {}), ("llama", {"mlp_bias": True})],
+)
+def test_chunks_and_a_cut_mlp_match_transformers_within_the_buffer(
+    tmp_path, monkeypatch, family, changes
+):
+    shrink_buffers(monkeypatch)
+    monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 5000)
+    model = models.tiny_model(family, intermediate_size=320, **changes)
+    file, tokens = exported(tmp_path, model, "fp32")[0].file, random_tokens(CONTEXT)
+    runner = fmt.load(file, 0)
+    assert largest_kl(runner, model, tokens, [3, 70, 1, 50]) < 1e-8
+    expected = model(torch.tensor([tokens[:70]])).logits[0, -batches.KEEP - batches.DECODED :]
+    actual = batches.logits_of(runner, batches.padded(tokens[:70], 21))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    assert check_buffers(file, tokens)[0].value * 2**20 == 4 * decoder.BUFFER_VALUES
+
+
+@pytest.mark.parametrize("dtype", ["q8", "q4", "q4f16"])
+def test_quantised_files_in_chunks_keep_their_integers_and_predicted_size(
+    tmp_path, monkeypatch, dtype
+):
+    shrink_buffers(monkeypatch)
+    monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 20_000)
+    model = models.tiny_model("llama", intermediate_size=256, num_hidden_layers=6)
+    subject, export = exported(tmp_path, model, dtype)
+    tokens = random_tokens(CONTEXT)
+    actual = fmt.load(subject.file, 0).feed(tokens, CONTEXT)
+    assert kl_between(dequantized_logits(export, tokens), actual) < 0.02
+    allocation = Allocation(export.graph, fmt.scheme(export.recipe))
+    promoted = [unit for unit in allocation.units if "down" in unit.layers[0].name]
+    size = FORMATS["onnx"].model_bytes(subject.file) / 1e6
+    assert size <= sum(allocation.sizes_mb(promoted).values())
+
+
+def test_nine_heads_at_2048_tokens_fit_webgpu_only_in_chunks(tmp_path, monkeypatch):
+    shape = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}
+    model = models.tiny_model("llama", num_hidden_layers=1, **shape)
+
+    def checks():
+        file = exported(tmp_path, model, "fp32", 2048)[0].file
+        return [judge(each, BUDGETS["fp32"]) for each in check_buffers(file, random_tokens(2048))]
+
+    assert [check.status for check in checks()] == ["passed", "passed"]
+    monkeypatch.setattr(attention, "BUFFER_VALUES", 2**40)
+    largest, _ = checks()
+    assert (largest.status, largest.value) == ("failed", 9 * 2048 * 2048 * 4 / 2**20)
+    assert "2048 tokens needs 144 MiB in the scores of" in largest.detail
+
+
+def test_a_fault_in_the_chunks_alone_fails(tmp_path, monkeypatch):
+    shrink_buffers(monkeypatch, 4 * 120**2)
+    file = exported(tmp_path, models.tiny_model("llama"), "fp32")[0].file
+
+    def see_the_future(graph):
+        for node in messages(graph, onnx.NodeProto):
+            if node.op_type == "Less":
+                node.input[1] = node.input[0]
+
+    rewrite(file, see_the_future)
+    _, agreement = check_buffers(file, random_tokens(CONTEXT))
+    assert judge(agreement, BUDGETS["4bit"]).status == "failed"
+
+
 def test_zero_keeps_every_positions_logits(tmp_path):
     runner = fmt.load(exported(tmp_path, models.tiny_model("cohere2"), "fp32")[0].file, 0)
     tokens = torch.tensor([random_tokens(9)]).numpy()
@@ -176,6 +258,16 @@ def test_an_fp16_graph_without_headroom_fails(tmp_path, monkeypatch):
     found = check_headroom(subject.file, [random_tokens(40)])
     assert (found.limit, found.value) == ("min_fp16_headroom", 0)
     assert "post_feedforward_layernorm" in found.detail
+
+
+def test_headroom_is_measured_after_an_attention_that_may_take_chunks(tmp_path, monkeypatch):
+    shrink_buffers(monkeypatch)
+    monkeypatch.setattr(fmt, "half_nodes", lambda export: set(export.graph.by_name))
+    model = models.tiny_model("gemma3")
+    model.model.layers[0].self_attn.o_proj.weight.data *= 5000
+    found = check_headroom(exported(tmp_path, model, "q4f16")[0].file, [random_tokens(40)])
+    assert found.value < 4
+    assert "o_proj" in found.detail
 
 
 def test_dtypes_share_a_config():
@@ -211,3 +303,53 @@ def test_files_that_cannot_run_are_refused(tmp_path):
     file.with_suffix(".onnx_data").write_bytes(b"cut short")
     with pytest.raises(RunnerError, match=r"cannot load model\.onnx"):
         fmt.load(file, CONTEXT)
+
+
+def test_weight_files_are_found_wherever_the_graph_names_them_and_without_torch(tmp_path):
+    def stored(location):
+        tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+        tensor.external_data.add(key="location", value=location)
+        return tensor
+
+    def graph(node, location):
+        return onnx.helper.make_graph([node], "graph", [], [], [stored(location)])
+
+    constant = onnx.helper.make_node("Constant", [], [], value=stored("./parts/constant"))
+    branch = onnx.helper.make_node("If", [], [], then_branch=graph(constant, "branch"))
+    model, file = onnx.helper.make_model(graph(branch, "weights.bin")), tmp_path / "web/[m].onnx"
+    model.graph.sparse_initializer.add(values=stored("sparse"))
+    model.graph.initializer.extend(map(stored, ["lost", "../outside", str(tmp_path / "outside")]))
+    read = ["[m].onnx", "[m].onnx_data", "branch", "parts/constant", "sparse", "weights.bin"]
+    (tmp_path / "web/parts").mkdir(parents=True)
+    for name in [*read, "[m].onnx.bak", "../outside"]:
+        (file.parent / name).touch()
+    file.write_bytes(model.SerializeToString())
+    assert FORMATS["onnx"].weight_files(file) == [file.parent / name for name in read]
+    script = (
+        "import sys, pathlib; from edgeproof.formats import FORMATS;"
+        "FORMATS['onnx'].weight_files(pathlib.Path(sys.argv[1])); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, file], check=True)
+
+
+def test_zeroed_weights_under_any_name_end_a_cached_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEPROOF_NODE", "none")
+    file = exported(tmp_path, models.tiny_model("llama"), "fp32")[0].file
+    onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights.bin")
+    file.with_suffix(".onnx_data").unlink()
+    weights = file.with_name("weights.bin")
+
+    def verify():
+        machine = Machine(Workspace.open())
+        return verify_artifact(
+            file, Model(model=str(tmp_path / "source")), "fp32", CONTEXT, machine
+        )
+
+    verify()
+    kept, size = verify(), weights.stat().st_size
+    assert (kept.cached, kept.manifest.reason) == (True, None)
+    assert kept.manifest.metrics["size_mb"] == pytest.approx((size + file.stat().st_size) / 1e6)
+    weights.write_bytes(bytes(size))
+    assert verify().manifest.status == "failed"
+    file.write_bytes(file.read_bytes()[:1000])
+    assert "cannot load model.onnx" in verify().manifest.reason

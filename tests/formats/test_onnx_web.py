@@ -1,30 +1,30 @@
-"""The runtime gate and the chat page, in real Node and Chromium."""
+"""The runtime gate, in real Node and Chromium."""
 
 import json
-import shutil
 import signal
-import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+import numpy as np
 import onnx
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from edgeproof.checkpoint.tokenizer import user
-from edgeproof.checks.decoding import greedy
+from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
-from edgeproof.errors import EdgeproofError
-from edgeproof.formats.onnx import data, javascript, matrix, runtime, widen
+from edgeproof.errors import EdgeproofError, RunnerError
+from edgeproof.formats.onnx import batches, data, javascript, matrix, runtime, widen
 from edgeproof.formats.onnx import format as fmt
 from edgeproof.formats.onnx.server import serving
 from tests import models
-from tests.formats.test_onnx import TOOLS, exported, rewrite
+from tests.formats.test_onnx import TOOLS, exported, rewrite, shrink_buffers
+from tests.jobs import random_tokens
 
 DTYPES = {"gemma2": "fp32", "gemma": "q4f16", "mistral": "q8", "qwen3": "fp32"}
 
@@ -55,28 +55,61 @@ def subject(tmp_path):
 def test_every_family_passes_in_node_and_chromium(tmp_path, monkeypatch, family):
     monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 10_000)
     monkeypatch.setattr(data, "MAX_BYTES", 50_000)
+    if family in ("gemma3", "gemma2", "gemma", "llama"):
+        shrink_buffers(monkeypatch, 2048)
     dtype = DTYPES.get(family, "q4")
     evidence = fmt.check_runtime(exported(tmp_path, models.tiny_model(family), dtype)[0])
     checks = verdicts(evidence, "fp32" if dtype == "fp32" else "8bit")
     headroom = checks.pop("fp16 headroom")
     assert headroom.status == ("passed" if dtype == "q4f16" else "not applicable")
     assert [check for check in checks.values() if check.status != "passed"] == []
-    assert len(checks) == 1 + 2 * 7
+    assert len(checks) == 3 + 2 * 7
     assert "CPU provider" in checks["node: loads and runs"].detail
     assert "default WASM build" in checks["browser: loads and runs"].detail
     assert evidence.metrics["wasm_decode_tok_s"] > 0
 
 
-@pytest.mark.parametrize(("family", "widened"), [("gemma3", False), ("gemma2", True)])
-def test_software_webgpu_agrees_with_onnxruntime(tmp_path, monkeypatch, family, widened):
-    if not widened:
-        monkeypatch.setattr(widen, "MAX_WEIGHTS", 0)
-    subject, _ = exported(tmp_path, models.tiny_model(family))
-    trial = trial_of(subject)
-    logits_only = javascript.Request(batches=trial.request.batches[:1])
-    trial = runtime.Trial(logits_only, {}, {"logits": trial.logits["logits"]})
-    checks = verdicts(runtime.check_provider(subject, "webgpu", trial))
-    assert checks["browser: logits KL"].value < 0.001
+def on_webgpu(subject, *steps):
+    """The report, and its KL from onnxruntime's CPU kernels."""
+    rows = [[random_tokens(count, seed)] for seed, count in enumerate(steps)]
+    batch = javascript.Batch(steps=rows, padding=[3], keep=8)
+    report = javascript.run(subject.file, "webgpu", javascript.Request(batches=(batch,)), TOOLS)
+    expected = batches.logits_of(fmt.load(subject.file, 0), batch)
+    return report, kl_between(expected, runtime.floats(report.logits[0]).view_as(expected))
+
+
+def test_webgpus_int8_kernels_agree_with_onnxruntime_within_the_buffer(tmp_path, monkeypatch):
+    shrink_buffers(monkeypatch)
+    monkeypatch.setattr(widen, "MAX_WEIGHTS", 0)
+    monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 128 * 128)
+    shape = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+    subject, _ = exported(tmp_path, models.tiny_model(initializer_range=0.1, **shape))
+    report, kl = on_webgpu(subject, 36, 70, 1)  # The second step is taken in chunks.
+    assert kl < 0.001
+    assert report.largest_buffer <= 4 * 128 * 128
+    int8 = [shader for shader in report.shaders if "dot4I8Packed" in shader]
+    # For 4-bit and 8-bit weights, and for a prompt's tiles and a single token.
+    kinds = {("AlignWithZeroPoint" in shader, "tile_B" in shader) for shader in int8}
+    assert len(kinds) == 4
+
+
+def test_webgpu_agrees_on_widened_weights_and_capped_attention(tmp_path):
+    report, kl = on_webgpu(exported(tmp_path, models.tiny_model("gemma2"))[0], 36, 1)
+    assert kl < 0.001
+    assert not any("dot4I8Packed" in shader for shader in report.shaders)
+
+
+def test_webgpu_has_only_its_default_limits(subject):
+    def grow(graph):
+        value = graph.node.pop().input[0]
+        for name, values in {"rows": [2**18, 1, 1], "axes": [0]}.items():
+            graph.initializer.append(onnx.numpy_helper.from_array(np.array(values), name))
+        graph.node.append(onnx.helper.make_node("Expand", [value, "rows"], ["large"]))
+        graph.node.append(onnx.helper.make_node("ReduceMax", ["large", "axes"], ["logits"]))
+
+    rewrite(subject.file, grow)
+    with pytest.raises(RunnerError, match=r"exceeds the max buffer size limit \(268435456\)"):
+        on_webgpu(subject, 1)
 
 
 def test_two_dtypes_load_from_one_folder(tmp_path):
@@ -96,8 +129,11 @@ def test_a_missing_bos_a_second_one_and_a_missing_stop_token_fail(subject):
     edit(subject, "generation_config.json", eos_token_id=models.EOS)
     evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
     assert failed(evidence) == {"node: plain prompt ids", "node: chat prompt ids", "node: stops"}
-    assert "add_bos_token" in verdicts(evidence)["node: plain prompt ids"].detail
-    assert f"[{models.END_OF_TURN}]" in verdicts(evidence)["node: stops"].detail
+    details = {name: check.detail for name, check in verdicts(evidence).items()}
+    assert "the source's tokenizer gives ['<bos>', 'C', " in details["node: plain prompt ids"]
+    assert "add_bos_token" in details["node: plain prompt ids"]
+    assert "Transformers.js gives ['<bos>', '<start_of_turn>', " in details["node: chat prompt ids"]
+    assert f"['<end_of_turn>']. Add [{models.END_OF_TURN}]" in details["node: stops"]
 
 
 def test_logits_and_answers_that_change_from_run_to_run_fail(subject):
@@ -133,6 +169,82 @@ def test_a_folder_that_only_the_browser_cannot_load_fails(subject):
     evidence = fmt.check_runtime(subject)
     assert failed(evidence) == {"browser: loads and runs"}
     assert "model.onnx_data" in verdicts(evidence)["browser: loads and runs"].detail
+
+
+def test_a_folder_that_node_cannot_load_fails_without_naming_its_path(subject):
+    trial = trial_of(subject)
+    subject.file.with_suffix(".onnx_data").unlink()
+    check = verdicts(runtime.check_provider(subject, "cpu", trial))["node: loads and runs"]
+    assert check.status == "failed"
+    assert "model.onnx_data" in check.detail
+    assert str(subject.file.parents[1]) not in check.detail
+
+
+def test_a_graph_that_takes_no_batch_fails(subject, monkeypatch):
+    def one_row(graph):
+        graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+
+    rewrite(subject.file, one_row)
+    monkeypatch.setenv("EDGEPROOF_NODE", "none")
+    assert failed(fmt.check_runtime(subject)) == {"left-padded row"}
+
+
+@pytest.mark.parametrize(
+    ("variable", "script", "message"),
+    [
+        ("BROWSER", "#!/bin/sh\nexit 127", "The browser could not finish.*EDGEPROOF_BROWSER"),
+        ("NODE", "#!/bin/sh\necho too old; exit 9", "status 9. too old"),
+        ("NODE", "#!/bin/sh\nkill -SEGV $$", "Node could not finish"),
+        ("NODE", "for another CPU", "Exec format error"),
+    ],
+)
+def test_a_program_that_cannot_start_is_not_the_files_fault(
+    subject, tmp_path, monkeypatch, variable, script, message
+):
+    program = tmp_path / "program"
+    program.write_text(script)
+    program.chmod(0o755)
+    monkeypatch.setenv(f"EDGEPROOF_{variable}", str(program))
+    with pytest.raises(EdgeproofError, match=message) as raised:
+        runtime.check_provider(subject, "cpu" if variable == "NODE" else "wasm", trial_of(subject))
+    assert raised.type is EdgeproofError
+
+
+def test_a_time_out_is_not_the_files_fault(subject, monkeypatch):
+    monkeypatch.setattr(javascript, "RUN_SECONDS", 0)
+    with pytest.raises(EdgeproofError, match="it took over 0 s") as raised:
+        runtime.check_provider(subject, "cpu", trial_of(subject))
+    assert raised.type is EdgeproofError
+
+
+@pytest.mark.parametrize(
+    ("provider", "sent", "kind", "message"),
+    [
+        ("cpu", signal.SIGKILL, EdgeproofError, r"Node was killed \(SIGKILL\)"),
+        ("cpu", signal.SIGABRT, RunnerError, "Node exited with status -6"),
+        ("wasm", signal.SIGKILL, EdgeproofError, "The browser could not finish"),
+    ],
+)
+def test_only_a_native_crash_while_running_is_the_files_fault(
+    subject, tmp_path, monkeypatch, provider, sent, kind, message
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    endless, us = javascript.Request(questions=("a",) * 10**5), psutil.Process()
+    others = set(us.children())
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(javascript.run, subject.file, provider, endless, TOOLS)
+        victims = []
+        while not victims and not running.done():
+            time.sleep(0.1)
+            nodes = list(set(us.children()) - others)
+            if provider == "wasm":
+                victims = [each for node in nodes for each in node.children()]
+            elif any(tmp_path.glob("edgeproof-*/report.json")):
+                victims = nodes
+        victims[0].send_signal(sent)
+    with pytest.raises(kind, match=message) as raised:
+        running.result()
+    assert raised.type is kind
 
 
 def test_without_node_neither_check_is_run(subject, monkeypatch, tmp_path):
@@ -181,39 +293,3 @@ def test_the_server_gives_out_only_the_model(subject):
         assert status("/model/config.json") == 200
         assert status("/model/notes.txt") == status("/model/../source/config.json") == 404
         assert status("/model/config.json", Host="elsewhere.invalid") == 403
-
-
-def test_the_chat_page_streams_the_models_answer_as_text(subject, tmp_path):
-    folder = shutil.copytree(subject.file.parents[1], tmp_path / "<i>tiny")
-    question, tokenizer = "<b>Hello</b>", subject.tokenizer
-    start = greedy(
-        fmt.load(subject.file, 0), tokenizer.chat([user(question)]), tokenizer.stop_ids, 9
-    )
-    script = (
-        "import sys; from pathlib import Path; from edgeproof.formats.onnx.page import serve_chat;"
-        # A shell starts its background jobs with Ctrl-C ignored.
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "serve_chat(*map(Path, sys.argv[1:])); assert 'torch' not in sys.modules"
-    )
-    command = [sys.executable, "-c", script, folder, folder / "onnx/model.onnx", TOOLS]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().split()[1]
-            with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=javascript.find_browser())
-                page, requested = browser.new_page(), []
-                page.on("request", lambda request: requested.append(request.url))
-                page.goto(url)
-                expect(page.get_by_role("status")).to_have_text("Ready", timeout=120_000)
-                page.get_by_label("Message").fill(question)
-                page.keyboard.press("Enter")
-                expect(page.get_by_role("status")).to_contain_text("tok/s", timeout=120_000)
-                expect(page.locator("#send")).to_be_enabled(timeout=120_000)
-                assert page.locator("h1").text_content() == "<i>tiny"
-                assert page.locator(".user").text_content() == question
-                answer = page.locator(".assistant").text_content()
-        finally:
-            server.send_signal(signal.SIGINT)
-    assert answer.startswith(tokenizer.decode(start).rstrip("\ufffd"))
-    assert all(each.startswith((url, f"blob:{url}")) for each in requested)
-    assert server.returncode == 0

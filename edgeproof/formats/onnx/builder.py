@@ -18,6 +18,8 @@ CONTRIB = {
     "SkipSimplifiedLayerNormalization",
 }
 END = 2**31 - 1
+BUFFER_VALUES = 2**25
+"""The fp32 values in 128 MiB, which is the largest buffer that every WebGPU adapter can bind."""
 
 Operand = str | int | list[int] | Tensor
 
@@ -60,17 +62,32 @@ class Builder:
     def concat(self, parts: Sequence[str], axis: int) -> str:
         return self.op("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
 
-    def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
-        """An If between two fp32 values."""
-        return self.op(
-            "If", condition, then_branch=self._branch(then), else_branch=self._branch(otherwise)
-        )
+    def choose(
+        self,
+        condition: str,
+        then: Callable[[], list[str]],
+        otherwise: Callable[[], list[str]],
+        outputs: list[str],
+        dtype: torch.dtype,
+    ) -> None:
+        branches = {"then_branch": then, "else_branch": otherwise}
+        graphs = {name: self._subgraph(build, dtype) for name, build in branches.items()}
+        self.node("If", [condition], outputs, **graphs)
 
-    def _branch(self, build: Callable[[], str]) -> GraphProto:
+    def repeat(self, count: str, build: Callable[[str], str], dtype: torch.dtype) -> str:
+        """The values built for each index below `count`, stacked on a new first axis."""
+        index = helper.make_tensor_value_info(self.name("index"), TensorProto.INT64, [])
+        go_on = helper.make_tensor_value_info(self.name("go_on"), TensorProto.BOOL, [])
+        body = self._subgraph(lambda: [build(index.name)], dtype)
+        body.input.extend([index, go_on])
+        body.output.insert(0, go_on)
+        return self.op("Loop", count, "", body=body)
+
+    def _subgraph(self, build: Callable[[], list[str]], dtype: torch.dtype) -> GraphProto:
         outer, self.nodes = self.nodes, []
-        result = helper.make_tensor_value_info(build(), TensorProto.FLOAT, None)
+        results = [helper.make_tensor_value_info(name, TYPES[dtype], None) for name in build()]
         inner, self.nodes = self.nodes, outer
-        return helper.make_graph(inner, self.name("branch"), [], [result])
+        return helper.make_graph(inner, self.name("branch"), [], results)
 
     def input(self, name: str, dtype: torch.dtype, *shape: int | str) -> str:
         self.inputs.append(helper.make_tensor_value_info(name, TYPES[dtype], shape))

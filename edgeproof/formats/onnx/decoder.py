@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from edgeproof.formats.onnx import matrix, widen
+from edgeproof.formats.onnx import matrix, wide, widen
 from edgeproof.formats.onnx.attention import Sequence
-from edgeproof.formats.onnx.builder import END, Builder
+from edgeproof.formats.onnx.builder import BUFFER_VALUES, END, Builder
 from edgeproof.graph import nodes as n
 from edgeproof.quantize.rounding import Quantized, stack
 from edgeproof.quantize.store import EMBEDDING, Weights
@@ -17,13 +18,18 @@ ACTIVATIONS = {"gelu": "Gelu", "gelu_tanh": "FastGelu", "tanh": "Tanh"}
 
 
 class Decoder:
-    def __init__(self, b: Builder, graph: n.Graph, weights: Weights, half: Collection[str]) -> None:
+    def __init__(
+        self, b: Builder, graph: n.Graph, weights: Weights, half: Collection[str], context: int
+    ) -> None:
         """The nodes named in `half` compute in fp16."""
         self.b, self.graph, self.weights, self.half = b, graph, weights, half
         self.tokens = b.input("input_ids", torch.int64, "batch_size", "sequence_length")
         mask = b.input("attention_mask", torch.int64, "batch_size", "total_sequence_length")
         self.keep = b.input("num_logits_to_keep", torch.int64)
-        self.sequence = Sequence(b, graph, self.tokens, mask)
+        self.sequence = Sequence(b, graph, self.tokens, mask, context)
+        self.widest = BUFFER_VALUES // context
+        self.mlps = wide.wide_mlps(graph, self.widest)
+        self.inner = set[n.Node]().union(*self.mlps.values())
         self.values: dict[str, dict[torch.dtype, str]] = {}
         self.tail = {node.name for node in graph.nodes[graph.tail_start :]}
         b.scope = graph.head.name
@@ -37,7 +43,8 @@ class Decoder:
             b.scope = node.name
             if index == graph.tail_start:
                 self.drop_unwanted_tokens(graph.live_at(index))
-            if node.name not in self.values:  # It may have been fused into an earlier node.
+            # It may have been fused into an earlier node, or be left to a later one.
+            if node.name not in self.values and node not in self.inner:
                 self.put(node, self.translate(node))
         b.output("logits", torch.float32, "batch_size", "kept_length", graph.vocabulary)
         b.outputs.insert(0, b.outputs.pop())
@@ -68,6 +75,8 @@ class Decoder:
         b, dtype = self.b, self.dtype(node)
         if isinstance(node, n.Embed):
             return b.cast(self.embed(node), dtype)
+        if isinstance(node, n.Linear) and node in self.mlps:
+            return self.wide_mlp(node)
         x, *others = (self.get(name, dtype) for name in node.inputs)
         match node:
             case n.Linear():
@@ -78,10 +87,8 @@ class Decoder:
                 return self.sequence.rope(node, x, dtype)
             case n.Attention():
                 return self.sequence.attend(node, x, others[0], others[1], dtype)
-            case n.Activation(kind="silu"):
-                return b.op("Mul", x, b.op("Sigmoid", x))
             case n.Activation():
-                return b.op(ACTIVATIONS[node.kind], x)
+                return self.activate(node, x)
             case n.Add():
                 return self.add(node, x, others[0])
             case n.Mul():
@@ -108,26 +115,66 @@ class Decoder:
             return self.biased(node, b.concat([self.multiply(x, p) for p in self.head], 2))
         first = self.stored(node)
         if isinstance(first, Tensor):
-            pieces = (first[span].T.to(dtype) for span in matrix.spans(*first.shape))
-            return self.biased(node, b.concat([b.op("MatMul", x, p) for p in pieces], 2))
+            return self.biased(node, self.product(x, first, dtype))
         group = {
             reader: found
             for reader in self.graph.readers(node.inputs[0])
             if isinstance(reader, n.Linear)
+            and reader not in self.inner
             and self.alike(reader, node)
             and (found := self.weights.matrix(reader.name))
             and (found.bits, found.group) == (first.bits, first.group)
         }
-        joined, products = stack(group.values()), []
-        for span in matrix.spans(*joined.values.shape):
-            products.append(self.multiply(x, matrix.pack(b, joined.rows(span), dtype)))
-        parts = [b.concat(products, 2)]
+        if sum(reader.shape[0] for reader in group) > self.widest:
+            group = {node: first}
+        parts = [self.product(x, stack(group.values()), dtype)]
         if len(group) > 1:
             whole, parts = parts[0], [b.name("Split") for _ in group]
             b.node("Split", [whole, [reader.shape[0] for reader in group]], parts, axis=2)
         for reader, part in zip(group, parts, strict=True):
             self.put(reader, self.biased(reader, part))
         return self.get(node.name, dtype)
+
+    def wide_mlp(self, last: n.Linear) -> str:
+        """A run of its inner columns at a time."""
+        stored, dtype = self.stored(last), self.dtype(last)
+        group = 1 if isinstance(stored, Tensor) else stored.group
+        products = (
+            self.product(self.columns(last, 0, span), matrix.columns(stored, span), dtype)
+            for span in wide.spans(self.graph.input_shape(last)[0], self.widest, group)
+        )
+        return self.biased(last, reduce(partial(self.b.op, "Add"), products))
+
+    def columns(self, reader: n.Node, index: int, span: slice) -> str:
+        """Some columns of an input that lies inside a wide MLP."""
+        b, node = self.b, self.graph.by_name[reader.inputs[index]]
+        dtype = self.dtype(node)
+        match node:
+            case n.Linear():
+                stored = self.stored(node)
+                rows = stored[span] if isinstance(stored, Tensor) else stored.rows(span)
+                y = self.product(self.get(node.inputs[0], dtype), rows, dtype)
+                if node.bias:
+                    y = b.op("Add", y, self.weights.tensor(node.bias)[span].to(dtype))
+            case n.Slice():
+                y = self.columns(node, 0, slice(node.start + span.start, node.start + span.stop))
+            case n.Activation():
+                y = self.activate(node, self.columns(node, 0, span))
+            case _:
+                y = b.op("Mul", self.columns(node, 0, span), self.columns(node, 1, span))
+        return y if dtype == self.dtype(reader) else b.cast(y, self.dtype(reader))
+
+    def activate(self, node: n.Activation, x: str) -> str:
+        if node.kind == "silu":
+            return self.b.op("Mul", x, self.b.op("Sigmoid", x))
+        return self.b.op(ACTIVATIONS[node.kind], x)
+
+    def product(self, x: str, stored: Quantized | Tensor, dtype: torch.dtype) -> str:
+        b = self.b
+        if isinstance(stored, Tensor):
+            pieces = (stored[span].T.to(dtype) for span in matrix.spans(*stored.shape))
+            return b.concat([b.op("MatMul", x, piece) for piece in pieces], 2)
+        return b.concat([self.multiply(x, piece) for piece in matrix.store(b, stored, dtype)], 2)
 
     def multiply(self, x: str, piece: matrix.Packed | matrix.Floats) -> str:
         if self.slow and isinstance(piece, matrix.Packed):

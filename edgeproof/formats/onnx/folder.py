@@ -41,6 +41,11 @@ def load_options(file: Path) -> dict[str, Any]:
     return options
 
 
+def declared_context(metadata: Mapping[str, str]) -> int | None:
+    declared = metadata.get("context_length", "")
+    return int(declared) if declared.isdecimal() else None
+
+
 def stop_ids(folder: Path) -> list[int]:
     """The generation config overrides the model's. The tokenizer's own EOS plays no part."""
     settings: dict[str, Any] = {}

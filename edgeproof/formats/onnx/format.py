@@ -37,7 +37,7 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
 def scheme(recipe: Recipe) -> Scheme:
     high = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
     low = Layout(bits=4, groups=(recipe.group_size or 32,), scale_type="float16")
-    return Scheme(low=low if recipe.bits == 4 else high, high=high, table=high)
+    return Scheme(low=low if recipe.bits == 4 else high, high=high, table=high, bytes_per_node=2400)
 
 
 def write(export: Export, folder: Path) -> None:
@@ -46,7 +46,7 @@ def write(export: Export, folder: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))
     half = half_nodes(export) if export.recipe.half else set()
-    Decoder(b, export.graph, export.weights, half).build()
+    Decoder(b, export.graph, export.weights, half, export.context).build()
     model = helper.make_model(
         helper.make_graph(b.nodes, "decoder", b.inputs, b.outputs, b.initializers),
         opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],

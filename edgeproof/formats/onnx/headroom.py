@@ -65,6 +65,11 @@ def _activations(graph: onnx.GraphProto) -> list[str]:
     """The values that depend on the tokens. Masks, which sit at the limit by design, do not."""
     found = {"input_ids": None}
     for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and any(name in found for name in node.input):
+        if node.op_type not in ("Shape", "Size") and not found.keys().isdisjoint(_reads(node)):
             found |= dict.fromkeys(filter(None, node.output))
     return list(found)[1:]
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [*node.input, *(name for each in inner for name in _reads(each))]

@@ -14,6 +14,7 @@ from filelock import FileLock
 from edgeproof.errors import EdgeproofError, RunnerError
 from edgeproof.formats.onnx.folder import folder_of, load_options
 from edgeproof.formats.onnx.server import WEB, serving
+from edgeproof.process.signals import FAULTS, check_not_killed
 from edgeproof.records.base import Record, sha256
 
 BROWSERS = (
@@ -67,6 +68,10 @@ class Report(Record):
     prompts: list[list[int]]
     answers: list[Answer]
     ignored_stops: list[int]
+    shaders: tuple[str, ...] = ()
+    """The source of each one that WebGPU compiled."""
+    largest_buffer: int = 0
+    """On WebGPU, in bytes."""
 
 
 def find_node() -> str | None:
@@ -110,8 +115,9 @@ def install(tools: Path) -> Path:
                 check=True,
                 timeout=INSTALL_SECONDS,
             )
-        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
-            said = " ".join((error.stderr or b"it timed out").decode(errors="replace").split())
+        except (subprocess.SubprocessError, OSError) as error:
+            stderr = getattr(error, "stderr", None) or str(error).encode()
+            said = " ".join(stderr.decode(errors="replace").split())
             raise EdgeproofError(
                 f"npm could not install Transformers.js ({said[:300]}). Check the network, or set "
                 "EDGEPROOF_NODE=none to record the Node and browser checks as not run."
@@ -123,7 +129,7 @@ def install(tools: Path) -> Path:
 def run(
     file: Path, provider: Provider, request: Request, tools: Path, threads: int | None = None
 ) -> Report:
-    """Raises RunnerError if Transformers.js cannot load or run the file."""
+    """Raises RunnerError if the file is at fault, and a plain EdgeproofError if the machine is."""
     packages, folder = install(tools), folder_of(file.absolute())
     options = load_options(file.absolute()) | ({"device": provider} if provider == "webgpu" else {})
     job = {
@@ -139,6 +145,12 @@ def run(
                 "url": stack.enter_context(serving(folder, packages)),
             }
         report = _launch(job, Path(stack.enter_context(TemporaryDirectory(prefix="edgeproof-"))))
+    if "fault" in report:
+        name, variable = ("Node", "NODE") if provider == "cpu" else ("The browser", "BROWSER")
+        raise EdgeproofError(
+            f"{name} could not finish its check ({report['fault']}). Run again, or name another "
+            f"program in EDGEPROOF_{variable}, where `none` records the check as not run."
+        )
     if "error" in report:  # It is published, so it must not name this machine's folders.
         raise RunnerError(report["error"].replace(str(folder), "."))
     return Report(**report)
@@ -149,18 +161,24 @@ def _launch(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     job_path.write_text(json.dumps(job))
     command = [str(find_node()), str(WEB / "launch.mjs"), str(job_path), str(report)]
     with log.open("wb") as output:
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)
+        try:
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)
+        except OSError as error:
+            return {"fault": str(error)}
     try:
         child.wait(RUN_SECONDS)
     except subprocess.TimeoutExpired:
-        return {"error": f"it did not finish in {RUN_SECONDS} s"}
+        return {"fault": f"it took over {RUN_SECONDS} s"}
     finally:
         try:
             child.communicate(timeout=5)  # Closes stdin, at which the child ends its browser.
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
-    if report.exists():
-        return dict(json.loads(report.read_bytes()))
+    check_not_killed("Node", child.returncode)
+    if report.exists() and (text := report.read_bytes()):
+        return dict(json.loads(text))
     last = log.read_text(errors="replace").strip().splitlines()[-1:]
-    return {"error": " ".join([f"Node exited with status {child.returncode}.", *last])}
+    # An empty report says that Node had started well, and was running the model itself.
+    blame = "error" if report.exists() and -child.returncode in FAULTS else "fault"
+    return {blame: " ".join([f"Node exited with status {child.returncode}.", *last])}

@@ -46,6 +46,13 @@ def spans(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+def columns(matrix: Quantized | Tensor, span: slice) -> Quantized | Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix[:, span]
+    scales = matrix.scales[:, span.start // matrix.group : span.stop // matrix.group]
+    return Quantized(matrix.values[:, span].contiguous(), scales, matrix.bits)
+
+
 def pack(b: Builder, matrix: Quantized, dtype: torch.dtype) -> Packed:
     rows, width = matrix.values.shape
     block = math.gcd(matrix.group, LARGEST_BLOCK)
@@ -98,16 +105,18 @@ def look_up(b: Builder, tokens: str, table: list[Packed | Floats]) -> str:
     # The last piece takes its ids as they are, so that one beyond the vocabulary is an error.
     indices = [within] * (len(table) - 1)
     indices.append(b.op("Max", b.op("Sub", ids, step * (len(table) - 1)), 0))
-    count = b.op("Size", ids)
-    picks = b.op("Add", b.op("Mul", which, count), b.op("Range", 0, count, 1))
+    packed = [piece for piece in table if isinstance(piece, Packed)]
 
-    def gather(pieces: list[str]) -> str:
-        rows = [b.op("Gather", *pair) for pair in zip(pieces, indices, strict=True)]
-        return b.op("Gather", b.concat(rows, 0), picks) if len(rows) > 1 else rows[0]
+    def gather(pieces: list[str], axes: list[int]) -> str:
+        rows = b.op("Gather", pieces[0], indices[0])
+        for at in range(1, len(pieces)):
+            later = b.op("Unsqueeze", b.op("GreaterOrEqual", which, at), axes)
+            rows = b.op("Where", later, b.op("Gather", pieces[at], indices[at]), rows)
+        return b.cast(rows, torch.float32)
 
-    rows = b.cast(gather([piece.values for piece in table]), torch.float32)
-    if packed := [piece for piece in table if isinstance(piece, Packed)]:
-        scales = b.cast(gather([piece.scales for piece in packed]), torch.float32)
+    rows = gather([piece.values for piece in table], [1, 2] if packed else [1])
+    if packed:
+        scales = gather([piece.scales for piece in packed], [1])
         signed = b.op("Sub", rows, torch.tensor(128.0))  # [ids, blocks, block]
         rows = b.op("Mul", signed, b.op("Unsqueeze", scales, [2]))
     return b.op("Reshape", rows, b.op("Concat", b.op("Shape", tokens), [table[0].width], axis=0))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import RunnerError
-from edgeproof.formats.onnx.folder import folder_of, stop_ids
+from edgeproof.formats.onnx.folder import declared_context, folder_of, stop_ids
 
 CACHE_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 PAST = "past_key_values"
@@ -26,17 +26,19 @@ def session_options(threads: int | None = None) -> Any:
     return options
 
 
+def open_session(file: Path, options: Any) -> Any:
+    try:
+        return ort.InferenceSession(file, options, ["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no base class.
+        raise RunnerError(f"onnxruntime cannot load {file.name}: {error}") from None
+
+
 class OnnxRunner:
     keeps_all = True
 
     def __init__(self, file: Path, context: int, session: Any = None) -> None:
         self.file = file
-        try:
-            self.session = session or ort.InferenceSession(
-                file, session_options(), ["CPUExecutionProvider"]
-            )
-        except Exception as error:  # onnxruntime's errors share no base class.
-            raise RunnerError(f"onnxruntime cannot load {file.name}: {error}") from None
+        self.session = session or open_session(file, session_options())
         self.inputs = {each.name: each for each in self.session.get_inputs()}
         self.past = [name for name in self.inputs if name.startswith(PAST)]
         if "input_ids" not in self.inputs or not self.past:
@@ -44,8 +46,7 @@ class OnnxRunner:
                 f"{file.name} is not a decoder with a cache: it needs the inputs input_ids and "
                 f"{PAST}.N.key/value. Export it for text generation with past."
             )
-        declared = self.session.get_modelmeta().custom_metadata_map.get("context_length", "")
-        self.context = int(declared) if declared.isdecimal() else context
+        self.context = declared_context(self.session.get_modelmeta().custom_metadata_map) or context
         self.stop_ids = stop_ids(folder_of(file))
         self.reset()
 

@@ -2,7 +2,7 @@
 
 from base64 import b64decode
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import cycle, islice, zip_longest
 from statistics import median
 
 import torch
@@ -14,6 +14,7 @@ from edgeproof.checks.probes import passage
 from edgeproof.errors import RunnerError
 from edgeproof.formats.interface import Subject
 from edgeproof.formats.onnx import batches, javascript
+from edgeproof.formats.onnx.buffers import check_buffers
 from edgeproof.formats.onnx.headroom import check_headroom
 from edgeproof.formats.onnx.javascript import Provider, Report, Request
 from edgeproof.formats.onnx.runner import OnnxRunner
@@ -54,7 +55,8 @@ def check_runtime(subject: Subject) -> Evidence:
     texts = [tokenizer.chat([user(passage("prose"))]), tokenizer.plain(passage("code"))]
     most = min(HEADROOM_TOKENS, subject.context)
     headroom = check_headroom(subject.file, [text[:most] for text in texts])
-    evidence = Evidence(measurements=(padding, headroom))
+    full = list(islice(cycle(tokenizer.plain(passage("filler"))), subject.context))
+    evidence = Evidence(measurements=(padding, headroom, *check_buffers(subject.file, full)))
     return evidence + check_provider(subject, "cpu", trial) + check_provider(subject, "wasm", trial)
 
 
@@ -100,10 +102,17 @@ def check_provider(subject: Subject, provider: Provider, trial: Trial) -> Eviden
     return Evidence(
         measurements=(
             Measurement(gate="runtime", name=loads, status="passed", detail=where),
-            *(each.but(name=f"{runtime}: {each.name}") for each in _judge(report, trial)),
+            *(
+                each.but(name=f"{runtime}: {each.name}")
+                for each in _judge(report, trial, subject.tokenizer)
+            ),
         ),
         metrics=metrics,
     )
+
+
+def floats(steps: list[str]) -> Tensor:
+    return torch.frombuffer(bytearray(b"".join(map(b64decode, steps))), dtype=torch.float32)
 
 
 def _check_padding(runner: OnnxRunner, trial: Trial) -> Measurement:
@@ -120,31 +129,39 @@ def _agreement(name: str, trial: Trial, actual: Tensor) -> Measurement:
     return Measurement(gate="runtime", name=f"{name} KL", value=kl, limit="max_runtime_kl")
 
 
-def _judge(report: Report, trial: Trial) -> list[Measurement]:
+def _judge(report: Report, trial: Trial, tokenizer: Tokenizer) -> list[Measurement]:
     found = [
-        confirm("runtime", f"{kind} prompt ids", ids == expected, _difference(ids, expected))
-        for (kind, expected), ids in zip(trial.prompts.items(), report.prompts, strict=True)
+        confirm("runtime", f"{kind} prompt ids", ids == wanted, _difference(ids, wanted, tokenizer))
+        for (kind, wanted), ids in zip(trial.prompts.items(), report.prompts, strict=True)
     ]
     for name, steps in zip(trial.logits, report.logits, strict=True):
-        data = bytearray(b"".join(map(b64decode, steps)))
-        found.append(_agreement(name, trial, torch.frombuffer(data, dtype=torch.float32)))
+        found.append(_agreement(name, trial, floats(steps)))
     answers = [each.answer for each in report.answers]
     ran_on = (
-        f"it ran on after token {report.ignored_stops}. "
-        "Add that to eos_token_id in generation_config.json"
+        f"it ran on after {_spelled(report.ignored_stops, tokenizer)}. "
+        f"Add {report.ignored_stops} to eos_token_id in generation_config.json"
     )
     same = all(answer == answers[0] for answer in answers)
+    varied = f"it gave {[tokenizer.decode(answer, special=True) for answer in answers]}"
     return [
         *found,
         confirm("runtime", "stops", not report.ignored_stops, ran_on),
-        confirm("runtime", "same answer three times", same, f"it gave the tokens {answers}"),
+        confirm("runtime", "same answer three times", same, varied),
     ]
 
 
-def _difference(ids: list[int], expected: list[int]) -> str:
+def _difference(ids: list[int], expected: list[int], tokenizer: Tokenizer) -> str:
     at = next((i for i, (a, b) in enumerate(zip_longest(ids, expected)) if a != b), 0)
-    advice = ". Check add_bos_token in tokenizer_config.json" if at < 2 else ""
+    given, wanted = (_spelled(each[at : at + 4], tokenizer) for each in (ids, expected))
+    extra_or_missing = ids[at + 1 :] == expected[at:] or ids[at:] == expected[at + 1 :]
+    bos = extra_or_missing and tokenizer.bos_id in ids[at : at + 1] + expected[at : at + 1]
+    advice = ". Check add_bos_token in tokenizer_config.json, and the template" if bos else ""
     return (
-        f"from token {at}, Transformers.js gives {ids[at : at + 4]} where the source's tokenizer "
-        f"gives {expected[at : at + 4]}{advice}"
+        f"from token {at}, Transformers.js gives {given} where the source's tokenizer "
+        f"gives {wanted}{advice}"
     )
+
+
+def _spelled(ids: list[int], tokenizer: Tokenizer) -> list[str]:
+    """As the source's vocabulary, and so the model, reads them."""
+    return [tokenizer.backend.id_to_token(each) or f"<id {each}>" for each in ids]

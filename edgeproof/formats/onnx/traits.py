@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,12 @@ class Onnx(Traits):
         return folder.folder_of(file)
 
     def weight_files(self, file: Path) -> list[Path]:
-        return sorted(each for each in file.parent.iterdir() if each.name.startswith(file.name))
+        self.check_installed()
+        from edgeproof.formats.onnx.external import external_files
+
+        # A browser fetches these by their names, whether the graph asks for them or not.
+        fetched = filter(Path.is_file, file.parent.glob(f"{escape(file.name)}_data*"))
+        return sorted({file, *fetched, *external_files(file)})
 
     def variant(self, recipe: Mapping[str, Any]) -> str:
         return folder.dtype_of(recipe)
@@ -41,6 +47,7 @@ class Onnx(Traits):
         return folder.merge_config(published, new)
 
     def serve_chat(self, file: Path, tools: Path) -> None:
+        self.check_installed()
         from edgeproof.formats.onnx.page import serve_chat
 
         serve_chat(self.folder_of(file), file, tools)

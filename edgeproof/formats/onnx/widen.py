@@ -34,7 +34,10 @@ def lacks_kernel(b: Builder) -> str:
 
 
 def multiply_either_way(b: Builder, condition: str, x: str, piece: Packed) -> str:
-    return b.choose(condition, lambda: widened(b, x, piece), lambda: multiply(b, x, piece))
+    y = b.name("If")
+    ways = (lambda: [widened(b, x, piece)], lambda: [multiply(b, x, piece)])
+    b.choose(condition, *ways, [y], torch.float32)
+    return y
 
 
 def widened(b: Builder, x: str, piece: Packed) -> str:

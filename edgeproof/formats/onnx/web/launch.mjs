@@ -1,9 +1,10 @@
 // node launch.mjs JOB REPORT: run probe.mjs here, or in a headless browser if the job names one.
+// The report has `error` if the model failed, and `fault` if anything else did.
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 
-import { probe } from "./probe.mjs";
+import { attempt } from "./probe.mjs";
 
 const FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update"];
 const WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"];
@@ -19,7 +20,8 @@ async function inNode() {
   const transformers = await load("@huggingface/transformers/dist/transformers.node.mjs");
   transformers.env.allowRemoteModels = transformers.env.useFSCache = false;
   const cpuClock = () => (process.cpuUsage().user + process.cpuUsage().system) / 1e6;
-  const report = await probe(transformers, folder, request, cpuClock);
+  writeFileSync(reportPath, ""); // From here on, a crash is the model's.
+  const report = await attempt(transformers, folder, request, cpuClock);
   return { version: process.versions.node, ...report };
 }
 
@@ -41,8 +43,11 @@ async function inBrowser() {
     const report = await page.evaluate(
       async ([request, threads]) => {
         const { library } = await import("/library.mjs");
-        const { probe } = await import("/probe.mjs");
-        return JSON.stringify(await probe(library(threads), "model", request, cpuClock));
+        const { attempt } = await import("/probe.mjs");
+        const { leastDevice } = await import("/webgpu.mjs");
+        const gpu = request.options.device === "webgpu" ? leastDevice() : {};
+        const report = await attempt(library(threads), "model", request, cpuClock);
+        return JSON.stringify({ ...report, ...gpu });
       },
       [request, threads],
     );
@@ -53,7 +58,7 @@ async function inBrowser() {
 }
 
 const report = await (browser ? inBrowser() : inNode()).catch((error) => ({
-  error: String(error?.message ?? error).split("\n")[0].replace("page.evaluate: ", ""),
+  fault: String(error?.message ?? error).split("\n")[0].replace(/^\w+\.\w+: /, ""),
 }));
 writeFileSync(reportPath, JSON.stringify(report));
 process.stdin.destroy();

@@ -1,7 +1,18 @@
 // Use a model as an app would, in Node or a browser, and report what happened. Python judges it.
 
+// What the model throws becomes `error`.
+export async function attempt(transformers, name, request, cpuClock) {
+  try {
+    return await probe(transformers, name, request, cpuClock);
+  } catch (error) {
+    const text = String(error?.message ?? error).split("\n")[0];
+    if (text.startsWith("no available backend")) throw error; // onnxruntime itself did not start.
+    return { error: text };
+  }
+}
+
 // `cpuClock` resolves to the CPU seconds used so far, which a busy machine does not inflate.
-export async function probe({ pipeline, DynamicCache, Tensor }, name, request, cpuClock) {
+async function probe({ pipeline, DynamicCache, Tensor }, name, request, cpuClock) {
   const [started, cpuStarted] = [performance.now(), await cpuClock()];
   const generate = await pipeline("text-generation", name, request.options);
   const report = { load_seconds: (performance.now() - started) / 1000 };
