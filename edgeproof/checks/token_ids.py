@@ -1,7 +1,6 @@
 """Compare one reading of a tokenizer with the source's, on many kinds of text and on chats."""
 
 import unicodedata
-from collections.abc import Callable
 from contextlib import suppress
 from os.path import commonprefix
 from typing import NamedTuple
@@ -11,8 +10,6 @@ import tokenizers
 from edgeproof.checkpoint.tokenizer import Message, Tokenizer, Tools, assistant, user
 from edgeproof.checks.probes import passage
 from edgeproof.errors import InputError
-
-Encode = Callable[[list[str]], list[list[int]]]
 
 
 class Chat(NamedTuple):
@@ -56,6 +53,7 @@ UNUSUAL = {
     "full-width and other compatibility characters": "\uff21\uff0c \ufb01 x\u00b2 \u2026",
     "runs of spaces, tabs and line ends": "a  b   c\t\td \n\n\n e\r\n\r\nf  ",
     "spaces other than ASCII's": "a\u00a0b \u2003 c\u3000\u3000d\u2028e",
+    "the character that stands for a space in tokens": "a\u2581b \u2581\u2581\u2581 c",
     "emoji": "\U0001f600 \U0001f469\u200d\U0001f4bb \u2764\ufe0f \U0001f1f3\U0001f1f4",
     "rare scripts": "\u0e2a\u0e27\u0e31\u0e2a \u13e3\u13b3\u13a9 \U00020bb7 \U00010348",
     "control characters": "a\x00b\x1b[0m\x7f\u200b\ufeff",
@@ -64,12 +62,6 @@ UNUSUAL = {
 }
 LEAD = "A"
 """It precedes every text but the chats and `STARTS`, so that a start's rule is found once."""
-
-
-class Differences(NamedTuple):
-    everyday: list[str]
-    """In prose, code, other languages and chats."""
-    unusual: list[str]
 
 
 def rendered(tokenizer: Tokenizer) -> dict[str, str]:
@@ -81,40 +73,52 @@ def rendered(tokenizer: Tokenizer) -> dict[str, str]:
     return texts
 
 
-def encoder(backend: tokenizers.Tokenizer) -> Encode:
+def encoded(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
     def encode(text: str) -> list[int]:
         with suppress(Exception):  # A character and the unknown token are both missing.
             return list(backend.encode(text, add_special_tokens=False).ids)
         return []
 
-    return lambda texts: list(map(encode, texts))
+    return list(map(encode, texts))
 
 
-def differences(encode: Encode, source: tokenizers.Tokenizer, chats: dict[str, str]) -> Differences:
-    everyday = {
-        "prose": passage("prose"),
-        "code": passage("code"),
-        "other languages": unicodedata.normalize("NFKC", passage("languages")),
-    }
-    added = [token.content for _, token in sorted(source.get_added_tokens_decoder().items())]
-    added = added[:12] + added[12:][-12:]
-    inner = everyday | UNUSUAL
-    inner["a word right after a special token"] = "".join(f"{token}word" for token in added)
-    inner["spaces beside a special token"] = " ".join(f"{token} word" for token in added)
-    texts = chats | {kind: f"{LEAD} {text}" for kind, text in inner.items()} | STARTS
+class Texts:
+    """What is compared with a source's tokenizer, by its kind."""
 
-    def read(encode: Encode) -> dict[str, list[int]]:
-        lead, *ids = encode([LEAD, *texts.values()])
-        pairs = zip(texts, ids, strict=True)
-        return {kind: each[len(lead) :] if kind in inner else each for kind, each in pairs}
+    def __init__(self, source: tokenizers.Tokenizer, chats: dict[str, str]) -> None:
+        everyday = {
+            "prose": passage("prose"),
+            "code": passage("code"),
+            "other languages": unicodedata.normalize("NFKC", passage("languages")),
+        }
+        added = [token.content for _, token in sorted(source.get_added_tokens_decoder().items())]
+        added = added[:12] + added[12:][-12:]
+        self.inner = (
+            everyday
+            | UNUSUAL
+            | {
+                "a word right after a special token": "".join(f"{token}word" for token in added),
+                "spaces beside a special token": " ".join(f"{token} word" for token in added),
+            }
+        )
+        self.source, self.everyday = source, {*everyday, *chats}
+        self.kinds = chats | {kind: f"{LEAD} {text}" for kind, text in self.inner.items()} | STARTS
+        self.all = [LEAD, *self.kinds.values()]
 
-    found = Differences([], [])
-    actual = read(encode)
-    for kind, expected in read(encoder(source)).items():
-        if actual[kind] != expected:
-            group = found.everyday if kind in everyday | chats else found.unusual
-            group.append(f"{kind} ({contrast(actual[kind], expected, source)})")
-    return found
+    def differences(self, ids: list[list[int]]) -> tuple[list[str], list[str]]:
+        """Where the ids of `all` are not the source's: in chats and everyday text, and the rest."""
+        actual, expected = self._by_kind(ids), self._by_kind(encoded(self.source, self.all))
+        found = {
+            kind: f"{kind} ({contrast(actual[kind], expected[kind], self.source)})"
+            for kind in self.kinds
+            if actual[kind] != expected[kind]
+        }
+        everyday = [found.pop(kind) for kind in list(found) if kind in self.everyday]
+        return everyday, list(found.values())
+
+    def _by_kind(self, ids: list[list[int]]) -> dict[str, list[int]]:
+        pairs = zip(self.kinds, ids[1:], strict=True)
+        return {kind: each[len(ids[0]) :] if kind in self.inner else each for kind, each in pairs}
 
 
 def contrast(actual: list[int], expected: list[int], source: tokenizers.Tokenizer) -> str:

@@ -10,7 +10,7 @@ import tokenizers
 from edgeproof.checkpoint.auto_tokenizer import Loaded, load_shipped, load_tokenizer
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.tokenizer import SETTINGS, Tokenizer, named, render
-from edgeproof.checks.token_ids import CHATS, Chat, contrast, differences, encoder, rendered
+from edgeproof.checks.token_ids import CHATS, Chat, Texts, contrast, encoded, rendered
 from edgeproof.errors import InputError
 from edgeproof.records.evidence import Evidence, Measurement, confirm, not_applicable
 
@@ -34,7 +34,7 @@ def check_tokenizer(folder: Path, checkpoint: Checkpoint) -> Evidence:
     except InputError as error:
         return Evidence(measurements=(_unless(IDS, str(error).replace(f"{folder}/", "")),))
     chats = rendered(shipped)
-    found = [_written_ids(shipped, source, chats, exact=not phones)]
+    found = [_ids(IDS, shipped.backend, source, chats, exact=not phones)]
     if not (folder / SETTINGS).exists():
         why = f"no {SETTINGS} is beside the model"
         found += [not_applicable("runtime", name, why) for name in (SPECIAL, TEMPLATES)]
@@ -56,27 +56,28 @@ def _unless(name: str, fault: str) -> Measurement:
 def _ids_fault(
     actual: tokenizers.Tokenizer, source: tokenizers.Tokenizer, chats: dict[str, str], exact: bool
 ) -> str:
-    found = differences(encoder(actual), source, chats)
-    if faults := found.everyday + (found.unusual if exact else []):
+    texts = Texts(source, chats)
+    everyday, unusual = texts.differences(encoded(actual, texts.all))
+    if faults := everyday + (unusual if exact else []):
         return f"they differ on {faults[0]}"
     vocabulary = actual.get_vocab()
     if moved := [(i, t) for t, i in source.get_vocab().items() if vocabulary.get(t) != i]:
         return f"{len(moved)} of the source's tokens have another id or none, as {min(moved)[1]!r}"
-    ours, theirs = (each.encode(" word").ids for each in (actual, source))
-    return "" if ours == theirs else f"plain text gets {contrast(ours, theirs, source)}"
+    ours, theirs = (each.encode("").ids for each in (actual, source))
+    return "" if ours == theirs else f"plain text is given {contrast(ours, theirs, source)}"
 
 
-def _written_ids(
-    shipped: Tokenizer, source: Loaded, chats: dict[str, str], exact: bool
+def _ids(
+    name: str, actual: tokenizers.Tokenizer, source: Loaded, chats: dict[str, str], exact: bool
 ) -> Measurement:
-    """Where the source has two readings, a folder made by another tool may follow either."""
-    faults = {by: _ids_fault(shipped.backend, b, chats, exact) for by, b in source.readings.items()}
-    first = next(iter(faults.values()))
-    followed = next((by for by, fault in faults.items() if not fault), None)
-    if first and followed:
-        note = f"they are those of the source's {followed}. Against its other reading, {first}"
-        return Measurement(gate="runtime", name=IDS, status="passed", detail=note)
-    return _unless(IDS, first)
+    """Where the source has two readings, either passes, and the second is stated."""
+    (_, trained), *others = source.readings.items()
+    fault = _ids_fault(actual, trained, chats, exact)
+    for reader, other in others if fault else ():
+        if not _ids_fault(actual, other, chats, exact):
+            note = f"they are those of the source's {reader}. From the training's, {fault}"
+            return Measurement(gate="runtime", name=name, status="passed", detail=note)
+    return _unless(name, fault)
 
 
 def _auto_ids(loaded: Loaded, source: Loaded, chats: dict[str, str], exact: bool) -> Measurement:
@@ -85,8 +86,7 @@ def _auto_ids(loaded: Loaded, source: Loaded, chats: dict[str, str], exact: bool
         if "AutoTokenizer" not in source.readings:
             return not_applicable("runtime", AUTO_IDS, f"{fault}, nor of the source's")
         return _unless(AUTO_IDS, fault)
-    faults = [_ids_fault(loaded.backend, each, chats, exact) for each in source.readings.values()]
-    return _unless(AUTO_IDS, faults[0] if all(faults) else "")
+    return _ids(AUTO_IDS, loaded.backend, source, chats, exact)
 
 
 def _special_fault(shipped: Tokenizer, loaded: Loaded, source: Loaded) -> str:
@@ -161,7 +161,7 @@ def _chat_fault(ours: Render, source: Loaded, template: str | None, chats: dict[
         except InputError as error:
             return f"with {kind}: {error}"
         # A template may print the time, so the source's is rendered on both sides of this one.
-        actual, *expected = encoder(backend)([text, before, theirs(chat) or ""])
+        actual, *expected = encoded(backend, [text, before, theirs(chat) or ""])
         if actual not in expected:
             return f"with {kind}, gives {contrast(actual, expected[0], backend)}"
     return ""

@@ -75,7 +75,7 @@ FAULTS = {
     "another id or none, as 'ÿ'": (rename_a_rare_token, BOTH),
     "tokenizer.json cannot be read": (lambda f: (f / "tokenizer.json").write_text("{}"), [IDS]),
     "GemmaTokenizer makes no usable": (settings(tokenizer_class="GemmaTokenizer"), [AUTO_IDS]),
-    "plain text gets": (rules(post_processor=processors.ByteLevel()), BOTH),
+    "is given [] for ['<bos>']": (rules(post_processor=processors.ByteLevel()), BOTH),
     "eos_token is '<pad>', not '<eos>'": (settings(eos_token="<pad>"), [SPECIAL]),
     "pad_token is None": (settings(pad_token=...), [SPECIAL]),
     "add_bos_token is false": (settings(add_bos_token=False), [SPECIAL]),
@@ -149,17 +149,20 @@ def other_template(folder):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "damages", "names"),
+    ("recipe", "damages", "reason"),
     [
-        ({"base": "awq", "methods": [], "calibration_tokens": 512}, [shift_ids], BOTH),
-        ("onnx-fp32", [shift_ids], BOTH),
-        ("xnnpack-fp32", [shift_ids], [*BOTH, executorch.NAME]),
-        ("xnnpack-fp32", [other_template, settings(eos_token="<pad>")], [SPECIAL, TEMPLATES]),
+        (
+            {"base": "awq", "methods": [], "bits_per_weight": 9, "calibration_tokens": 512},
+            [shift_ids],
+            IDS,
+        ),
+        ("onnx-fp32", [shift_ids], IDS),
+        ("xnnpack-fp32", [other_template, settings(eos_token="<pad>")], SPECIAL),
     ],
-    ids=["awq", "onnx", "pte ids", "pte template and EOS"],
+    ids=["awq", "onnx", "pte"],
 )
 def test_verify_fails_a_folder_with_no_manifest(
-    tiny, tmp_path, monkeypatch, recipe, damages, names
+    tiny, tmp_path, monkeypatch, recipe, damages, reason
 ):
     monkeypatch.setenv("EDGEPROOF_NODE", "none")
     folder = shutil.copytree(lowered(tiny(), recipe), tmp_path / "copy")
@@ -167,4 +170,4 @@ def test_verify_fails_a_folder_with_no_manifest(
         damage(folder)
     result = edgeproof.verify(folder, tiny(), context=128)
     assert result.status == "failed"
-    assert set(names) <= {each.name for each in result.manifest.checks if each.status == "failed"}
+    assert result.reason.startswith(f"runtime: {reason}")

@@ -17,6 +17,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.probes import passage
 from edgeproof.checks.token_ids import CHATS
 from edgeproof.errors import InputError
+from edgeproof.formats.executorch.format import check_runtime
 from edgeproof.formats.executorch.native import run_native
 from edgeproof.formats.executorch.tokenizer import (
     NAME,
@@ -25,13 +26,22 @@ from edgeproof.formats.executorch.tokenizer import (
     refuse_unreadable,
     write_for_runner,
 )
+from edgeproof.formats.interface import Subject
 from edgeproof.formats.onnx import javascript
 from edgeproof.stages.execute import run_stage
 from edgeproof.workspace import Workspace
 from tests.formats.test_onnx import TOOLS
 from tests.jobs import build, planned
 from tests.models import TEMPLATE, save_tokenizer
-from tests.vocabularies import HEADED, INSTRUCT, edit, shipped, with_rules, with_sentencepiece
+from tests.vocabularies import (
+    HEADED,
+    INSTRUCT,
+    edit,
+    shift_ids,
+    shipped,
+    with_rules,
+    with_sentencepiece,
+)
 
 START = "text that starts with neither a space nor a special token"
 BYTES = pre.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -125,6 +135,20 @@ def test_splits_that_the_runner_lacks(byte_level, rule):
     assert_runner_agrees(source, random_texts(["<eos>"]))
 
 
+def test_runs_of_spaces_that_are_added_tokens_too(spaced):
+    """As in Gemma 3."""
+    path = spaced(normalizer=normalizers.Replace(" ", "▁"), pre_tokenizer=None).path
+    file = json.loads(path.read_text())
+    model, run = file["model"], len(file["model"]["vocab"])
+    model["vocab"]["▁▁"] = run
+    model["merges"].insert(0, ["▁", "▁"])
+    token = file["added_tokens"][0] | {"id": run, "content": "▁▁", "special": False}
+    edit(path, model=model, added_tokens=[*file["added_tokens"], token])
+    source = Tokenizer(path.parent)
+    assert "differs on code" in check_native(source, source).detail
+    assert_runner_agrees(source, random_texts(["</s>"]), ["stands for a space"])
+
+
 def test_a_token_that_no_merge_makes_is_stated(tmp_path):
     save_tokenizer(tmp_path)
     model = json.loads((tmp_path / "tokenizer.json").read_text())["model"]
@@ -140,6 +164,13 @@ def test_the_check_fails_on_files_that_were_not_mended(spaced, byte_level):
     with for_runner(metaspace) as mended:
         with_rules(mended.path.parent, decoder=metaspace.backend.decoder)
         assert check_native(mended, metaspace).detail.startswith("it writes 'Twowords,")
+
+
+def test_the_runtime_gate_reads_the_tokenizer_beside_the_file(tiny, tmp_path):
+    shift_ids(shutil.copytree(tiny(), tmp_path / "copy"))
+    subject = Subject(tmp_path / "copy/model.pte", 128, Tokenizer(tiny()), None, tmp_path)
+    (found,) = check_runtime(subject).measurements
+    assert (found.name, found.status) == (NAME, "failed")
 
 
 @pytest.mark.parametrize(

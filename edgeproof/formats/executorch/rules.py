@@ -24,7 +24,7 @@ def restated(file: dict[str, Any], chats: bool) -> dict[str, Any]:
         "pre_tokenizer": [],
         "decoder": [each for step in old["decoder"] for each in _decoder(step)],
     }
-    changes: dict[str, Any] = {}
+    added = [each for each in file["added_tokens"] if not _merged_from_spaces(each, file["model"])]
     for step in old["pre_tokenizer"]:
         if step["type"] != "Metaspace":
             new["pre_tokenizer"].append(_split(step) if step["type"] == "Split" else step)
@@ -38,7 +38,8 @@ def restated(file: dict[str, Any], chats: bool) -> dict[str, Any]:
         if step["split"]:
             new["pre_tokenizer"].append(_words(space))
         # Or the tokenizers library would look for them with the space that was just added.
-        changes["added_tokens"] = [each | {"normalized": False} for each in file["added_tokens"]]
+        added = [each | {"normalized": False} for each in added]
+    changes: dict[str, Any] = {"added_tokens": added}
     for part, key in PARTS.items():
         # The runner refuses an empty sequence.
         if new[part] != old[part] or not new[part]:
@@ -52,6 +53,12 @@ def _steps(step: Step | None, key: str) -> Iterator[Step]:
             yield from _steps(each, key)
     elif step:
         yield step
+
+
+def _merged_from_spaces(token: Step, model: Step) -> bool:
+    """Gemma lists its runs of spaces as added tokens too, and the runner never merges into one."""
+    unmatched = "▁" in token["content"] and not (token["special"] or token["normalized"])
+    return unmatched and token["content"] in model["vocab"]
 
 
 def _normalizer(step: Step) -> list[Step]:

@@ -11,7 +11,7 @@ import tokenizers
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.tokenizer import SETTINGS, Tokenizer, write_settings
-from edgeproof.checks.token_ids import contrast, differences, encoder, rendered
+from edgeproof.checks.token_ids import Texts, contrast, encoded, rendered
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.executorch.native import run_native
 from edgeproof.formats.executorch.rules import restated
@@ -35,11 +35,11 @@ def write_for_runner(source: Tokenizer, folder: Path) -> None:
 def _lead(source: Tokenizer, backend: tokenizers.Tokenizer) -> str:
     """The space that the source puts before a chat's first word, which the template must write."""
     chats = list(rendered(source).values())
-    expected = encoder(source.backend)(chats)
+    expected = encoded(source.backend, chats)
     fitting = (
         lead
         for lead in ("", " ", "▁")
-        if encoder(backend)([lead + chat for chat in chats]) == expected
+        if encoded(backend, [lead + chat for chat in chats]) == expected
     )
     return next(fitting, "")
 
@@ -58,8 +58,7 @@ def refuse_unreadable(source: Tokenizer) -> None:
         fault = f"it has only BPE, and this is {type(source.backend.model).__name__}"
     else:
         with for_runner(source) as shipped:
-            found = check_native(shipped, source)
-        fault = found.detail if found.status == "failed" else ""
+            fault, _ = _compare(shipped, source)
     if fault:
         raise InputError(
             f"ExecuTorch's runner cannot use this model's tokenizer: {fault}. "
@@ -69,36 +68,42 @@ def refuse_unreadable(source: Tokenizer) -> None:
 
 def check_native(shipped: Tokenizer, source: Tokenizer) -> Measurement:
     """Chats and everyday text must agree. Any other text that does not is stated."""
-    shortcuts, decoded = _shortcuts(source), ""
-    taken: list[list[int]] = []
-
-    def encode(texts: list[str]) -> list[list[int]]:
-        nonlocal decoded, taken
-        ids, decoded = run_native(shipped.path, texts + shortcuts, source.encode(SENTENCE))
-        taken = ids[len(texts) :]
-        return ids[: len(texts)]
-
-    try:
-        found = differences(encode, source.backend, rendered(shipped))
-    except RunnerError as error:
-        return confirm("runtime", NAME, False, f"it does not load ({error})")
-    if found.everyday:
-        return confirm("runtime", NAME, False, f"it differs on {found.everyday[0]}")
-    if decoded.strip() != source.decode(source.encode(SENTENCE)).strip():
-        return confirm("runtime", NAME, False, f"it writes {decoded!r} for {SENTENCE!r}")
-    # Against the shipped rules, since what they change is in the list already.
-    pairs = zip(taken, encoder(shipped.backend)(shortcuts), strict=True)
-    if whole := [
-        contrast(ours, theirs, source.backend) for ours, theirs in pairs if ours != theirs
-    ]:
-        found.unusual.append(f"{len(whole)} rare tokens' text when it stands alone ({whole[0]})")
-    detail = f"it differs on: {'; '.join(found.unusual)}" if found.unusual else ""
+    fault, unusual = _compare(shipped, source)
+    if fault:
+        return confirm("runtime", NAME, False, fault)
+    unusual += _shortcuts(shipped)
+    detail = f"it differs on: {'; '.join(unusual)}" if unusual else ""
     return Measurement(gate="runtime", name=NAME, status="passed", detail=detail)
 
 
-def _shortcuts(source: Tokenizer) -> list[str]:
-    """The text of the tokens that no merge makes. The runner looks a piece up before it merges."""
-    model, added = source.backend.model, source.backend.get_added_tokens_decoder()
-    vocabulary = sorted((i, token) for token, i in source.backend.get_vocab(False).items())
-    unmade = [i for i, token in vocabulary if i not in added and len(model.tokenize(token)) > 1]
-    return [source.decode([i]) for i in unmade]
+def _compare(shipped: Tokenizer, source: Tokenizer) -> tuple[str, list[str]]:
+    """What is wrong, if anything, and the unusual text on which the runner differs."""
+    texts, sentence = Texts(source.backend, rendered(shipped)), source.encode(SENTENCE)
+    try:
+        ids, decoded = run_native(shipped.path, texts.all, sentence)
+    except RunnerError as error:
+        return f"it does not load ({error})", []
+    everyday, unusual = texts.differences(ids)
+    if everyday:
+        return f"it differs on {everyday[0]}", []
+    if decoded.strip() != source.decode(sentence).strip():
+        return f"it writes {decoded!r} for {SENTENCE!r}", []
+    return "", unusual
+
+
+def _shortcuts(shipped: Tokenizer) -> list[str]:
+    """The runner looks a piece up before it merges, and so finds tokens that no merge makes."""
+    backend = shipped.backend
+    added = backend.get_added_tokens_decoder()
+    vocabulary = sorted(
+        (i, token) for token, i in backend.get_vocab(False).items() if i not in added
+    )
+    unmade = [i for i, token in vocabulary if len(backend.model.tokenize(token)) > 1]
+    texts = [shipped.decode([i]) for i in unmade]
+    pairs = zip(
+        run_native(shipped.path, texts, [])[0] if texts else [],
+        encoded(backend, texts),
+        strict=True,
+    )
+    found = [contrast(ours, theirs, backend) for ours, theirs in pairs if ours != theirs]
+    return [f"the text of {len(found)} rare token(s), standing alone ({found[0]})"] if found else []
