@@ -26,7 +26,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Memory-mapped, and without the parts that text generation does not use."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in checkpoint.weights:
         try:
             stored = load_state_dict(checkpoint.folder / name, weights_only=True)

@@ -9,6 +9,7 @@ from edgeproof.checks.probes import passage
 from edgeproof.data.windows import calibration_windows, check_chats, evaluation_windows
 from edgeproof.errors import InputError
 from tests.data.test_rows import ASK, SAY, SYSTEM, TOOL, call, write
+from tests.jobs import build, lowered
 from tests.models import BOS, save_tokenizer
 
 STRICT = (
@@ -100,3 +101,18 @@ def test_a_chat_that_the_template_cannot_show_is_refused_with_its_line(tmp_path,
         check_chats(path, strict)
     with pytest.raises(InputError, match=r"a\.jsonl, line 2: .*leaves out tool_calls"):
         check_chats(path, tokenizer)
+
+
+def test_a_job_scored_on_its_calibration_gets_a_warning_and_no_score(tiny, tmp_path):
+    path = numbered(tmp_path / "log.jsonl", 20)
+    recipe = {"base": "xnnpack-8da8w", "calibration": path, "calibration_tokens": 512}
+    manifest = build(tiny(), recipe, evaluation=path).manifest
+    assert "kl_evaluation" not in manifest.metrics
+    (warning,) = manifest.warnings
+    assert warning.startswith("Every row of log.jsonl is in the calibration file")
+
+
+def test_a_job_refuses_a_bad_chat_before_it_calibrates(tiny, tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"messages": [ASK, call(days=2)]}])
+    with pytest.raises(InputError, match=r"a\.jsonl, line 1"):
+        lowered(tiny(), "xnnpack-8da4w", evaluation=path)
