@@ -149,9 +149,10 @@ def _auto(copy: Path, name: str, checkpoint: Checkpoint) -> Any:
 
 def _backend(loaded: Any) -> tokenizers.Tokenizer:
     """A trainer saves its own truncation and padding with the tokenizer."""
-    loaded.backend_tokenizer.no_truncation()
-    loaded.backend_tokenizer.no_padding()
-    return loaded.backend_tokenizer
+    backend: tokenizers.Tokenizer = loaded.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
 
 
 def _reading(auto: Any) -> dict[str, tokenizers.Tokenizer]:
