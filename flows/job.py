@@ -35,7 +35,7 @@ class Run:
     """What the jobs of one flow run share."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self.matrix, self.ended = matrix, set[int]()
+        self.matrix, self.stopping, self.ended = matrix, matrix.machine.stopping, set[int]()
         self.outcomes = [Outcome(job=job) for job in matrix.jobs]  # As far as each has come.
         self.on_cluster: Callable[[JobPlan], Outcome] | None = None
         self.parent, self.children = "", dict[int, str]()  # Its runs in MLflow.
@@ -51,8 +51,8 @@ class Run:
 
 
 @step("{job.name} · {job.recipe.name}", name="job")
-def run_job(run: Run, index: int, job: Job, machine: Machine) -> None:
-    plan, outage = run.matrix.planned[index], run.outage
+def run_job(run: Run, index: int, job: Job) -> None:
+    plan, machine, outage = run.matrix.planned[index], run.matrix.machine, run.outage
     try:
         if not outage:
             run.children[index] = run.tracker.start_job(run.parent, job)

@@ -72,7 +72,7 @@ def _fan_out(run: Run, threads: int) -> None:
     def start(index: int) -> Outcome:
         try:
             machine.check_running("this job started")
-            context.copy().run(run_job, run, index, jobs[index], machine)
+            context.copy().run(run_job, run, index, jobs[index])
         except BaseException as error:  # Such as Prefect's, which would end the pool's thread.
             if not run.outcomes[index].result().reason:
                 run.outcomes[index] = run.outcomes[index].failed(error)

@@ -13,7 +13,6 @@ from prefect.transactions import CommitMode, transaction
 from prefect.utilities.annotations import quote
 
 from edgeproof.errors import EdgeproofError
-from edgeproof.stages.machine import Machine
 from edgeproof.text.names import printable
 from edgeproof.text.redact import redact
 from edgeproof.workspace import Entry
@@ -31,7 +30,7 @@ class Step(Generic[P, R]):
             try:
                 result = function(*args, **kwargs)
             except EdgeproofError as error:
-                stopped = any(isinstance(a, Machine) and a.stopping.is_set() for a in args)
+                stopped = any(hasattr(a, "stopping") and a.stopping.is_set() for a in args)
                 message = printable(redact(str(error)))
                 return (Cancelled if stopped else Failed)(message=message, data=error)
             cached = isinstance(result, Entry) and result.cached

@@ -198,7 +198,7 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
         form = page.get_by_role("tabpanel", name="Form")
         form.get_by_text("A Hub id, with an optional @revision").wait_for()
         form.get_by_text(built_in()["onnx-q4"]["description"]).wait_for()
-        form.get_by_role("textbox", name="to", exact=True).fill(f"{tmp_path}/out\n")
+        form.get_by_role("textbox", name=re.compile(r"^to\b")).fill(f"{tmp_path}/out\n")
         form.get_by_role("textbox", name="model").fill(str(tiny("gemma3")))
         form.get_by_role("button", name="Select recipes").click()
         page.get_by_role("option", name="xnnpack-fp32").click()
