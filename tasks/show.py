@@ -42,4 +42,5 @@ def show(outcomes: list[Outcome], links: list[str | None], parent: str | None) -
 
 def table(outcomes: list[Outcome], links: list[str | None]) -> str:
     source = (files(__package__) / "results.md.jinja").read_text(encoding="utf-8")
-    return Template(source, trim_blocks=True).render(outcomes=outcomes, links=links, text=as_text)
+    template: Template = Template(source, trim_blocks=True)
+    return template.render(outcomes=outcomes, links=links, text=as_text)
