@@ -25,18 +25,25 @@ THINGS = (
     "apple bottle camera carpet diamond guitar hammer helmet jacket kettle ladder magnet mirror "
     "needle pillow puzzle saddle shovel spoon ticket towel trumpet wallet whistle"
 )
+WORDINGS = {
+    "boxes": (8, "The {colour} box holds the {thing}.\n", "\nThe {colour} box holds the"),
+    "one box": (1, "The {colour} box holds the {thing}.\n", "\nThe {colour} box holds the"),
+    "secret": (1, "The secret word is {thing}.\n\n", "\n\nAs I said, the secret word is"),
+}
+"""The facts in one text, how each is stated, and its cue."""
 
 
 def trial(
-    tokenizer: Tokenizer, text: list[int], facts: int, seed: int
+    tokenizer: Tokenizer, text: list[int], wording: str, seed: int
 ) -> tuple[list[int], list[int]]:
     """The tokens, and the positions at which a fact is cued."""
-    shuffled = random.Random(seed).sample
-    pairs = list(zip(shuffled(COLOURS, facts), shuffled(THINGS.split(), facts), strict=True))
-    stated = "".join(f"The {colour} box holds the {thing}.\n" for colour, thing in pairs)
+    (facts, fact, cue), shuffled = WORDINGS[wording], random.Random(seed).sample
+    things = (THINGS.split() * (seed + 1))[seed * facts :][:facts]
+    pairs = list(zip(shuffled(COLOURS, facts), things, strict=True))
+    stated = "".join(fact.format(colour=colour, thing=thing) for colour, thing in pairs)
     tokens, cues = tokenizer.plain(stated) + text, []
     for colour, thing in shuffled(pairs, facts):
-        tokens += tokenizer.encode(f"\nThe {colour} box holds the")
+        tokens += tokenizer.encode(cue.format(colour=colour))
         cues.append(len(tokens) - 1)
         tokens += tokenizer.encode(f" {thing}.")
     return tokens, cues
@@ -48,9 +55,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--text", type=Path, required=True, help="Long enough for every trial.")
-    parser.add_argument("--distance", type=int, nargs="+", default=[100, 1880])
-    parser.add_argument("--trials", type=int, default=8)
-    parser.add_argument("--facts", type=int, default=len(COLOURS))
+    parser.add_argument("--distance", type=int, nargs="+", default=[100, 2000])
+    parser.add_argument("--trials", type=int, default=24)
+    parser.add_argument("--wording", choices=WORDINGS, default="secret")
     given = parser.parse_args()
     checkpoint = resolve(given.model, Workspace.open())
     model, tokenizer = load_model(checkpoint, generating=True), Tokenizer(checkpoint.folder)
@@ -62,7 +69,7 @@ def main() -> None:
     for distance in given.distance:
         found: list[list[float]] = [[] for _ in range(1 + len(runners))]
         for seed in range(given.trials):
-            tokens, cues = trial(tokenizer, text[seed * distance :][:distance], given.facts, seed)
+            tokens, cues = trial(tokenizer, text[seed * distance :][:distance], given.wording, seed)
             rows = [zip(cues, expected_for(model, tokens)(cues), strict=True)]
             for kept, logits in zip(
                 found, rows + [stepwise(r, tokens, cues) for r in runners], strict=True

@@ -31,7 +31,7 @@ def pytest_runtest_makereport():
 
 def pytest_runtest_setup(item):
     if sys.platform != "linux" and "gemm" in item.name.replace("gemma", ""):
-        pytest.skip("gptqmodel has a wheel only for Linux")
+        pytest.skip("gptqmodel is installed only on Linux")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from edgeproof.records.evidence import Gate, Measurement, not_applicable
 LIKELY = 0.2
 """A case counts if the original gives it this probability."""
 LEAST_CASES = 4
-"""In a good 4-bit file, one token's probability can be a fifth of the original's."""
+"""In a good 4-bit file, one token's probability is now and then under half of the original's."""
 
 
 @dataclass(frozen=True)

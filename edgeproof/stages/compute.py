@@ -34,6 +34,7 @@ from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.calibration import calibration_rows
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.store import Weights
+from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.stages.execute import StageInput
 from edgeproof.stages.package import EVIDENCE, QUANTIZATION
@@ -55,6 +56,9 @@ def _load_checked(given: StageInput, generating: bool) -> Any:
 
 def _confirm_fit(given: StageInput) -> None:
     """The refusals that need no weights, so that they come before minutes of calibration."""
+    mark = given.tools / "fits" / fingerprint(given.plan.stage_keys)
+    if mark.exists():
+        return
     recipe, graph = given.plan.job.recipe, Graph.read(given.inputs["export"] / "graph.json")
     target, tokenizer = formats.get(recipe.format), Tokenizer(given.inputs["export"] / "source")
     target.accept(graph, tokenizer, recipe)
@@ -62,6 +66,8 @@ def _confirm_fit(given: StageInput) -> None:
         check_chats(path, tokenizer)
     if recipe.bits < 32:
         Allocation(graph, target.scheme(recipe)).ceiling(recipe)
+    mark.parent.mkdir(exist_ok=True)
+    mark.touch()
 
 
 def export(given: StageInput, folder: Path) -> None:
