@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/uv/bin:$(CURDIR)/.tools/seaweed
 # Many images set this. Every process would then compile torch and Prefect again, for 20 seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint programs
+.PHONY: install demo test test-arm lint programs
 
 install: .venv/installed
 
@@ -28,6 +28,12 @@ programs:
 
 test: install programs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
+
+.tools/arm/forward: tests/arm/install tests/arm/forward.cpp | $(UV)
+	bash tests/arm/install .tools/arm
+
+test-arm: install .tools/arm/forward
+	$(BIN)/pytest --quiet tests/arm/parity.py
 
 # mypy and import-linter cannot follow the package's mapped folders, so they read a staged copy.
 lint: install
