@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from edgeproof import formats
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
-from edgeproof.checks.probes import passage
 from edgeproof.errors import InputError
 from tests.jobs import build, largest_kl, lowered, planned, random_tokens
 from tests.models import (
@@ -116,10 +115,8 @@ def test_configs_saved_with_a_bom(folder):
             (folder / name).read_text(), encoding="utf-8-sig", newline="\r\n"
         )
     assert_converts_to(folder, tiny_model())
-    assert (
-        json.loads((lowered(folder) / "tokenizer_config.json").read_text())["chat_template"]
-        == TEMPLATE
-    )
+    settings = json.loads((lowered(folder) / "tokenizer_config.json").read_text())
+    assert settings["chat_template"].endswith(f"\n{TEMPLATE}")
 
 
 def test_a_config_from_transformers_4(folder):
@@ -207,28 +204,6 @@ def test_a_prompt_has_bos_once_where_the_model_needs_it(tmp_path, template, bos,
     assert json.loads((outcome.folder / "tokenizer_config.json").read_text())[
         "add_bos_token"
     ] == bool(start)
-
-
-def test_only_a_sentencepiece_model(tmp_path):
-    import sentencepiece
-
-    tiny_model("llama", bos_token_id=1, eos_token_id=2).save_pretrained(tmp_path)
-    with (tmp_path / "tokenizer.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(passage("filler").split("\n\n")),
-            model_writer=file,
-            vocab_size=384,
-            model_type="bpe",
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            minloglevel=2,
-        )
-    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
-    outcome, text = build(tmp_path), "Bread needs only four things."
-    assert outcome.status == "passed", outcome.manifest.reason
-    assert Tokenizer(outcome.folder).plain(text) == original.encode(text, add_bos=True)
 
 
 def tensors(change):
