@@ -23,8 +23,9 @@ def load_runtime() -> Any:
     import torch
     from executorch.runtime import Runtime
 
-    for kernels in ("extension.llm.custom_ops.custom_ops", "kernels.quantized"):
-        import_module(f"executorch.{kernels}")
+    import_module("executorch.kernels.quantized")
+    # The LLM kernels' own module imports all of torch's compiler, for seconds in each check.
+    torch.ops.load_library(next(packaged("extension/llm/custom_ops").glob("*_aot_lib.*")))
     # The runtime takes every core unless told. Follow torch, which follows OMP_NUM_THREADS.
     bindings = import_module("executorch.extension.pybindings.portable_lib")
     if bindings._threadpool_get_thread_count() != torch.get_num_threads():

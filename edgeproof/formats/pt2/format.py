@@ -91,7 +91,7 @@ def _refuse_pickles(file: Path) -> None:
             marked = name.endswith("_config.json") and any(
                 entry["use_pickle"] for entry in json.loads(archive.read(member))["config"].values()
             )
-            if marked or (name.endswith((".pt", ".so")) and member.file_size):
+            if marked or (name.endswith((".pt", ".so", ".dylib")) and member.file_size):
                 raise RunnerError(f"{file.name} holds pickled or compiled code, which is never run")
 
 
