@@ -41,6 +41,10 @@ class Traits:
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:
         """Raise a ValueError if any recipe, of this format or another, misuses this one's keys."""
 
+    def warnings(self, recipe: Mapping[str, Any]) -> list[str]:
+        """What is allowed in a recipe of this format, and may keep its file from running."""
+        return []
+
     def missing_runtimes(self) -> set[str]:
         """The programs that its checks would use, and that this machine lacks."""
         return set()

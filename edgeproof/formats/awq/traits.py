@@ -1,10 +1,14 @@
 import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import InputError
 from edgeproof.formats.traits import Traits
+
+GPU_GROUPS = (32, 64, 128)
 
 
 def quant_method(folder: Path) -> str:
@@ -19,6 +23,14 @@ class Awq(Traits):
     pattern, library = "model*.safetensors", "transformers"
     bits = (4,)
     needs = ("compressed-tensors",)
+
+    def warnings(self, recipe: Mapping[str, Any]) -> list[str]:
+        if (group := recipe.get("group_size")) in (None, *GPU_GROUPS):
+            return []
+        return [
+            f"{recipe['name']} has group_size {group}, which vLLM's Marlin and Triton kernels do "
+            "not take, so the file may not load on a GPU. Use 32, 64 or 128."
+        ]
 
     def loaded_bytes(self, bits: int) -> float:
         return 2.5  # Unpacked to bf16, beside the file itself.

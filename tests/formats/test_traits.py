@@ -1,0 +1,13 @@
+import pytest
+
+from edgeproof.formats import FORMATS
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_only_awq_warns_of_groups_that_gpu_kernels_refuse(name):
+    warned = [
+        group
+        for group in (None, 32, 64, 96, 128, 256)
+        if FORMATS[name].warnings({"name": "mine", "group_size": group})
+    ]
+    assert warned == ([96, 256] if name.startswith("awq") else [])
