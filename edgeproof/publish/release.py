@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from pydantic import Field
 from tenacity import (
     RetryCallState,
     Retrying,
@@ -27,6 +28,7 @@ from edgeproof.publish.places import ALONE, normalized, place_of, slot_of
 from edgeproof.publish.revise import Place
 from edgeproof.publish.store import Change, Conflict, Store
 from edgeproof.records.base import Record
+from edgeproof.records.manifest import Manifest
 from edgeproof.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,8 @@ class Published(Record):
     """Recipes that had to go, since ONNX dtypes in one place must come from the same weights."""
     edits: tuple[str, ...] = ()
     """Where the hand edits that were replaced are kept."""
+    manifests: tuple[Manifest, ...] = Field(default=(), exclude=True, repr=False)
+    """Of `artifacts`, in the same order."""
 
     @property
     def recipes(self) -> tuple[str, ...]:
@@ -200,6 +204,7 @@ def _commit(store: Store, revise: Callable[[Place], Change]) -> Published:
         artifacts=tuple(listed(store.location, live, a.slot, a, "live") for a in change.artifacts),
         removed=tuple(removed),
         edits=tuple(edits),
+        manifests=tuple(artifact.manifest for artifact in change.artifacts),
     )
 
 
