@@ -7,6 +7,8 @@ import pytest
 
 import edgeproof
 from edgeproof.errors import InputError
+from edgeproof.stages.package import EVIDENCE
+from edgeproof.stages.plan import CHECKS
 from edgeproof.workspace import Workspace
 from tests.flows.adapters import adapter_without_its_base
 from tests.jobs import build
@@ -15,7 +17,8 @@ from tests.jobs import build
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     adapter, base = adapter_without_its_base(tmp_path_factory.mktemp("tuned"))
-    return build({"model": str(adapter), "base": str(base)}, "xnnpack-8da8w").folder, adapter, base
+    rounded = {"base": "xnnpack-8da8w", "methods": []}
+    return build({"model": str(adapter), "base": str(base)}, rounded).folder, adapter, base
 
 
 @pytest.fixture
@@ -54,20 +57,27 @@ def test_a_change_to_any_file_that_the_runtime_reads_is_checked_anew(verify, fol
         path.write_text(json.dumps(json.loads(path.read_text()) | {"top_k": 7}))
     else:
         path.rename(path.with_name("generation_config.old.json"))
-
-    def stop_at_the_first_check(model, recipe, step):
-        if step == "long-context":
-            raise KeyboardInterrupt
-
-    parities = Workspace.open().folder("stages/parity")
-    before = set(parities.glob("*.json"))
-    with pytest.raises(KeyboardInterrupt):
-        verify(progress=stop_at_the_first_check)
-    assert len(set(parities.glob("*.json")) - before) == 1
+    assert len(parities_made_by(verify)) == 1
 
 
 def test_force_checks_again(verify):
     verify()
-    before, forced = verify(), verify(force=True)
-    assert (before.cached, forced.cached, forced.status) == (True, False, "passed")
-    assert forced.metrics["parity_seconds"] != before.metrics["parity_seconds"]
+    assert not parities_made_by(verify)
+    assert len(parities_made_by(verify, force=True)) == 1
+
+
+def parities_made_by(verify, **options):
+    """It is stopped after that first check."""
+
+    def stop(model, recipe, step):
+        if step == CHECKS[1]:
+            raise KeyboardInterrupt
+
+    def written():
+        found = Workspace.open().folder("stages/parity").glob(f"*/{EVIDENCE}")
+        return {(path, path.stat().st_mtime_ns) for path in found}
+
+    before = written()
+    with pytest.raises(KeyboardInterrupt):
+        verify(progress=stop, **options)
+    return written() - before

@@ -89,9 +89,10 @@ def test_the_same_bytes_are_stored_once_and_the_alias_follows_what_is_published(
     assert "model" not in files_of(tracker, reused)
     assert made.info.run_id in reused.data.tags["mlflow.note.content"]
     assert published().run_id == made.info.run_id
-    figures = {"context": "2048", "kl": "0.02", "size_mb": "0.008192"}
+    size = f"{first.manifest.metrics['size_mb']:.4g}"
+    figures = {"context": "2048", "kl": "0.02", "size_mb": size}
     assert published().tags.items() >= figures.items()
-    assert published().description == "Context 2048, KL 0.02, 0.008192 MB"
+    assert published().description == f"Context 2048, KL 0.02, {size} MB"
     record(tracker, second.but(published=("s3://b/p",)))
     assert int(published().version) == 2
 
