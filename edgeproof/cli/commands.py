@@ -215,8 +215,11 @@ def gc(
     ] = None,
 ) -> None:
     """Free workspace space. By default, what was unused for 30 days."""
+    from edgeproof.tracking.copies import copies
     from edgeproof.workspace import Workspace
 
     days = 30 if max_age is None and max_size is None else max_age
-    removed, freed = Workspace.open().collect(days and days * 86_400, max_size and max_size * 1e9)
+    workspace = Workspace.open()
+    limits = days and days * 86_400, max_size and max_size * 1e9
+    removed, freed = workspace.collect(*limits, copies(workspace))
     display.line(f"Removed {removed} entries, and freed {freed / 1e6:.1f} MB.")

@@ -5,6 +5,7 @@ import os
 from contextlib import nullcontext
 
 from edgeproof.records.outcome import Outcome
+from edgeproof.service.profile import warn_if_ignored
 from edgeproof.service.servers import Server, prefect_home, start_prefect
 from edgeproof.stages.matrix import Matrix
 from edgeproof.workspace import Workspace
@@ -24,6 +25,7 @@ def run_here(matrix: Matrix) -> list[Outcome]:
 
 def _server_of(workspace: Workspace) -> Server:
     if workspace not in _servers or not _servers[workspace].child.alive:
+        warn_if_ignored()
         _stop()
         _servers[workspace] = start_prefect(workspace)
     return _servers[workspace]

@@ -12,7 +12,7 @@ import httpx
 
 from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.process.tether import Tethered
-from edgeproof.tracking.connection import artifact_root, tracking_uri
+from edgeproof.tracking.connection import artifact_root, is_local, registry_uri, tracking_uri
 from edgeproof.workspace import Workspace
 
 HOST = "127.0.0.1"
@@ -97,6 +97,8 @@ def start_mlflow(workspace: Workspace, port: int | None) -> Server:
         "MLFLOW_DEFAULT_ARTIFACT_ROOT": str(artifact_root(workspace)),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
+    if is_local(registry := registry_uri(tracking_uri(workspace))):
+        environment["MLFLOW_REGISTRY_STORE_URI"] = registry
     options = ["--host", HOST, "--port", port, "--workers", 1, "--no-serve-artifacts"]
     log = workspace.folder("logs") / "mlflow.log"
     child = Tethered(["mlflow", "server", *options], 0, environment, log)

@@ -14,7 +14,7 @@ from edgeproof.process.tether import Tethered
 from edgeproof.publish.release import check_targets
 from edgeproof.service.servers import prefect_environment, start_mlflow, start_prefect
 from edgeproof.text.redact import without_credentials
-from edgeproof.tracking.connection import is_server, tracking_uri
+from edgeproof.tracking.connection import is_local, is_server, tracking_uri
 from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Workspace
 
@@ -42,17 +42,20 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
         try:  # It makes the database, under the lock that runs take to do the same.
             page = Tracker(workspace).runs_page
         except EdgeproofError:
-            if not is_server(mlflow_url):
+            if is_local(mlflow_url):
                 raise
             page = ""  # The user's own server may be back by the first run.
-        if not is_server(mlflow_url):
+        if is_local(mlflow_url):
             servers.append(mlflow := start_mlflow(workspace, mlflow_port))
             stack.callback(mlflow.child.stop)
             mlflow_url = mlflow.url
         for server in servers:
             server.wait()
 
-        links = {"PREFECT_API_URL": f"{prefect.url}/api", "EDGEPROOF_MLFLOW_UI": mlflow_url}
+        links = {"PREFECT_API_URL": f"{prefect.url}/api"}
+        if is_server(mlflow_url):  # A cloud's URI is no web address.
+            links["EDGEPROOF_MLFLOW_UI"] = mlflow_url
+            mlflow_url = f"{mlflow_url.rstrip('/')}/{page}"
         environment = prefect_environment(workspace) | links
         log = workspace.folder("logs") / "runner.log"
         pipeline.write(settings := workspace.folder("prefect") / "pipeline.json")
@@ -68,7 +71,7 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
                 raise EdgeproofError(f"The runner did not start. See {log}.")
 
         when = f"on the schedule {pipeline.schedule} (UTC)" if pipeline.schedule else "when asked"
-        print(f"Prefect  {prefect.url}\nMLflow   {mlflow_url.rstrip('/')}/{page}")
+        print(f"Prefect  {prefect.url}\nMLflow   {mlflow_url}")
         print(f"{pipeline.name} runs {when}. Ctrl-C stops everything.", flush=True)
         parts = {server.name: server.child for server in servers} | {"The runner": runner}
         while all(child.alive for child in parts.values()):

@@ -30,8 +30,16 @@ PROBE_SECONDS = 8
 
 
 def tracking_uri(workspace: Workspace) -> str:
-    database = workspace.folder("mlflow") / "mlflow.db"
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{_database(workspace)}"
+
+
+def registry_uri(tracking: str) -> str:
+    """On Databricks, MLflow's own default is Unity Catalog, which takes no artifact of ours."""
+    return os.environ.get("MLFLOW_REGISTRY_URI") or tracking
+
+
+def has_store(workspace: Workspace) -> bool:
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or _database(workspace).exists()
 
 
 def artifact_root(workspace: Workspace) -> Path:
@@ -40,6 +48,12 @@ def artifact_root(workspace: Workspace) -> Path:
 
 def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
+
+
+def is_local(uri: str) -> bool:
+    """A database or a folder, which has no UI and no place for artifacts of its own."""
+    scheme = re.split("[+:]", uri)[0] if ":" in uri else "file"
+    return scheme in ("file", "sqlite", *DATABASE_PORTS) and not uri.startswith("databricks")
 
 
 def connect(uri: str) -> "MlflowClient":
@@ -51,8 +65,9 @@ def connect(uri: str) -> "MlflowClient":
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # It raises them too.
     logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # A warning per retry.
-    _probe(uri)
-    return MlflowClient(tracking_uri=uri, registry_uri=uri)
+    for each in dict.fromkeys([uri, registry_uri(uri)]):
+        _probe(each)
+    return MlflowClient(tracking_uri=uri, registry_uri=registry_uri(uri))
 
 
 @contextmanager
@@ -65,6 +80,10 @@ def explained(uri: str) -> Iterator[None]:
     except Exception as error:
         cause = printable(redact(str(error)))[:400]
         raise _failure(uri, f"failed: {cause}") from None
+
+
+def _database(workspace: Workspace) -> Path:
+    return workspace.folder("mlflow") / "mlflow.db"
 
 
 def _probe(uri: str) -> None:
@@ -86,7 +105,9 @@ def _probe(uri: str) -> None:
 
 def _failure(uri: str, fault: str) -> EdgeproofError:
     advice = "Check the workspace's free space and permissions, and run again."
-    if os.environ.get("MLFLOW_TRACKING_URI"):
+    if os.environ.get("MLFLOW_TRACKING_URI") == uri:
         advice = "Start or mend it and run again, or unset MLFLOW_TRACKING_URI to record locally."
+    elif os.environ.get("MLFLOW_REGISTRY_URI") == uri:
+        advice = "Start or mend it and run again, or unset MLFLOW_REGISTRY_URI."
     shown = redact(re.sub(r"://(?!/).*@", "://", uri))  # The password may hold a stray slash.
     return EdgeproofError(f"MLflow at {shown} {fault.rstrip('.')}. {advice}")

@@ -18,8 +18,15 @@ from edgeproof.text.names import printable
 from edgeproof.text.redact import redact, without_credentials
 from edgeproof.tracking import owner
 from edgeproof.tracking.chart import thinned
-from edgeproof.tracking.connection import artifact_root, connect, explained, is_server, tracking_uri
-from edgeproof.tracking.registry import register
+from edgeproof.tracking.connection import (
+    artifact_root,
+    connect,
+    explained,
+    is_local,
+    is_server,
+    tracking_uri,
+)
+from edgeproof.tracking.registry import Registry
 from edgeproof.tracking.report import job_report, run_report
 from edgeproof.workspace import Workspace
 
@@ -38,7 +45,10 @@ class Tracker:
         with explained(self.uri), workspace.lock("mlflow"):
             self.client = connect(self.uri)
             self.experiment = self._experiment()
-            self.client.search_registered_models(max_results=1)
+            self.registry = Registry(self.client, workspace)
+            if self.registry.stock:
+                with explained(self.registry.uri):
+                    self.client.search_registered_models(max_results=1)
             for run in self._running(HOST, owner.this_host()):
                 if not owner.is_alive(run.data.tags[PROCESS]):
                     self.abandon(run.info.run_id)
@@ -121,8 +131,7 @@ class Tracker:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "edgeproof"
         if not (experiment := self.client.get_experiment_by_name(name)):
             # A server chooses where artifacts go. A bare database would choose ./mlruns.
-            local = not is_server(self.uri) and not self.uri.startswith("databricks")
-            location = artifact_root(self.workspace).as_uri() if local else None
+            location = artifact_root(self.workspace).as_uri() if is_local(self.uri) else None
             try:
                 return str(self.client.create_experiment(name, location))
             except MlflowException:
@@ -162,9 +171,10 @@ class Tracker:
     def _register(self, run_id: str, outcome: Outcome) -> None:
         if not (outcome.folder and outcome.manifest and outcome.manifest.status == "passed"):
             return
-        version = register(self.client, self.workspace, run_id, outcome.folder, outcome.manifest)
-        if outcome.published:
-            self.client.set_registered_model_alias(version.name, "published", version.version)
+        published = bool(outcome.published)
+        version = self.registry.register(run_id, outcome.folder, outcome.manifest, published)
+        if not version:
+            return
         tags = {"model_version": f"models:/{version.name}/{version.version}"}
         if version.run_id != run_id:
             link = f"{self._route(str(version.run_id))}/artifacts"

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +115,14 @@ class Workspace:
         """Keep collection away from every entry that is used inside this block."""
         return collection.in_use(self)
 
-    def collect(self, max_age_seconds: float | None, max_bytes: float | None) -> tuple[int, int]:
-        """Remove the least recently used entries. Returns how many, and the bytes freed."""
-        return collection.collect(self, max_age_seconds, max_bytes)
+    def collect(
+        self,
+        max_age_seconds: float | None,
+        max_bytes: float | None,
+        others: Mapping[Path, Callable[[], bool]] = {},
+    ) -> tuple[int, int]:
+        """Remove the least recently used entries. Returns how many, and the bytes freed.
+
+        `others` are folders under the same rules, each with a call that frees it or declines.
+        """
+        return collection.collect(self, max_age_seconds, max_bytes, others)

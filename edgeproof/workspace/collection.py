@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,19 +35,32 @@ def in_use(workspace: "Workspace") -> Iterator[None]:
 
 
 def collect(
-    workspace: "Workspace", max_age_seconds: float | None, max_bytes: float | None
+    workspace: "Workspace",
+    max_age_seconds: float | None,
+    max_bytes: float | None,
+    others: Mapping[Path, Callable[[], bool]],
 ) -> tuple[int, int]:
     with workspace.lock("collect"):
         protected_since = min(_running_since(workspace.folder("runs")), default=float("inf"))
-        entries = _entries(workspace.folder("stages"))
+        entries = _entries(workspace.folder("stages")) | set(others)
+
+        def last_use(folder: Path) -> float:
+            return _modified(folder if folder in others else seal_of(folder))
+
+        def is_due(folder: Path) -> bool:
+            used = last_use(folder)
+            old = max_age_seconds is not None and time.time() - used > max_age_seconds
+            over = max_bytes is not None and _stored_bytes(entries) > max_bytes
+            return used < protected_since and (old or over or not used)
+
         before, removed = _stored_bytes(entries), 0
-        for folder in sorted(entries, key=_last_use):
+        for folder in sorted(entries, key=last_use):
+            if folder in others:
+                removed += is_due(folder) and others[folder]()
+                continue
             lock = workspace.lock(f"{folder.parent.name}-{folder.name}")
             with suppress(Timeout), lock.acquire(blocking=False):  # Unless it is being built.
-                used = _last_use(folder)
-                old = max_age_seconds is not None and time.time() - used > max_age_seconds
-                over = max_bytes is not None and _stored_bytes(entries) > max_bytes
-                if used < protected_since and (old or over or not used):
+                if is_due(folder):
                     seal_of(folder).unlink(missing_ok=True)
                     shutil.rmtree(folder, ignore_errors=True)
                     shutil.rmtree(partial_of(folder), ignore_errors=True)
@@ -87,8 +100,8 @@ def _stored_bytes(entries: set[Path]) -> int:
     return sum(sizes.values())
 
 
-def _last_use(folder: Path) -> float:
+def _modified(path: Path) -> float:
     try:
-        return seal_of(folder).stat().st_mtime
+        return path.stat().st_mtime
     except FileNotFoundError:
         return 0

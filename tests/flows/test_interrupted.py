@@ -68,7 +68,8 @@ def test_runs_that_are_killed_or_interrupted_leave_nothing_and_two_at_once_resum
             eventually(lambda: stages_among(family.alive()))
             os.killpg(process.pid, stop)
             eventually(lambda: not family.alive(), 120)
-            assert process.stderr.read() == ""
+            (warning,) = process.stderr.read().splitlines()
+            assert warning.startswith("The Prefect profile mine names a server")
         assert process.returncode == (130 if stop == signal.SIGINT else -stop)
         assert not list(home.glob("stages/package/*"))
 

@@ -16,29 +16,12 @@ from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Workspace
 from tests.artifacts import artifact, contents, outcome
 from tests.servers import free_ports
+from tests.tracking.recording import files_of, record, versions_of
 
 
 @pytest.fixture(scope="module")
 def tracker(tmp_path_factory):
     return Tracker(Workspace(tmp_path_factory.mktemp("a workspace é")))
-
-
-def record(tracker, *outcomes):
-    parent = tracker.start("nightly", {"trigger": "test"})
-    runs = []
-    for each in outcomes:
-        runs.append(tracker.start_job(parent, each.job))
-        tracker.finish_job(runs[-1], each)
-    tracker.finish(parent, outcomes)
-    return [tracker.client.get_run(run_id) for run_id in (parent, *runs)]
-
-
-def files_of(tracker, run, path=None):
-    return {file.path for file in tracker.client.list_artifacts(run.info.run_id, path)}
-
-
-def versions_of(tracker, name):
-    return tracker.client.search_model_versions(f"name = '{name}'")
 
 
 def test_every_kind_of_outcome_is_recorded(tracker, tmp_path, capfd):
