@@ -15,7 +15,7 @@ from benchmarks.random_gemma import write_random
 from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import mean_kl
-from edgeproof.checks.quality import score_texts
+from edgeproof.checks.evaluation import score_texts
 from edgeproof.formats.onnx.runner import OnnxRunner
 
 

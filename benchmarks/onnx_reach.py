@@ -12,7 +12,7 @@ from benchmarks.onnx_speed import TEXT, Figures, native, show, wasm
 from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import mean_kl, summary
-from edgeproof.checks.quality import score_texts
+from edgeproof.checks.evaluation import score_texts
 from edgeproof.formats.onnx.runner import OnnxRunner
 
 SCORED, SPLIT = 896, 512

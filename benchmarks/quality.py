@@ -10,7 +10,7 @@ from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import summary
-from edgeproof.checks.quality import score_texts
+from edgeproof.checks.evaluation import score_texts
 from edgeproof.data.windows import evaluation_windows
 from edgeproof.formats.locate import locate
 from edgeproof.workspace import Workspace

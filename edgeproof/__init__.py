@@ -22,16 +22,31 @@ __all__ = [
     "Planned",
     "PublishError",
     "Result",
+    "compare",
     "convert",
+    "load",
     "plan",
     "publish_folder",
+    "releases",
     "rollback",
     "run",
     "verify",
 ]
 
 if TYPE_CHECKING:
-    from edgeproof.api import Planned, Result, convert, plan, publish_folder, rollback, run, verify
+    from edgeproof.api import (
+        Planned,
+        Result,
+        compare,
+        convert,
+        load,
+        plan,
+        publish_folder,
+        releases,
+        rollback,
+        run,
+        verify,
+    )
 
 
 def __getattr__(name: str) -> Any:

@@ -1,26 +1,30 @@
 """The Python API. Each function does what the command of the same name does."""
 
 from collections.abc import Callable, Sequence
-from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from edgeproof.config import document
-from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Pipeline, Target
+from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline, Target
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.publish import release
+from edgeproof.publish.listing import Listed
 from edgeproof.records.base import Record
 from edgeproof.records.outcome import Outcome, Result
 from edgeproof.service.embedded import run_here
+from edgeproof.stages.compare import Comparison, compare_artifacts
+from edgeproof.stages.footprint import check_size, device_mb, file_mb
 from edgeproof.stages.machine import Machine, Progress, stages_to_run, warn
 from edgeproof.stages.matrix import Matrix
 from edgeproof.stages.plan import JobPlan, preflight
+from edgeproof.stages.releases import publish, roll_back
 from edgeproof.stages.verify import verify_artifact
-from edgeproof.text.locations import typed, typed_path
+from edgeproof.text.locations import Location, typed, typed_path
 from edgeproof.workspace import Workspace
 
-Location = str | PathLike[str]
+if TYPE_CHECKING:
+    from edgeproof.formats.loaded import LoadedModel
 
 
 class Planned(Record):
@@ -30,6 +34,9 @@ class Planned(Record):
     cached: bool = False
     to_run: tuple[str, ...] = ()
     memory_gb: float | None = None
+    size_mb: float | None = None
+    device_mb: float | None = None
+    """The RAM that the file takes in an app, at its full context."""
     reason: str | None = None
     """Why the model is refused, if it is."""
 
@@ -44,18 +51,24 @@ def convert(
     max_size: float | None = None,
     calibration: Location | None = None,
     evaluation: Location | None = None,
+    name: str | None = None,
+    task: Location | None = None,
+    scoring: str | None = None,
     base: Location | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> list[Result]:
     """Convert and check each model with each recipe, and publish what passes."""
     settings = {"models": models, "recipes": recipes, "context": context, "targets": to}
-    pipeline = document.validate(Pipeline, settings | {"evaluation": evaluation})
+    pipeline = document.validate(
+        Pipeline, settings | {"evaluation": evaluation, "task": task, "scoring": scoring}
+    )
     budget = {"max_kl": max_kl, "max_size": max_size}
     pipeline = _changed(pipeline, budget, lambda recipe: recipe.bits == 4)
     pipeline = _changed(pipeline, {"calibration": calibration}, lambda recipe: recipe.calibrated)
-    if base is not None:
-        pipeline = pipeline.but(models=tuple(m.but(base=typed(base)) for m in pipeline.models))
+    own = {"base": base and typed(base), "name": name}
+    named = [document.validate(Model, own | {"model": each.model}) for each in pipeline.models]
+    pipeline = pipeline.but(models=tuple(named))
     return _run(Matrix(pipeline, progress, force))
 
 
@@ -75,6 +88,15 @@ def plan(pipeline: Location) -> list[Planned]:
         row = Planned(model=each.job.model, recipe=each.job.recipe.name)
         if isinstance(each, Outcome):
             return row.but(reason=each.error)
+        try:
+            check_size(each.checkpoint, each.job.recipe)
+        except InputError as error:
+            return row.but(reason=str(error))
+        size, device = (
+            file_mb(each.checkpoint, each.job.recipe),
+            device_mb(each.checkpoint, each.job.recipe, each.context),
+        )
+        row = row.but(size_mb=float(f"{size:.3g}"), device_mb=float(f"{device:.2g}"))
         to_run, memory = stages_to_run(each, workspace), round(each.memory_bytes / 1e9, 1)
         return row.but(context=each.context, cached=not to_run, to_run=to_run, memory_gb=memory)
 
@@ -88,14 +110,40 @@ def verify(
     *,
     budget: str | None = None,
     context: int | None = None,
+    task: Location | None = None,
+    scoring: str | None = None,
     base: Location | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Check any artifact against the model that it was made from."""
     machine = Machine(Workspace.open(), progress, uuid4().hex if force else None)
-    model = document.validate(Model, {"model": typed(reference), "base": base and typed(base)})
+    model = document.validate(
+        Model,
+        {"model": typed(reference), "base": base and typed(base), "task": task, "scoring": scoring},
+    )
     return verify_artifact(typed_path(path), model, budget, context, machine).result()
+
+
+def load(path: Location) -> "LoadedModel":
+    """Open an artifact of any format in its own runtime."""
+    from edgeproof.formats.loaded import LoadedModel
+
+    return LoadedModel(typed_path(path))
+
+
+def compare(
+    first: Location,
+    second: Location,
+    *,
+    task: Location | None = None,
+    scoring: str | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Let two artifacts answer the same rows: a task's, or some short questions."""
+    given = document.validate(Overrides, {"task": task, "scoring": scoring})
+    paths = (typed_path(first), typed_path(second))
+    return compare_artifacts(paths, given.task, given.scoring, progress)
 
 
 def publish_folder(
@@ -104,18 +152,23 @@ def publish_folder(
     *,
     private: bool = True,
     max_regression: float | None = None,
+    max_task_regression: float | None = None,
+    task: Location | None = None,
     force: bool = False,
 ) -> str:
     """Publish a folder that passed its checks. Returns where it now is."""
-    target = document.validate(
-        Target, {"to": str(to), "private": private, "max_regression": max_regression}
-    )
-    return release.publish(typed_path(folder), target, force).location
+    limits = {"max_regression": max_regression, "max_task_regression": max_task_regression}
+    return publish(folder, {"to": str(to), "private": private, **limits}, task, force).location
 
 
 def rollback(target: Location, *, recipe: str | None = None) -> str:
     """Restore the release before the current one. Returns where it is."""
-    return release.rollback(document.validate(Target, str(target)), recipe).location
+    return roll_back(target, recipe).location
+
+
+def releases(target: Location, *, recipe: str | None = None) -> list[Listed]:
+    """The releases that are kept at or below a target."""
+    return release.releases(document.validate(Target, str(target)), recipe)
 
 
 def _changed(pipeline: Pipeline, keys: dict[str, Any], takes: Callable[[Recipe], bool]) -> Pipeline:

@@ -13,6 +13,7 @@ from edgeproof.config.pipeline import Ray
 from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.flows.job import convert
 from edgeproof.records.base import Record, fingerprint
+from edgeproof.records.manifest import REPORT
 from edgeproof.records.outcome import Outcome
 from edgeproof.service.internals import flush
 from edgeproof.stages.exchange import Exchange, Inputs, Parcel
@@ -80,8 +81,8 @@ class Cluster:
             outcome = Outcome.read(entry.folder / OUTCOME)
         except Exception as error:
             return Outcome(job=plan.job).failed(error)
-        cached = entry.cached or outcome.cached
-        return outcome.but(job=plan.job, folder=entry.folder / ARTIFACT, cached=cached)
+        folder, cached = entry.folder / ARTIFACT, entry.cached or outcome.cached
+        return outcome.but(job=plan.job, folder=folder, report=folder / REPORT, cached=cached)
 
     def _run(self, plan: JobPlan) -> Returned:
         if self.runner is None:
@@ -140,4 +141,4 @@ def _key(plan: JobPlan) -> str:
     """Everything that shapes the finished folder."""
     job = plan.job.model_dump(mode="json", exclude={"targets", "timeout_minutes"})
     source = (plan.checkpoint.name, plan.checkpoint.revision)
-    return fingerprint(plan.stage_keys, job, source, code("publish", "stages"))
+    return fingerprint(plan.stage_keys, job, source, code("publish", "stages", "tracking"))

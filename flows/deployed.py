@@ -42,6 +42,7 @@ def convert(
     resources: Resources = Resources(),  # noqa: B008
     base: str = "",
     force: bool = False,
+    task: str = "",
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
 
@@ -52,13 +53,15 @@ def convert(
             and {recipe}. Leave it empty to only convert and check.
         resources: Where the jobs run, and their limits.
         base: For an adapter, the full-precision model to merge it into, if not the one it names.
-        force: Make every stage again, though it is cached.
+        force: Make every stage again, though it is cached, and publish what was rolled back.
+        task: A file of your own rows, on the worker. Each artifact must answer them about as well
+            as the original does.
     """
     if not recipes:
         return _refused("recipes: none is chosen. Choose at least one.")
     models = {"model": model, "base": base.strip() or None}
     keys = {"models": models, "recipes": recipes, "context": context, "targets": to.strip() or None}
-    return _run(keys | resources.model_dump(), force, FIELDS)
+    return _run(keys | {"task": task.strip() or None} | resources.model_dump(), force, FIELDS)
 
 
 @flow(name="edgeproof-pipeline", persist_result=False)
@@ -67,7 +70,7 @@ def run(pipeline: dict[str, Any], force: bool = False) -> State[Any]:
 
     Args:
         pipeline: The keys of a pipeline file. Paths are read on the worker.
-        force: Make every stage again, though it is cached.
+        force: Make every stage again, though it is cached, and publish what was rolled back.
     """
     return _run(pipeline, force, {})
 

@@ -13,6 +13,7 @@ from edgeproof.stages.matrix import Matrix
 from edgeproof.stages.plan import JobPlan, check_disk
 from edgeproof.tasks import step
 from edgeproof.tasks.convert import (
+    answers,
     calibrate,
     checks,
     download,
@@ -28,7 +29,10 @@ from edgeproof.text.redact import redact
 from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Entry
 
-STAGES = {each.task.name: each for each in (export, reference, calibrate, quantize, lower, *checks)}
+STAGES = {
+    each.task.name: each
+    for each in (export, reference, answers, calibrate, quantize, lower, *checks)
+}
 
 
 class Run:

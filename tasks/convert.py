@@ -3,9 +3,8 @@
 from edgeproof.checkpoint import source
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages import package as packaging
-from edgeproof.stages.execute import run_stage
 from edgeproof.stages.machine import Machine
-from edgeproof.stages.plan import CHECKS, JobPlan
+from edgeproof.stages.plan import GATES, JobPlan
 from edgeproof.tasks import Step, step
 from edgeproof.workspace import Entry
 
@@ -21,17 +20,18 @@ def download(plan: JobPlan, machine: Machine) -> None:
 def _stage(name: str) -> Step[[JobPlan, Machine], Entry]:
     @step(f"{name} · {JOB}", name)
     def run(plan: JobPlan, machine: Machine) -> Entry:
-        return run_stage(name, plan, machine.workspace, sharers=machine.sharers)
+        return machine.run_stage(name, plan)
 
     return run
 
 
 export = _stage("export")
 reference = _stage("reference")
+answers = _stage("answers")
 calibrate = _stage("calibrate")
 quantize = _stage("quantize")
 lower = _stage("lower")
-checks = [_stage(name) for name in CHECKS]
+checks = [_stage(name) for name in GATES]
 
 
 @step(f"package · {JOB}")

@@ -1,15 +1,30 @@
 """Send a passed artifact to a target."""
 
+from typing import Any
+
 from edgeproof.config.pipeline import Target
 from edgeproof.publish import release
-from edgeproof.records.outcome import Outcome
+from edgeproof.publish.revise import HeldBack
+from edgeproof.records.outcome import Outcome, Publication
 from edgeproof.stages.machine import Machine
+from edgeproof.stages.regression import check_task_regression
 from edgeproof.tasks import step
 
 
 @step("publish · {outcome.job.name} · {outcome.job.recipe.name} · {place}")
 def publish(outcome: Outcome, machine: Machine, target: Target, place: str) -> Outcome:
-    assert outcome.folder
-    machine.begin(outcome.job, "publish")
-    location = release.publish(outcome.folder, target).location
-    return outcome.but(published=(*outcome.published, location))
+    job, folder = outcome.job, outcome.folder
+    assert folder
+    machine.begin(job, "publish")
+    try:
+        check_task_regression(folder, target, job.task, job.scoring, job.recipe.calibration)
+        done = release.publish(folder, target, force=bool(machine.forced))
+        state: Any = "published" if done.uploaded else "unchanged"
+        told = Publication(
+            location=done.location, state=state, release=done.release, files=done.files
+        )
+    except HeldBack as held:
+        told = Publication(
+            location=place, state="held back", release=held.release, files=held.files
+        )
+    return outcome.but(publications=(*outcome.publications, told))

@@ -9,7 +9,7 @@ from edgeproof.publish.card import write_card
 from edgeproof.records.base import sha256
 from edgeproof.records.evidence import Sample
 from edgeproof.records.manifest import MANIFEST, Check, File, Layer, Manifest, Quantization, Source
-from edgeproof.records.outcome import Outcome
+from edgeproof.records.outcome import Outcome, Publication
 from edgeproof.workspace import Usage, files_in
 
 MODEL_FILES = {
@@ -112,11 +112,16 @@ def artifact(folder, recipe="xnnpack-8da8w", weights=0, build=0, size=4096, **ch
     return folder
 
 
-def outcome(folder, **changes):
+def publications(*places):
+    return tuple(Publication(location=p, files=p, state="published", release="1") for p in places)
+
+
+def outcome(folder, published=(), **changes):
     described = Manifest.read(folder / MANIFEST)
     pipeline = Pipeline(models=described.source.name, recipes=described.recipe["name"])
     job = pipeline.jobs()[0].but(name=described.name)
     usage = {"export": Usage(seconds=12.5, peak_mb=900)}
+    changes["publications"] = publications(*published)
     return Outcome(job=job, folder=folder, manifest=described, usage=usage).but(**changes)
 
 

@@ -19,6 +19,8 @@ def judge(measurement: Measurement, gates: Gates) -> Check:
             first_bad_position=measurement.position if check.status == "failed" else None
         )
     value, limit = measurement.value, getattr(gates, measurement.limit)
+    if limit is None:
+        return check.but(status="not applicable", detail=f"{measurement.limit} is not set")
     if measurement.limit == "identical_greedy":
         if not limit:
             return check.but(status="not applicable", detail="only fp32 must give the same text")
@@ -66,7 +68,8 @@ def _sentence(check: Check) -> str:
         return f"{check.gate}: {check.name}: {check.detail}{where}"
     figure = "not a number" if check.value is None else f"{check.value:.4g}"
     limit = f"a limit of {check.limit:g} (gates.{check.key})"
-    return f"{check.gate}: {check.name} is {figure} against {limit}{where}"
+    detail = f" ({check.detail})" if check.gate == "task" and check.detail else ""
+    return f"{check.gate}: {check.name} is {figure} against {limit}{where}{detail}"
 
 
 def first_bad_position(checks: list[Check]) -> int | None:

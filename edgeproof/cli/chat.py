@@ -3,52 +3,34 @@
 import logging
 import sys
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
-from edgeproof import formats
-from edgeproof.config.pipeline import DEFAULT_CONTEXT
-from edgeproof.errors import InputError
+import edgeproof
 from edgeproof.formats.locate import locate
 from edgeproof.text.locations import typed_path
 from edgeproof.text.names import printable
 from edgeproof.workspace import Workspace
 
 
-def in_browser(path: Path) -> None:
+def in_browser(path: Path, system: str | None) -> None:
     traits, file = locate(typed_path(path))
-    traits.serve_chat(file, Workspace.open().folder("tools"))
+    traits.serve_chat(file, Workspace.open().folder("tools"), system)
 
 
-def in_terminal(path: Path, prompt: str | None, max_tokens: int) -> None:
-    traits, file = locate(typed_path(path))
-    traits.check_installed()
-    folder = traits.folder_of(file)
-    if not (folder / "tokenizer.json").is_file():
-        raise InputError(f"{folder} has no tokenizer.json. Copy the model's beside {file.name}.")
+def in_terminal(path: Path, system: str | None, prompt: str | None, max_tokens: int) -> None:
     logging.disable(logging.WARNING)  # Importing torchao warns of its own deprecations.
-    from tokenizers.decoders import DecodeStream
-
-    from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
-    from edgeproof.checks.decoding import greedy_tokens
-
-    tokenizer, runner = Tokenizer(folder), formats.get(traits.name).load(file, DEFAULT_CONTEXT)
-    stops, history = {*runner.stop_ids, *tokenizer.stop_ids}, []
+    model, turns = edgeproof.load(path), []
+    opening = [{"role": "system", "content": system}] if system else []
     for question in _typed() if prompt is None else [prompt]:
-        history.append(user(question))
-        while len(history) > 1 and len(tokenizer.chat(history)) > runner.context * 3 // 4:
-            del history[:2]
-        tokens = tokenizer.chat(history)
-        if not 0 < len(tokens) < runner.context:
-            raise InputError(
-                f"The prompt has {len(tokens)} tokens; give 1 to {runner.context - 1}."
-            )
-        stream, answer = DecodeStream(skip_special_tokens=True), ""
-        for token in islice(greedy_tokens(runner, tokens, stops), max_tokens):
-            answer += (piece := stream.step(tokenizer.backend, token) or "")
+        turns.append({"role": "user", "content": question})
+        while len(turns) > 1 and len(model.encode(opening + turns)) > model.context * 3 // 4:
+            del turns[:2]
+        answer = ""
+        for piece in model.stream(opening + turns, max_tokens=max_tokens):
+            answer += piece
             print(printable(piece), end="", flush=True)
         print()
-        history.append(assistant(answer))
+        turns.append({"role": "assistant", "content": answer})
 
 
 def _typed() -> Iterator[str]:

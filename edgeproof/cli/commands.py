@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import edgeproof
 from edgeproof.cli import display
+from edgeproof.cli.progress import shown_progress
 
 app = typer.Typer(
     help="Convert language models for phones, browsers and servers. Publish only what passes.",
@@ -19,11 +20,15 @@ app = typer.Typer(
 
 Json = Annotated[bool, Option("--json", help="Print one JSON list, and no progress.")]
 PipelineFile = Annotated[Path, Argument(metavar="PIPELINE.yaml")]
-Force = Annotated[bool, Option("--force", help="Make every stage again, though it is cached.")]
+Force = Annotated[
+    bool, Option("--force", help="Make cached stages again, and publish what was rolled back.")
+]
 Base = Annotated[
     str | None, Option(metavar="MODEL", help="An adapter's full-precision base: Hub id or folder.")
 ]
 DATA_HELP = "A JSONL, JSON, CSV, Parquet or text file"
+Task = Annotated[Path | None, Option(help=f"{DATA_HELP} of rows to answer.")]
+Scoring = Annotated[str | None, Option(help="exact, json or contains. [default: by the rows]")]
 TARGET_HELP = "A folder, s3://bucket/prefix or hf://owner/repo."
 
 
@@ -60,6 +65,9 @@ def convert(
     ] = None,
     calibration: Annotated[Path | None, Option(help=f"{DATA_HELP} to calibrate on.")] = None,
     evaluation: Annotated[Path | None, Option(help=f"{DATA_HELP} to report KL on.")] = None,
+    name: Annotated[str | None, Option(help="The model's name in targets and MLflow.")] = None,
+    task: Task = None,
+    scoring: Scoring = None,
     base: Base = None,
     force: Force = False,
     json: Json = False,
@@ -67,7 +75,7 @@ def convert(
     """Convert models, check them, and publish what passes."""
     from edgeproof.config.pipeline import DEFAULT_RECIPE
 
-    with display.progress(quiet=json) as progress:
+    with shown_progress(quiet=json) as progress:
         results = edgeproof.convert(
             models,
             recipe or DEFAULT_RECIPE,
@@ -77,6 +85,9 @@ def convert(
             max_size=max_size,
             calibration=calibration,
             evaluation=evaluation,
+            name=name,
+            task=task,
+            scoring=scoring,
             base=base,
             force=force,
             progress=progress,
@@ -87,7 +98,7 @@ def convert(
 @app.command()
 def run(pipeline: PipelineFile, force: Force = False, json: Json = False) -> None:
     """Run a pipeline file: models × recipes."""
-    with display.progress(quiet=json) as progress:
+    with shown_progress(quiet=json) as progress:
         results = edgeproof.run(pipeline, force=force, progress=progress)
     raise typer.Exit(display.results(results, json))
 
@@ -106,17 +117,21 @@ def verify(
         str | None, Option(help="fp32, 8bit or 4bit. [default: its manifest's, or 4bit]")
     ] = None,
     context: Annotated[int | None, Option(help="[default: what it declares, or 2048]")] = None,
+    task: Task = None,
+    scoring: Scoring = None,
     base: Base = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Check an artifact against its original."""
-    with display.progress(quiet=json) as progress:
+    with shown_progress(quiet=json) as progress:
         result = edgeproof.verify(
             path,
             reference,
             budget=budget,
             context=context,
+            task=task,
+            scoring=scoring,
             base=base,
             force=force,
             progress=progress,
@@ -125,9 +140,20 @@ def verify(
 
 
 @app.command()
+def compare(
+    first: Path, second: Path, task: Task = None, scoring: Scoring = None, json: Json = False
+) -> None:
+    """Set two artifacts side by side."""
+    with shown_progress(quiet=json) as progress:
+        found = edgeproof.compare(first, second, task=task, scoring=scoring, progress=progress)
+    display.comparison(found, json)
+
+
+@app.command()
 def chat(
     folder: Path,
     prompt: Annotated[str | None, Option(help="Answer this and exit.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 512,
     browser: Annotated[
         bool, Option("--browser", help="Serve a chat page for an ONNX folder.")
@@ -137,9 +163,9 @@ def chat(
     from edgeproof.cli.chat import in_browser, in_terminal
 
     if browser:
-        in_browser(folder)
+        in_browser(folder, system)
     else:
-        in_terminal(folder, prompt, max_tokens)
+        in_terminal(folder, system, prompt, max_tokens)
 
 
 @app.command()
@@ -157,17 +183,22 @@ def publish(
     to: Annotated[str, Option(metavar="TARGET", help=TARGET_HELP)],
     public: Annotated[bool, Option("--public", help="Make a new Hub repo public.")] = False,
     max_regression: Annotated[
-        float | None, Option(help="Refuse a KL this fraction above the current one.")
+        float | None, Option(help="Refuse a KL from its source this fraction above the live one's.")
     ] = None,
+    max_task_regression: Annotated[
+        float | None, Option(help="Refuse a task score this much under the live one's.")
+    ] = None,
+    task: Task = None,
     force: Annotated[
         bool, Option("--force", help="Replace another model, or publish what was rolled back.")
     ] = False,
 ) -> None:
     """Publish a folder that passed its checks."""
-    location = edgeproof.publish_folder(
-        folder, to, private=not public, max_regression=max_regression, force=force
-    )
-    display.line(f"Published at {location}")
+    from edgeproof.stages.releases import publish
+
+    limits = {"max_regression": max_regression, "max_task_regression": max_task_regression}
+    done = publish(folder, {"to": to, "private": not public, **limits}, task, force)
+    display.release("Published" if done.uploaded else "Already holds", done)
 
 
 @app.command()
@@ -176,7 +207,21 @@ def rollback(
     recipe: Annotated[str | None, Option(help="Which one, where several share the place.")] = None,
 ) -> None:
     """Restore the previous release."""
-    display.line(f"Restored the previous release at {edgeproof.rollback(target, recipe=recipe)}")
+    from edgeproof.stages.releases import roll_back
+
+    done = roll_back(target, recipe)
+    display.release("Restored", done)
+    display.line(f"Release {done.replaced} is held back: only --force publishes it again.")
+
+
+@app.command()
+def releases(
+    target: Annotated[str, Argument(help=TARGET_HELP)],
+    recipe: Annotated[str | None, Option(help="List this one's alone.")] = None,
+    json: Json = False,
+) -> None:
+    """List a target's releases."""
+    display.releases(edgeproof.releases(target, recipe=recipe), json)
 
 
 @app.command()

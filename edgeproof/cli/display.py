@@ -1,9 +1,8 @@
-"""Progress, tables and JSON. Names and reasons are shown as text, never as markup."""
+"""Tables and JSON. Names and reasons are shown as text, never as markup."""
 
 import json
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -15,10 +14,21 @@ from edgeproof.text.names import printable, safe_name
 
 if TYPE_CHECKING:
     from edgeproof.api import Planned, Result
+    from edgeproof.publish.listing import Listed
+    from edgeproof.publish.release import Published
     from edgeproof.records.base import Record
+    from edgeproof.stages.compare import Comparison
 
 COLOURS = {"passed": "green", "failed": "red", "error": "red"}
+Metrics = Mapping[str, float | None]
+DIFFERING = 20
+PUBLICATIONS = {
+    "published": "published: release {release} at {files}",
+    "unchanged": "already published: release {release} at {files}",
+    "held back": "held back after a rollback: {files} keeps {release}. --force publishes it",
+}
 FIGURES = {
+    "task": ("task_score", ".1%"),
     "MB": ("size_mb", ".4g"),
     "KL": ("kl", ".2g"),
     "top-1": ("top1", ".1%"),
@@ -40,23 +50,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     (console if console.is_terminal else Console(width=200)).print(grid)
 
 
-@contextmanager
-def progress(quiet: bool) -> Iterator[Callable[[str, str, str], None] | None]:
-    if quiet:
-        yield None
-        return
-    console, started = Console(stderr=True, soft_wrap=True), time.monotonic()
-    with console.status("starting") as status:
-
-        def show(model: str, recipe: str, stage: str) -> None:
-            console.print(
-                Text(f"{time.monotonic() - started:5.0f} s  {safe_name(model)} {recipe}: {stage}")
-            )
-            status.update(stage)
-
-        yield show
-
-
 def _print_json(rows: Sequence["Record"]) -> None:
     print(json.dumps([row.model_dump(mode="json") for row in rows], indent=1, allow_nan=False))
 
@@ -66,26 +59,103 @@ def results(rows: Sequence["Result"], as_json: bool) -> int:
     if as_json:
         _print_json(rows)
     else:
-        table(("model", "recipe", "status", *FIGURES), map(_cells, rows))
+        shown = _measured([row.metrics for row in rows])
+        cells = (
+            [safe_name(r.model), r.recipe, _status(r), *_figures(r.metrics, shown)] for r in rows
+        )
+        table(("model", "recipe", "status", *shown), cells)
         for row in rows:
-            notes = [row.reason, row.path and str(row.path)]
             line(f"\n{safe_name(row.model)} {row.recipe}:")
-            for note in filter(None, notes):
+            for note in filter(None, _notes(row)):
                 line(f"  {note}")
     return int(any(row.status != "passed" for row in rows))
 
 
-def _cells(row: "Result") -> list[str]:
-    figures = ((row.metrics.get(name), form) for name, form in FIGURES.values())
-    status = row.status + (" (cached)" if row.cached else "")
-    if count := row.metrics.get("checks_not_run"):
-        status += f", {count} not run"
-    return [
-        safe_name(row.model),
-        row.recipe,
-        status,
-        *("" if x is None else format(x, f) for x, f in figures),
-    ]
+def _measured(rows: Sequence[Metrics]) -> list[str]:
+    return [h for h, (name, _) in FIGURES.items() if any(row.get(name) is not None for row in rows)]
+
+
+def _figures(metrics: Metrics, headings: Sequence[str]) -> list[str]:
+    found = ((metrics.get(name), form) for name, form in map(FIGURES.__getitem__, headings))
+    return ["" if value is None else format(value, form) for value, form in found]
+
+
+def _status(row: "Result") -> str:
+    count = row.metrics.get("checks_not_run")
+    return (
+        row.status + (" (cached)" if row.cached else "") + (f", {count} not run" if count else "")
+    )
+
+
+def _notes(row: "Result") -> Iterator[str | None]:
+    yield row.reason
+    if row.scoring:
+        original, rows = row.metrics["task_score_original"], row.metrics["task_rows"]
+        yield f"task: {rows:.0f} rows, {row.scoring} scoring; the original scores {original:.1%}"
+    yield from (f"warning: {warning}" for warning in row.warnings)
+    paths = {"artifact": row.path, "report": row.report}
+    yield from (f"{name}: {path}" for name, path in paths.items() if path)
+    for each in row.published:
+        yield PUBLICATIONS[each.state].format(release=each.release, files=each.files)
+
+
+def release(verb: str, done: "Published") -> None:
+    line(f"{verb} release {done.release} at {done.files}")
+    for each in done.artifacts:
+        line(f"  {each.recipe}, from {_source(each)}")
+
+
+def _source(row: "Listed") -> str:
+    return f"{row.source or 'an unknown source'}{f'@{row.revision[:12]}' if row.revision else ''}"
+
+
+def releases(rows: Sequence["Listed"], as_json: bool) -> None:
+    if as_json:
+        return _print_json(rows)
+    if not rows:
+        line("There is no release there.")
+    shown = _measured([row.metrics for row in rows])
+    for location, held in groupby(rows, lambda row: row.location):
+        line(location)
+        cells = (
+            [
+                r.release,
+                r.state,
+                f"{r.published:%Y-%m-%d %H:%M}" if r.published else "",
+                r.recipe,
+                _source(r),
+                *_figures(r.metrics, shown),
+            ]
+            for r in held
+        )
+        table(("release", "state", "date, UTC", "recipe", "source", *shown), cells)
+
+
+def comparison(found: "Comparison", as_json: bool) -> None:
+    if as_json:
+        return _print_json([found])
+    sides = {"A": found.first, "B": found.second}
+    shown = _measured([side.metrics for side in sides.values()])
+    table(
+        ("", "artifact", *shown),
+        ([k, str(s.path), *_figures(s.metrics, shown)] for k, s in sides.items()),
+    )
+    line(f"\nThe same answer in {found.agreement:.1%} of {found.rows} rows.")
+    if found.drop is not None and found.drop_error is not None:
+        margin = f"{1.96 * found.drop_error:.3f} (95%)"
+        line(f"With {found.scoring} scoring, B less A is {-found.drop + 0:+.3f} ± {margin}.")
+    for pair in found.differing[:DIFFERING]:
+        line(f"\nline {pair.line}: {_short(pair.prompt)}")
+        for name, answer, right in zip(sides, pair.answers, pair.right, strict=True):
+            mark = "" if pair.expected is None else ", right" if right else ", wrong"
+            line(f"  {name}{mark}: {_short(answer)}")
+    if (more := len(found.differing) - DIFFERING) > 0:
+        line(f"\n--json has {more} more, and each in full.")
+
+
+def _short(text: str) -> str:
+    words = " ".join(text.split())
+    return words if len(words) <= 200 else f"{words[:199]}…"
 
 
 def planned(rows: Sequence["Planned"], as_json: bool) -> int:
@@ -98,9 +168,10 @@ def planned(rows: Sequence["Planned"], as_json: bool) -> int:
                 row.recipe,
                 str(row.context or ""),
                 f"{row.memory_gb} GB" if row.memory_gb else "",
+                *(f"{mb:g} MB" if mb else "" for mb in (row.size_mb, row.device_mb)),
                 row.reason or ", ".join(row.to_run) or "nothing: cached",
             )
             for row in rows
         ]
-        table(("model", "recipe", "context", "memory", "to run"), cells)
+        table(("model", "recipe", "context", "memory", "file", "on a device", "to run"), cells)
     return 2 if any(row.reason for row in rows) else 0

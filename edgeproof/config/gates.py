@@ -29,6 +29,11 @@ class Gates(Settings):
     min_fp16_headroom: float | None = Field(default=None, ge=1)
     max_buffer_mib: float | None = Field(default=None, gt=0)
     """An ONNX file's largest buffer at the full context. Every WebGPU adapter can bind 128."""
+    max_evaluation_kl: float | None = Field(default=None, gt=0)
+    """On the evaluation rows' answers, or on all of their text if they have none."""
+    max_task_drop: float | None = Field(default=None, ge=0, le=1)
+    """The original's share of right answers, less the artifact's."""
+    min_task_score: float | None = Field(default=None, ge=0, le=1)
     require: Annotated[
         tuple[Annotated[Literal["node", "browser"], AnyCase], ...] | None, OneOrMany
     ] = None
@@ -39,7 +44,7 @@ class Gates(Settings):
 
     def changed_from(self, defaults: "Gates") -> dict[str, Any]:
         """The default of each limit that has another value here."""
-        limits = defaults.model_dump(exclude={"require"})
+        limits = defaults.model_dump(exclude={"require"}, exclude_none=True)
         return {key: value for key, value in limits.items() if getattr(self, key) != value}
 
 
@@ -57,6 +62,7 @@ def _budget(kl: float, top1: float, perplexity: float) -> Gates:
         max_runtime_kl=min(kl, 0.05),
         min_fp16_headroom=4,
         max_buffer_mib=128,
+        max_task_drop=0.03,
         require=(),
     )
 

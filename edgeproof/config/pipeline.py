@@ -13,6 +13,7 @@ from edgeproof.config.recipe import Recipe
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of
 from edgeproof.config.target import Target as Target
 from edgeproof.records.base import Record
+from edgeproof.records.task import Scoring
 from edgeproof.text.locations import typed, typed_path
 from edgeproof.text.names import named_origin, origin_of, safe_name
 
@@ -32,6 +33,12 @@ class Overrides(Settings):
     targets: Annotated[tuple[Target, ...] | None, OneOrMany] = None
     evaluation: LocalPath | None = None
     """The user's own text. Its KL is reported beside the checks."""
+    task: LocalPath | None = None
+    """The user's own rows, which the original and the artifact both answer."""
+    scoring: Annotated[Scoring | None, AnyCase] = None
+    """By default, it is chosen from the rows."""
+    publish_rows: bool | None = None
+    """Publish the report too, with the task's rows that it shows."""
     license: Annotated[str | None, AnyCase] = Field(
         default=None, pattern=r"^[a-z0-9]+([.-]+[a-z0-9]+)*\+*$"
     )
@@ -82,6 +89,9 @@ class Job(Record):
     targets: tuple[Target, ...]
     evaluation: Path | None
     timeout_minutes: float
+    task: Path | None = None
+    scoring: Scoring | None = None
+    publish_rows: bool = False
     base: str | None = None
     license: str | None = None
     origin: str | None = None
@@ -132,6 +142,11 @@ class Pipeline(Overrides):
                 targets=(self.targets if model.targets is None else model.targets) or (),
                 evaluation=model.evaluation or self.evaluation,
                 timeout_minutes=self.timeout_minutes,
+                task=model.task or self.task,
+                scoring=model.scoring or self.scoring,
+                publish_rows=bool(
+                    self.publish_rows if model.publish_rows is None else model.publish_rows
+                ),
                 base=model.base,
                 license=model.license or self.license,
                 origin=named_origin(model.name) if model.name else origin_of(model.model),

@@ -21,6 +21,8 @@ class Target(Settings):
     """Whether a Hub repo that has to be created is private."""
     max_regression: float | None = Field(default=None, ge=0)
     """Refuse a release whose KL from its source is above the published one's by this fraction."""
+    max_task_regression: float | None = Field(default=None, ge=0, le=1)
+    """Refuse a release whose task score is this much under the live one's, on the same rows."""
 
     @model_validator(mode="before")
     @classmethod

@@ -18,7 +18,7 @@ def check_rows(calibration: Path | None, scored: Path | None) -> list[str]:
         for path in filter(None, (calibration, scored)):
             _keys(path)
         return []
-    shared = _shared(calibration, scored)
+    shared = shared_rows(calibration, scored)
     if not shared.any():
         return []
     if shared.all():
@@ -36,11 +36,11 @@ def held_out(path: Path, calibration: Path | None) -> Iterator[Row]:
     """The rows of `path` that are not in the calibration file."""
     if not calibration:
         return read_rows(path)
-    shared = _shared(calibration, path)
+    shared = shared_rows(calibration, path)
     return (row for row, seen in zip(read_rows(path), shared, strict=True) if not seen)
 
 
-def _shared(calibration: Path, scored: Path) -> np.ndarray:
+def shared_rows(calibration: Path, scored: Path) -> np.ndarray:
     keys = _keys(scored)
     shared, chance = np.isin(keys, _keys(calibration)), keys % 2 == 1
     if kind_of(scored) == "text" and not shared.all():

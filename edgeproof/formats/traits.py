@@ -27,6 +27,8 @@ class Traits:
     """The oldest runtime that the tests run its files in."""
     layout_keys: tuple[str, ...] = ()
     """Its recipe keys that shape the file and not the integers."""
+    mixes_bits = True
+    """Whether some layers of a 4-bit file can have 8."""
     declares_context = False
     """Whether the context of a file from elsewhere is read from the file."""
 
@@ -52,6 +54,10 @@ class Traits:
     def loaded_bytes(self, bits: int) -> float:
         """The memory that a weight takes while the file is checked."""
         return bits / 8
+
+    def table_bits(self, bits: int) -> float:
+        """For each weight of a quantised file's embedding and head, scales included."""
+        return 8.1
 
     def claims(self, file: Path) -> bool:
         """Whether a file that matches `pattern` is of this format."""
@@ -86,7 +92,7 @@ class Traits:
         """The config.json of a folder that variants share."""
         return new
 
-    def serve_chat(self, file: Path, tools: Path) -> None:
+    def serve_chat(self, file: Path, tools: Path, system: str | None) -> None:
         raise InputError(
             f"--browser is for ONNX folders, and {file.parent} is {self.name}. "
             "Convert with onnx-q4."

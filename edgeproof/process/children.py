@@ -15,6 +15,7 @@ from threading import RLock
 
 from edgeproof.errors import EdgeproofError
 from edgeproof.process import launcher
+from edgeproof.process.count import COUNT, OnCount, pass_on
 from edgeproof.process.signals import kill_tree
 from edgeproof.records.base import Record
 from edgeproof.workspace import Usage
@@ -51,7 +52,15 @@ class Children:
                         start_new_session=True,  # Ctrl-C is the caller's to handle.
                     )
 
-    def call(self, name: str, argument: Record, folder: Path, log: Path, minutes: float) -> Usage:
+    def call(
+        self,
+        name: str,
+        argument: Record,
+        folder: Path,
+        log: Path,
+        minutes: float,
+        on_count: OnCount | None = None,
+    ) -> Usage:
         text, environment = argument.model_dump_json(), TUNING | dict(os.environ)
         ours, theirs = Pipe()
         with ours:  # Closing it, as Ctrl-C or our death does, kills the child.
@@ -60,9 +69,12 @@ class Children:
                     self.warm_up()
                     send_handle(self.calls, theirs.fileno(), 0)
                 ours.send(launcher.Call(name, text, folder, log, minutes, environment, Path.cwd()))
+                while on_count and not ours.poll(0.25):
+                    pass_on(folder, on_count)
                 ending: Usage | EdgeproofError = ours.recv()
             except (EOFError, ConnectionError):
                 raise EdgeproofError(f"{name} was stopped.") from None
+        (folder / COUNT).unlink(missing_ok=True)
         if isinstance(ending, EdgeproofError):
             raise ending
         return ending

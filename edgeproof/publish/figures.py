@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 
 LABELS = {
+    "task_score": "Task score",
+    "task_score_original": "Task score of the original",
+    "task_agreement": "Same answer as the original",
     "kl": "Mean KL from the original, nats",
     "kl_median": "Median KL",
     "kl_p99": "99th percentile KL",
@@ -16,6 +19,7 @@ LABELS = {
     "kl_before_window": "KL before the window",
     "kl_after_window": "KL after the window",
     "kl_evaluation": "KL on the evaluation text",
+    "kl_answers": "KL on its answers",
     "repetition": "Repetition",
     "size_mb": "Size, MB",
     "bits_per_weight": "Bits per weight",
@@ -44,7 +48,7 @@ def setting(value: object) -> str:
 def figures(metrics: Mapping[str, float | None]) -> dict[str, str]:
     """Label and text of each figure that was measured."""
     texts = {
-        name: percent(value) if name == "top1" else number(value)
+        name: percent(value) if name.startswith(("top1", "task_")) else number(value)
         for name in LABELS
         if (value := metrics.get(name)) is not None
     }

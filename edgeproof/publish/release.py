@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -19,7 +19,7 @@ from edgeproof.checkpoint.source import locate
 from edgeproof.config.pipeline import Job
 from edgeproof.config.target import Target, fields_in
 from edgeproof.errors import InputError, PublishError
-from edgeproof.publish.artifact import local_artifacts, stored_artifacts
+from edgeproof.publish.artifact import Artifact, content_of, local_artifacts, stored_artifacts
 from edgeproof.publish.folder import FolderStore
 from edgeproof.publish.layout import Index, Version
 from edgeproof.publish.lineage import check_succession
@@ -61,6 +61,35 @@ class Published(Record):
     @property
     def recipes(self) -> tuple[str, ...]:
         return tuple(each.recipe for each in self.artifacts)
+
+
+@dataclass(frozen=True)
+class Live:
+    """The artifact that a new one would replace."""
+
+    store: Store
+    artifact: Artifact
+
+    @property
+    def location(self) -> str:
+        return self.store.location
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.artifact.manifest
+
+    def copy_to(self, folder: Path) -> None:
+        for name, blob in self.artifact.blobs.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(
+                _patiently(self.store, partial(content_of, blob, self.store))
+            )
+
+
+def live(target: Target, new: Manifest) -> Live | None:
+    store = _open(place_of(target, new.name, new.recipe), target)
+    found = _patiently(store, lambda: Place.read(store).last_published(slot_of(new.recipe)))
+    return Live(store, found) if found else None
 
 
 def check_places(jobs: list[Job]) -> dict[str, Target]:

@@ -22,6 +22,10 @@ History = dict[str, tuple[Version, ...]]
 class HeldBack(PublishError):
     """The artifact passed, but publishing it would undo a rollback."""
 
+    def __init__(self, message: str, release: str = "", files: str = "") -> None:
+        super().__init__(message)
+        self.release, self.files = release, files
+
 
 @dataclass(frozen=True)
 class Place:
@@ -48,7 +52,7 @@ class Place:
             withdrawn = tuple(each for each in withdrawn if each not in holds)
             if not force:
                 self._check_welcome(artifact, holds)
-            if max_regression is not None and (old := self._last_published(artifact.slot)):
+            if max_regression is not None and (old := self.last_published(artifact.slot)):
                 self._check_regression(old, artifact, max_regression)
         artifacts = [*new, *self._companions(new)]
         history = dict(self.head.index.history) if self.head.index else {}
@@ -104,11 +108,13 @@ class Place:
         new, location = artifact.manifest, self.store.location
         for old in self.artifacts.values():
             check_succession(old.manifest, new.name, origin_in(new), new.source, location)
-        if holds:
+        if holds and (index := self.head.index):
             raise HeldBack(
                 f"{location} keeps its release: {holds[0].version.release.id}, made from the same "
                 f"version of {new.source.name}, was rolled back. To publish this one all the same, "
-                "use `edgeproof publish --force` on its folder."
+                "use force.",
+                index.release.id,
+                self.store.release_location(index),
             )
 
     def _companions(self, new: list[Artifact]) -> list[Artifact]:
@@ -124,7 +130,7 @@ class Place:
             )
         ]
 
-    def _last_published(self, slot: str) -> Artifact | None:
+    def last_published(self, slot: str) -> Artifact | None:
         """A dtype that new weights have just pushed out still sets the bar for its successor."""
         history = self.head.index.history.get(slot) if self.head.index else None
         if slot in self.artifacts or not history:

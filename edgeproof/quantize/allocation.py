@@ -9,8 +9,6 @@ from edgeproof.graph.nodes import Graph, Linear, Norm
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.units import Unit, units_of
 
-DEFAULT_BITS_PER_WEIGHT = 5.25
-
 
 def remainder_layout(head: Layout) -> Layout:
     return head.but(groups=())

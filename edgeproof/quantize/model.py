@@ -7,10 +7,10 @@ from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.config.gates import BUDGETS
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
 from edgeproof.errors import InputError
 from edgeproof.graph.nodes import Graph
-from edgeproof.quantize.allocation import DEFAULT_BITS_PER_WEIGHT, Allocation, remainder_layout
+from edgeproof.quantize.allocation import Allocation, remainder_layout
 from edgeproof.quantize.calibration import split
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.rounding import round_to, stack

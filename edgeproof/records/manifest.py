@@ -9,9 +9,10 @@ from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import InputError
 from edgeproof.records.base import Record
 from edgeproof.records.evidence import Example, Figure, Gate, Sample, Status
+from edgeproof.records.task import Task
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, REPORT = "manifest.json", "report.html"
 
 
 class Source(Record):
@@ -87,10 +88,11 @@ class Manifest(Record):
     metrics: dict[str, float | int | None]
     kl_by_position: tuple[tuple[int, Figure], ...]
     samples: tuple[Sample, ...]
+    task: Task | None = None
     example: Example | None = None
     quantization: Quantization | None
     files: dict[str, File]
-    """Every file of the folder but this one."""
+    """Every file of the folder but this one and, unless it is to be published, the report."""
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -7,10 +7,22 @@ from edgeproof.config.pipeline import Job
 from edgeproof.errors import InputError, describe
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import Manifest
+from edgeproof.records.task import Pair, Scoring
 from edgeproof.text.redact import redact
 from edgeproof.workspace import Usage
 
 Status = Literal["passed", "failed", "error"]
+
+
+class Publication(Record):
+    """What one target did with an artifact."""
+
+    location: str
+    state: Literal["published", "unchanged", "held back"]
+    release: str
+    """The id of the release that the place holds now."""
+    files: str
+    """Where that release's files are: the place itself, except on S3."""
 
 
 class Result(Record):
@@ -23,6 +35,10 @@ class Result(Record):
     cached: bool
     reason: str | None
     metrics: dict[str, float | int | None]
+    report: Path | None = None
+    published: tuple[Publication, ...] = ()
+    scoring: Scoring | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Outcome(Record):
@@ -36,8 +52,15 @@ class Outcome(Record):
     cached: bool = False
     usage: dict[str, Usage] = {}  # noqa: RUF012
     """Time and peak memory by stage, from when each really ran."""
-    published: tuple[str, ...] = ()
-    """The locations that now hold this artifact."""
+    pairs: tuple[Pair, ...] = ()
+    """The task's rows that its report shows."""
+    report: Path | None = None
+    publications: tuple[Publication, ...] = ()
+
+    @property
+    def published(self) -> tuple[str, ...]:
+        """The locations that now hold this artifact."""
+        return tuple(each.location for each in self.publications if each.state != "held back")
 
     @property
     def status(self) -> Status:
@@ -62,4 +85,8 @@ class Outcome(Record):
             cached=self.cached,
             reason=self.error or (self.manifest.reason if self.manifest else None),
             metrics=metrics,
+            report=self.report,
+            published=self.publications,
+            scoring=self.manifest.task.scoring if self.manifest and self.manifest.task else None,
+            warnings=self.manifest.warnings if self.manifest else (),
         )

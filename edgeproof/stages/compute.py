@@ -17,30 +17,30 @@ from edgeproof import formats
 from edgeproof.checkpoint.load import check_finite, load_model, window_of
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.checks.divergence import summary
+from edgeproof.checks.answering import answer
+from edgeproof.checks.evaluation import check_evaluation
 from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
+from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.parity import check_parity
-from edgeproof.checks.quality import score_texts
 from edgeproof.checks.reference import Reference, write_reference
-from edgeproof.checks.runner import Runner
 from edgeproof.checks.tokenizer import check_tokenizer
-from edgeproof.data.windows import check_chats, evaluation_windows
+from edgeproof.data.task import questions
+from edgeproof.data.windows import check_chats
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
+from edgeproof.process.count import counter
 from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.calibration import calibration_rows
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.store import Weights
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
+from edgeproof.records.task import ANSWERS
 from edgeproof.stages.execute import StageInput
 from edgeproof.stages.package import EVIDENCE, QUANTIZATION
-from edgeproof.stages.plan import JobPlan
-
-EVALUATION_TOKENS = 8192
 
 
 def _load_checked(given: StageInput, generating: bool) -> Any:
@@ -80,6 +80,16 @@ def reference(given: StageInput, folder: Path) -> None:
     model, context = _load_checked(given, generating=True), given.plan.context
     tokenizer = write_sidecars(given.plan.checkpoint, model, folder / "source")
     write_reference(model, tokenizer, context, window_of(model.config, context), folder)
+
+
+def answers(given: StageInput, folder: Path) -> None:
+    """The original's, which all recipes share."""
+    plan, tokenizer = given.plan, Tokenizer(given.inputs["reference"] / "source")
+    assert plan.job.task
+    asked = list(questions(plan.job.task, tokenizer, plan.context))
+    model = load_model(plan.checkpoint, generating=True)
+    runner = TransformersRunner(model, plan.context, tokenizer.stop_ids)
+    answer(runner, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
 
 
 def calibrate(given: StageInput, folder: Path) -> None:
@@ -124,7 +134,7 @@ def check(given: StageInput, folder: Path) -> None:
     if given.stage == "runtime":  # First, so that a wrong tokenizer is named as the cause.
         evidence = check_tokenizer(traits.folder_of(file), given.plan.checkpoint)
     try:
-        evidence += _measure(given, file)
+        evidence += _measure(given, file, folder)
     except RunnerError as error:
         message = str(error).replace(f"{file.parent}{os.sep}", "")
         failure = confirm(given.stage, "runs", False, message, error.position)  # type: ignore[arg-type]
@@ -132,35 +142,29 @@ def check(given: StageInput, folder: Path) -> None:
     evidence.write(folder / EVIDENCE)
 
 
-def _measure(given: StageInput, file: Path) -> Evidence:
+def _measure(given: StageInput, file: Path, folder: Path) -> Evidence:
     plan, target = given.plan, formats.get(given.plan.job.recipe.format)
     model = load_model(plan.checkpoint)
     original = Reference(given.inputs["reference"], model)
     tokenizer = Tokenizer(given.inputs["reference"] / "source")
-    load = partial(target.load, file, plan.context)
+    load, calibration = partial(target.load, file, plan.context), plan.job.recipe.calibration
     match given.stage:
         case "parity":
             runner = load()
             evidence = check_parity(runner, original, tokenizer)
-            return evidence + _evaluate(runner, model, tokenizer, plan)
+            if path := plan.job.evaluation:
+                evidence += check_evaluation(runner, model, tokenizer, path, calibration)
+            return evidence
+        case "task":  # It is scored with the verdict, so that another scoring runs nothing again.
+            assert plan.job.task
+            asked = list(questions(plan.job.task, tokenizer, plan.context, calibration))
+            answer(load(), tokenizer, asked, counter(folder)).write(folder / ANSWERS)
+            return Evidence()
         case "long-context":
             return check_long_context(load(), original)
         case "generation":
             return check_generation(load, original, tokenizer)
     return target.check_runtime(Subject(file, plan.context, tokenizer, model, given.tools))
-
-
-def _evaluate(runner: Runner, model: Any, tokenizer: Tokenizer, plan: JobPlan) -> Evidence:
-    path, calibration = plan.job.evaluation, plan.job.recipe.calibration
-    windows = path and evaluation_windows(
-        path, tokenizer, EVALUATION_TOKENS, plan.context, calibration
-    )
-    if not windows:
-        return Evidence()
-    figures = summary(score_texts(runner, model, windows))
-    return Evidence(
-        metrics={f"{name}_evaluation": figures[name] for name in ("kl", "top1", "perplexity_ratio")}
-    )
 
 
 def inspect(given: StageInput, folder: Path) -> None:
@@ -178,7 +182,8 @@ def inspect(given: StageInput, folder: Path) -> None:
 
 
 STAGES = {
-    stage.__name__: stage for stage in (export, reference, calibrate, quantize, lower, inspect)
+    stage.__name__: stage
+    for stage in (export, reference, answers, calibrate, quantize, lower, inspect)
 }
 
 
@@ -189,7 +194,13 @@ def perform(argument: str, folder: Path) -> None:
     torch.set_num_threads(threads := max(1, torch.get_num_threads() // given.sharers))
     os.environ["OMP_NUM_THREADS"] = str(threads)
     # Any of these may be the first to run, since recipes share the ones before it.
-    if "export" in given.inputs and given.stage in ("reference", "calibrate", "quantize", "lower"):
+    if "export" in given.inputs and given.stage in (
+        "reference",
+        "answers",
+        "calibrate",
+        "quantize",
+        "lower",
+    ):
         _confirm_fit(given)
     with torch.no_grad():
         STAGES.get(given.stage, check)(given, folder)

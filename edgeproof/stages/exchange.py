@@ -23,6 +23,7 @@ class Inputs(Record):
     checkpoint: Checkpoint
     calibration: Parcel
     evaluation: Parcel
+    task: Parcel
 
 
 class Exchange:
@@ -35,21 +36,26 @@ class Exchange:
             if part.revision is None:
                 confirm_unchanged(part.but(base=None), self.workspace)
                 self.send({name: part.folder / name for name in part.digests})
-        calibration, evaluation = (
+        calibration, evaluation, task = (
             self.send({path.name: path}) if path else {}
-            for path in (job.recipe.calibration, job.evaluation)
+            for path in (job.recipe.calibration, job.evaluation, job.task)
         )
         return Inputs(
-            job=job, checkpoint=checkpoint, calibration=calibration, evaluation=evaluation
+            job=job,
+            checkpoint=checkpoint,
+            calibration=calibration,
+            evaluation=evaluation,
+            task=task,
         )
 
     def receive_inputs(self, inputs: Inputs) -> tuple[Job, Checkpoint]:
-        calibration, evaluation = (
+        calibration, evaluation, task = (
             self.receive(parcel) / next(iter(parcel)) if parcel else None
-            for parcel in (inputs.calibration, inputs.evaluation)
+            for parcel in (inputs.calibration, inputs.evaluation, inputs.task)
         )
         recipe = inputs.job.recipe.but(calibration=calibration)
-        return inputs.job.but(recipe=recipe, evaluation=evaluation), self._here(inputs.checkpoint)
+        job = inputs.job.but(recipe=recipe, evaluation=evaluation, task=task)
+        return job, self._here(inputs.checkpoint)
 
     def send(self, files: Mapping[str, Path]) -> Parcel:
         parcel = {name: self.workspace.digest(path) for name, path in files.items()}

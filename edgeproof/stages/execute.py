@@ -5,10 +5,11 @@ from pathlib import Path
 from edgeproof.checkpoint.source import confirm_unchanged
 from edgeproof.errors import Crash, EdgeproofError
 from edgeproof.process.children import Children
+from edgeproof.process.count import OnCount
 from edgeproof.records.base import Record
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.stages.package import EVIDENCE
-from edgeproof.stages.plan import CHECKS, JobPlan
+from edgeproof.stages.plan import GATES, JobPlan
 from edgeproof.workspace import Entry, Usage, Workspace
 
 CHILDREN = Children("edgeproof.stages.compute:perform")
@@ -28,7 +29,12 @@ class StageInput(Record):
 
 
 def run_stage(
-    stage: str, plan: JobPlan, workspace: Workspace, artifact: Path | None = None, sharers: int = 1
+    stage: str,
+    plan: JobPlan,
+    workspace: Workspace,
+    artifact: Path | None = None,
+    sharers: int = 1,
+    on_count: OnCount | None = None,
 ) -> Entry:
     inputs = {name: workspace.place(name, key) for name, key in plan.stage_keys.items()}
     given = StageInput(
@@ -43,9 +49,9 @@ def run_stage(
 
     def build(folder: Path) -> Usage:
         try:
-            usage = CHILDREN.call(stage, given, folder, log, plan.job.timeout_minutes)
+            usage = CHILDREN.call(stage, given, folder, log, plan.job.timeout_minutes, on_count)
         except Crash as crash:
-            if stage not in CHECKS:
+            if stage not in GATES:
                 raise
             # A file that aborts its runtime has failed its check.
             failure = confirm(stage, "runs", False, str(crash))  # type: ignore[arg-type]

@@ -1,11 +1,16 @@
-"""Predict a job's peak memory and disk use from its config and the sizes of its files."""
+"""Predict a job's memory, disk use and file size from its config and the sizes of its files."""
+
+import math
 
 from edgeproof.checkpoint.source import Checkpoint
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
+from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 
 LIBRARIES_BYTES = 0.75e9
+LEAST_BITS = 4.5
+TOKEN_BYTES, SCRATCH_BYTES = 700, 60e6
 
 
 class Shape:
@@ -23,6 +28,12 @@ class Shape:
         self.inner = config.get("intermediate_size", 4 * self.width)
         keys = head_size * (config.get("num_key_value_heads") or heads or 4)
         self.cache_per_token = 8 * keys * config.get("num_hidden_layers", 0)
+        table, queries = self.vocabulary * self.width, head_size * (heads or 4)
+        layer = self.width * (2 * queries + 2 * keys + 3 * self.inner)
+        # The files may hold a vision tower too, and a layer may have no gate.
+        self.blocks = min(layer * config.get("num_hidden_layers", 0), self.parameters - table)
+        untied = self.parameters >= self.blocks + 2 * table
+        self.tables = table * (1 if config.get("tie_word_embeddings", not untied) else 2)
 
 
 def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
@@ -43,6 +54,39 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
         )
         stages.append(shape.stored + streams + 20 * shape.inner**2 + logits)
     return int(LIBRARIES_BYTES + max(stages))
+
+
+def file_mb(checkpoint: Checkpoint, recipe: Recipe, block_bits: float | None = None) -> float:
+    """By default, with the bits that the quantiser starts from. It adds more if the KL needs it."""
+    shape, traits = Shape(checkpoint), FORMATS[recipe.format]
+    if recipe.bits == 32:
+        return float(4 * (shape.blocks + shape.tables) / 1e6)
+    if recipe.bits == 8 or not traits.mixes_bits:
+        block_bits = 8.1 if recipe.bits == 8 else LEAST_BITS
+    elif block_bits is None:
+        block_bits = recipe.bits_per_weight or (8.1 if recipe.max_size else DEFAULT_BITS_PER_WEIGHT)
+        return min(file_mb(checkpoint, recipe, block_bits), recipe.max_size or math.inf)
+    return float((shape.blocks * block_bits + shape.tables * traits.table_bits(recipe.bits)) / 8e6)
+
+
+def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int) -> float:
+    """The file, a full cache, the tokenizer and scratch memory, as ExecuTorch takes them."""
+    shape, config = Shape(checkpoint), checkpoint.text_config()
+    kinds = config.get("layer_types") or ["sliding_attention"]
+    window = min(config.get("sliding_window") or context, context)
+    sliding = kinds.count("sliding_attention") / len(kinds) if recipe.ring_cache else 0
+    cache = shape.cache_per_token * (sliding * window + (1 - sliding) * context)
+    others = cache + TOKEN_BYTES * shape.vocabulary + SCRATCH_BYTES
+    return float(file_mb(checkpoint, recipe) + others / 1e6)
+
+
+def check_size(checkpoint: Checkpoint, recipe: Recipe) -> None:
+    least = file_mb(checkpoint, recipe, 4 + 16 / (recipe.group_size or 32))
+    if recipe.max_size and recipe.max_size < least:
+        raise InputError(
+            f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits, "
+            f"{checkpoint.name} takes over {least:.4g} MB."
+        )
 
 
 def disk_bytes(checkpoint: Checkpoint, recipe: Recipe) -> int:

@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from threading import Event
 
 from edgeproof.config.pipeline import MAX_JOBS, Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.process.admission import Capacity, machine_memory
+from edgeproof.process.count import Counted
 from edgeproof.records.base import fingerprint
+from edgeproof.stages.execute import run_stage
 from edgeproof.stages.plan import JobPlan
 from edgeproof.text.names import printable
 from edgeproof.workspace import Entry, Usage, Workspace
@@ -39,6 +42,14 @@ class Machine:
         self.check_running(step)
         if self.progress:
             self.progress(job.model, job.recipe.name, step)
+
+    def count(self, job: Job, step: str, done: int, total: int) -> None:
+        if self.progress:
+            self.progress(job.model, job.recipe.name, Counted(step, done, total))
+
+    def run_stage(self, stage: str, plan: JobPlan, artifact: Path | None = None) -> Entry:
+        count = partial(self.count, plan.job, stage)
+        return run_stage(stage, plan, self.workspace, artifact, self.sharers, count)
 
     def run_stages(self, plan: JobPlan, run: Callable[[str], Entry]) -> Iterator[Entry]:
         for stage in plan.stages:

@@ -8,6 +8,7 @@ from pathlib import Path
 from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.licence import stated_licence
 from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checks.task import Paired
 from edgeproof.checks.verdict import explain, first_bad_position, judge
 from edgeproof.config.gates import BUDGETS
 from edgeproof.errors import EdgeproofError
@@ -15,10 +16,20 @@ from edgeproof.formats import FORMATS
 from edgeproof.publish.card import write_card
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.records.manifest import MANIFEST, File, Manifest, Quantization, Source, read_manifest
+from edgeproof.records.manifest import (
+    MANIFEST,
+    REPORT,
+    File,
+    Manifest,
+    Quantization,
+    Source,
+    read_manifest,
+)
 from edgeproof.records.outcome import Outcome
+from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.stages.keys import code, versions
-from edgeproof.stages.plan import CHECKS, JobPlan
+from edgeproof.stages.plan import GATES, JobPlan
+from edgeproof.tracking.report import job_report
 from edgeproof.workspace import Entry, Usage, Workspace, files_in
 
 EVIDENCE = "evidence.json"
@@ -32,7 +43,9 @@ def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcom
     ]
     folders = {entry.stage: entry.folder for entry in entries}
     size = FORMATS[plan.job.recipe.format].model_bytes(folders["lower"])
-    manifest = verdict(plan, folders, size)
+    outcome = judged(plan, entries, size)
+    manifest = outcome.manifest
+    assert manifest
 
     def build(folder: Path) -> Usage:
         for name, path in files_in(folders["lower"]).items():
@@ -40,34 +53,49 @@ def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcom
             # Users edit small files, and the card may add to a notice. Only the weights are shared.
             (os.link if path.stat().st_size > 2**26 else shutil.copyfile)(path, folder / name)
         write_card(folder, manifest)
+        (folder / REPORT).write_text(report, encoding="utf-8", errors="replace")
         files = {
             name: File(sha256=workspace.digest(path), size=path.stat().st_size)
             for name, path in files_in(folder).items()
+            if name != REPORT or plan.job.publish_rows
         }
         manifest.but(files=files).write(folder / MANIFEST)
         return Usage()
 
-    key = fingerprint(
-        plan.stage_keys, manifest, workspace.digests(folders["lower"]), code("publish")
-    )
+    report, lowered = job_report(outcome.but(cached=False)), workspace.digests(folders["lower"])
+    key = fingerprint(manifest, report, plan.job.publish_rows, lowered, code("publish"))
     folder = workspace.make("package", key, build).folder
+    return outcome.but(folder=folder, manifest=read_manifest(folder), report=folder / REPORT)
+
+
+def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None = None) -> Outcome:
+    """With no folder yet."""
+    folders, paired = {entry.stage: entry.folder for entry in entries}, None
+    if "task" in folders and (folders["task"] / ANSWERS).exists():  # Unless it did not run.
+        both = (Answers.read(folders[stage] / ANSWERS) for stage in ("answers", "task"))
+        paired = Paired.of(next(both), next(both), plan.job.scoring)
+    found = (Evidence.read(folders[stage] / EVIDENCE) for stage in GATES if stage in folders)
     return Outcome(
         job=plan.job,
-        folder=folder,
-        manifest=read_manifest(folder),
+        manifest=_manifest(plan, folders, size, sum(found, more or Evidence()), paired),
         cached=all(entry.cached for entry in entries),
         usage={entry.stage: entry.usage for entry in entries},
+        pairs=paired.shown() if paired else (),
     )
 
 
-def verdict(
-    plan: JobPlan, folders: dict[str, Path], size: int, more: Evidence | None = None
+def _manifest(
+    plan: JobPlan, folders: dict[str, Path], size: int, evidence: Evidence, paired: Paired | None
 ) -> Manifest:
-    """The manifest, but for its files."""
+    """But for its files."""
     job, recipe, size_mb = plan.job, plan.job.recipe, size / 1e6
-    evidence = sum(
-        (Evidence.read(folders[stage] / EVIDENCE) for stage in CHECKS), more or Evidence()
-    )
+    task, warnings = None, plan.warnings
+    if paired and job.task:
+        evidence += paired.evidence()
+        task, warnings = (
+            paired.task(job.task.name),
+            (*warnings, *paired.warnings(job.gates.max_task_drop or 0)),
+        )
     if recipe.max_size:
         fault = f"{size_mb:.4g} MB is over the max_size of {recipe.max_size:g}"
         evidence += Evidence(
@@ -99,7 +127,8 @@ def verdict(
         changed_limits=job.gates.changed_from(BUDGETS[recipe.budget]),
         status="failed" if reason else "passed",
         reason=reason,
-        warnings=plan.warnings,
+        warnings=warnings,
+        task=task,
         checks=tuple(checks),
         metrics=metrics,
         kl_by_position=series[0] if series else (),

@@ -1,10 +1,12 @@
 """Work out a job's stages and their keys, and refuse bad input, before any heavy work."""
 
 import shutil
+from pathlib import Path
 
 from edgeproof.checkpoint.source import Checkpoint, resolve
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
 from edgeproof.data.overlap import check_rows
+from edgeproof.data.task import task_rows
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.records.base import Record, fingerprint
@@ -14,6 +16,8 @@ from edgeproof.stages.keys import code, versions
 from edgeproof.workspace import Workspace
 
 CHECKS = ("parity", "long-context", "generation", "runtime")
+GATES = (*CHECKS, "task")
+"""Every job has the checks, and one with a task has its gate too."""
 NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration"} | {
     key for traits in FORMATS.values() for key in traits.layout_keys
 }
@@ -43,6 +47,10 @@ def plan_job(
     writer = (versions(recipe.format), code(package, "checks/token_ids.py", "checks/probes"))
     keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
     keys["reference"] = fingerprint(source, context, code("checks", "data", "records/evidence.py"))
+    if job.task:
+        keys["answers"] = fingerprint(
+            keys["reference"], job.task.suffix, workspace.digest(job.task)
+        )
     if not artifact:
         if recipe.calibrated:
             text = recipe.calibration and (
@@ -74,6 +82,9 @@ def plan_job(
         stage: fingerprint(keys["reference"], artifact, writer, extras.get(stage))
         for stage in CHECKS
     }
+    if job.task:
+        seen = recipe.calibration and workspace.digest(recipe.calibration)
+        keys["task"] = fingerprint(keys["answers"], artifact, writer, seen)
     memory = peak_memory(checkpoint, recipe, context)
     return JobPlan(
         job=job, checkpoint=checkpoint, context=context, stage_keys=keys, memory_bytes=memory
@@ -84,8 +95,9 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
     """A refused model fails its own jobs. It stops the run only when no other job is left."""
     for job in jobs:
         check_requirements(job)
-    texts = dict.fromkeys((job.recipe.calibration, job.evaluation) for job in jobs)
-    notes = {pair: check_rows(*pair) for pair in texts}
+        _check_gates_can_run(job)
+    texts = dict.fromkeys((job.recipe.calibration, job.evaluation, job.task) for job in jobs)
+    notes = {paths: _check_rows(*paths) for paths in texts}
     checkpoints: dict[tuple[str, str | None], Checkpoint | InputError] = {}
     planned: list[JobPlan | Outcome] = []
     for job in jobs:
@@ -95,7 +107,10 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
             checkpoint = checkpoints[source]
             if isinstance(checkpoint, InputError):
                 raise checkpoint
-            warnings = (*checkpoint.warnings, *notes[job.recipe.calibration, job.evaluation])
+            warnings = (
+                *checkpoint.warnings,
+                *notes[job.recipe.calibration, job.evaluation, job.task],
+            )
             planned.append(plan_job(job, checkpoint, workspace).but(warnings=warnings))
         except InputError as error:
             checkpoints.setdefault(source, error)
@@ -104,6 +119,27 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
     if len(refusals) == len(jobs):
         raise InputError("\n".join(dict.fromkeys(refusals)))
     return planned
+
+
+def _check_rows(calibration: Path | None, evaluation: Path | None, task: Path | None) -> list[str]:
+    warnings = check_rows(calibration, evaluation)
+    if task and task_rows(task, calibration):
+        warnings += check_rows(calibration, task)
+    return warnings
+
+
+def _check_gates_can_run(job: Job) -> None:
+    limits = {
+        "gates.max_evaluation_kl": (job.gates.max_evaluation_kl, "evaluation"),
+        "gates.min_task_score": (job.gates.min_task_score, "task"),
+        "scoring": (job.scoring, "task"),
+    }
+    for target in job.targets:
+        if target.max_task_regression is not None:
+            limits["max_task_regression"] = (target.max_task_regression, "task")
+    for key, (value, rows) in limits.items():
+        if value is not None and not getattr(job, rows):
+            raise InputError(f"{key}: {job.name} has no {rows} file. Give one, or remove the key.")
 
 
 def check_requirements(job: Job) -> None:

@@ -8,6 +8,7 @@ from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job, Model, Pipeline
+from edgeproof.data.task import task_rows
 from edgeproof.errors import Crash, EdgeproofError, InputError
 from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
@@ -15,13 +16,14 @@ from edgeproof.publish.card import CARD
 from edgeproof.publish.layout import ORIGINALS
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.records.manifest import MANIFEST, Manifest, read_manifest
+from edgeproof.records.manifest import MANIFEST, REPORT, Manifest, read_manifest
 from edgeproof.records.outcome import Outcome
-from edgeproof.stages.execute import CHILDREN, run_stage
+from edgeproof.stages.execute import CHILDREN
 from edgeproof.stages.machine import Machine, warn
-from edgeproof.stages.package import verdict
+from edgeproof.stages.package import judged
 from edgeproof.stages.plan import JobPlan, check_requirements, plan_job
-from edgeproof.workspace import Entry, Workspace
+from edgeproof.tracking.report import job_report
+from edgeproof.workspace import Entry, Usage, Workspace
 
 
 def verify_artifact(
@@ -32,6 +34,8 @@ def verify_artifact(
     manifest, own = _manifest_of(file, folder)
     job = _job(reference, traits, manifest, budget, context)
     check_requirements(job)
+    if job.task:
+        task_rows(job.task)
     checkpoint = resolve(job.model, workspace, job.base)
     read = {os.path.relpath(each, folder): each for each in traits.files_read(file)}
     digest = fingerprint(file.name, {name: workspace.digest(each) for name, each in read.items()})
@@ -46,16 +50,24 @@ def verify_artifact(
                 declared = job.but(context=_declared(plan, file, machine))
                 plan = plan_job(declared, checkpoint, workspace, digest)
             entries = _run(plan, file, machine)
-            folders = {entry.stage: entry.folder for entry in entries}
             intact = _intact(manifest, (own, folder), workspace) if manifest else None
-            found = verdict(plan, folders, traits.model_bytes(file), intact)
+            outcome = judged(plan, entries, traits.model_bytes(file), intact)
+            return outcome.but(folder=path, report=_report(outcome, workspace))
     except InputError:
         raise
     except EdgeproofError as error:
         return Outcome(job=job, folder=path, error=str(error))
-    usage = {entry.stage: entry.usage for entry in entries}
-    cached = all(entry.cached for entry in entries)
-    return Outcome(job=job, folder=path, manifest=found, cached=cached, usage=usage)
+
+
+def _report(outcome: Outcome, workspace: Workspace) -> Path:
+    """In the workspace, since the artifact's folder is not ours to write to."""
+    report = job_report(outcome.but(cached=False))
+
+    def write(folder: Path) -> Usage:
+        (folder / REPORT).write_text(report, encoding="utf-8", errors="replace")
+        return Usage()
+
+    return workspace.make("report", fingerprint(report), write).folder / REPORT
 
 
 def _manifest_of(file: Path, folder: Path) -> tuple[Manifest | None, Path]:
@@ -94,7 +106,7 @@ def _job(
 
 
 def _run(plan: JobPlan, file: Path, machine: Machine) -> list[Entry]:
-    run = partial(run_stage, plan=plan, workspace=machine.workspace, artifact=file)
+    run = partial(machine.run_stage, plan=plan, artifact=file)
     return list(machine.run_stages(plan, run))
 
 

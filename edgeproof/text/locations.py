@@ -11,6 +11,9 @@ class LocationError(InputError, ValueError):
     """As a ValueError, it gets the key and the line when a file is being read."""
 
 
+Location = str | os.PathLike[str]
+
+
 def typed(location: str | os.PathLike[str]) -> str:
     """Without the white space around it, which a form or a paste adds."""
     text = os.fspath(location).strip()

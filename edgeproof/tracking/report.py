@@ -7,9 +7,9 @@ from itertools import takewhile
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from edgeproof.checks.task import SHOWN
 from edgeproof.publish.figures import figures, number, percent
 from edgeproof.publish.proof import is_least
-from edgeproof.records.evidence import Sample
 from edgeproof.records.outcome import Outcome
 from edgeproof.text.names import printable
 from edgeproof.text.redact import redact
@@ -21,11 +21,12 @@ def _as_text(value: object) -> object:
     return printable(redact(str(value))) if plain else value
 
 
-def _agreed(sample: Sample) -> int:
-    """How many characters the two generations share, back to the start of a word."""
-    if sample.original is None or sample.original == sample.artifact:
-        return len(sample.artifact)
-    pairs = zip(sample.original, sample.artifact, strict=False)
+def _agreed(texts: Sequence[str | None]) -> int:
+    """How many characters two generations share, back to the start of a word."""
+    original, artifact = texts[0], texts[1] or ""
+    if original is None or original == artifact:
+        return len(artifact)
+    pairs = zip(original, artifact, strict=False)
     shared = "".join(pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], pairs))
     start = max(shared.rfind(" "), shared.rfind("\n")) + 1
     return start if len(shared) - start < 20 else len(shared)  # Some scripts have no spaces.
@@ -56,6 +57,7 @@ def job_report(outcome: Outcome) -> str:
         result=result,
         manifest=manifest,
         figures=figures(result.metrics),
+        shown=SHOWN,
         series=series,
         limit=limit,
         chart=chart,

@@ -12,7 +12,7 @@ from mlflow.exceptions import MlflowException
 
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
-from edgeproof.records.manifest import MANIFEST
+from edgeproof.records.manifest import MANIFEST, REPORT
 from edgeproof.records.outcome import Outcome
 from edgeproof.text.names import printable
 from edgeproof.text.redact import redact, without_credentials
@@ -32,7 +32,6 @@ from edgeproof.workspace import Workspace
 
 PARENT, NOTE = "mlflow.parentRunId", "mlflow.note.content"
 HOST, PROCESS = "edgeproof.host", "edgeproof.process"
-REPORT = "report.html"
 LONGEST_VALUE = 5000
 
 
@@ -67,6 +66,7 @@ class Tracker:
             "context": job.context,
             "targets": [target.to for target in job.targets],
             "evaluation": job.evaluation,
+            "task": job.task,
             **{f"recipe.{key}": value for key, value in recipe.items()},
             **{f"gates.{key}": value for key, value in job.gates.model_dump(mode="json").items()},
         }
@@ -83,6 +83,10 @@ class Tracker:
             "status": result.status,
             "cached": str(result.cached).lower(),
             "reason": result.reason,
+            "scoring": result.scoring,
+            "release": ", ".join(
+                each.release for each in result.published if each.state != "held back"
+            ),
             "published": ", ".join(outcome.published),
         }
         files = {REPORT: job_report(outcome)}

@@ -13,7 +13,19 @@ from edgeproof.records.base import sha256
 from edgeproof.records.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
-KEYS = ["model", "recipe", "status", "path", "cached", "reason", "metrics"]
+KEYS = [
+    "model",
+    "recipe",
+    "status",
+    "path",
+    "cached",
+    "reason",
+    "metrics",
+    "report",
+    "published",
+    "scoring",
+    "warnings",
+]
 
 
 def edgeproof(*args, program=(sys.executable, "-m", "edgeproof"), **options):
@@ -94,6 +106,10 @@ def test_a_pipeline_is_planned_run_and_published(tiny, tmp_path):
     assert failed["metrics"]["first_bad_position"] is not None
     (published,) = tmp_path.glob("out/*/*/model.pte")
     assert sha256(published) == read_manifest(Path(passed["path"])).files["model.pte"].sha256
+    (release,) = passed["published"]
+    assert (release["state"], release["files"]) == ("published", str(published.parent))
+    assert "Passed" in Path(passed["report"]).read_text()
+    assert release["release"] in edgeproof("releases", tmp_path / "out").stdout
     assert edgeproof("plan", pipeline).stdout.count("nothing: cached") == 2
 
 

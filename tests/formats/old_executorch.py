@@ -20,8 +20,8 @@ class Span(ctypes.Structure):
 
 def turn_weights_cache_on():
     """Before 1.6, Python has no call for it. An option is a 64-byte key and a variant."""
-    split = WHEEL / "lib/libexecutorch.so"
-    native = ctypes.CDLL(str(split if split.exists() else sys.modules[BINDINGS].__file__))
+    split = next(WHEEL.glob("lib/libexecutorch.*"), None)
+    native = ctypes.CDLL(str(split or sys.modules[BINDINGS].__file__))
     find = native["_ZN10executorch7runtime17get_backend_classEPKc"]
     find.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
     backend = find(b"XnnpackBackend")

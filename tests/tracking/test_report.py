@@ -8,7 +8,7 @@ from edgeproof.records.manifest import Check
 from edgeproof.records.outcome import Outcome
 from edgeproof.tracking.chart import thinned
 from edgeproof.tracking.report import job_report, run_report
-from tests.artifacts import artifact, manifest, outcome
+from tests.artifacts import artifact, manifest, outcome, publications
 
 HOSTILE = '</div></svg><script src="//x.test"></script><img src=x onerror=alert(1)> \x1b[2J'
 
@@ -110,7 +110,9 @@ def test_reports_are_self_contained_and_text_stays_text(passed):
         checks=[Check(gate="runtime", name=HOSTILE, status="failed", detail=HOSTILE)],
     )
     job = passed.job.but(name=HOSTILE)
-    hostile = passed.but(job=job, manifest=described, error=HOSTILE, published=(HOSTILE,))
+    hostile = passed.but(
+        job=job, manifest=described, error=HOSTILE, publications=publications(HOSTILE)
+    )
     for html in (job_report(hostile), run_report(HOSTILE, [hostile])):
         page = Page(html)
         assert not page.all("script")

@@ -76,7 +76,7 @@ def test_the_same_bytes_are_stored_once_and_the_alias_follows_what_is_published(
     figures = {"context": "2048", "kl": "0.02", "size_mb": size}
     assert published().tags.items() >= figures.items()
     assert published().description == f"Context 2048, KL 0.02, {size} MB"
-    record(tracker, second.but(published=("s3://b/p",)))
+    record(tracker, second.but(publications=first.publications))
     assert int(published().version) == 2
 
 

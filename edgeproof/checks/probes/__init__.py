@@ -11,4 +11,6 @@ QUESTIONS = ("Why is the sky blue?", "Write a short poem about rain.")
 LONG_QUESTION = "What is love? Answer in at least 600 words."
 FACT = "The password for the {} is"
 PASSWORDS = dict(pair.split() for pair in passage("passwords").splitlines())
-SHORT_EXCHANGES = [line.split(" | ") for line in passage("exchanges").splitlines()]
+SHORT_EXCHANGES = list(
+    zip(*(passage(name).splitlines() for name in ("questions", "answers")), strict=True)
+)

@@ -35,6 +35,9 @@ class Awq(Traits):
     def loaded_bytes(self, bits: int) -> float:
         return 2.5  # Unpacked to bf16, beside the file itself.
 
+    def table_bits(self, bits: int) -> float:
+        return 16
+
     def weight_files(self, file: Path) -> list[Path]:
         return self.model_files(file.parent)
 
@@ -42,6 +45,7 @@ class Awq(Traits):
 class AwqGemm(Awq):
     name = "awq-gemm"
     needs = ("gptqmodel",)
+    mixes_bits = False
 
     def check_installed(self) -> None:
         if sys.platform != "linux" and find_spec("gptqmodel") is None:

@@ -84,10 +84,10 @@ def _forward(
     fed = m.call(
         "slice_copy.Tensor_out", tokens, 1, done, upto, 1, out=m.tensor(1, most, dtype=torch.int64)
     )
-    at = m.call("arange.start_out", start, end, 1, out=m.tensor(most))
+    ordinals = m.call("arange.start_out", start, end, 1, out=m.tensor(most))
     reached = m.value(0)  # Numbers, like kept tensors, last from one call to the next.
-    chunk = Chunk(start, count, end, at, reached)
-    tables = [rotation_tables(m, rotation, at, count) for rotation in graph.rotations]
+    chunk = Chunk(start, count, end, ordinals, reached)
+    tables = [rotation_tables(m, rotation, chunk.positions, count) for rotation in graph.rotations]
     kinds = sorted({(node.reach(context), node.cap is not None) for node in graph.attentions})
     rings = {
         (reach, capped): Ring(m, chunk, reach, context, capped, history) for reach, capped in kinds

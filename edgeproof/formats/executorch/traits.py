@@ -21,6 +21,9 @@ class Executorch(Traits):
     layout_keys = ("prefill_chunk", "ring_cache")
     declares_context = True
 
+    def table_bits(self, bits: int) -> float:
+        return 8.5 if bits == 4 else 8.05
+
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:
         if recipe["head_bits"] == 4 and (recipe["format"], recipe["bits"]) != (self.name, 4):
             raise ValueError("head_bits: 4 is for 4-bit ExecuTorch recipes.")

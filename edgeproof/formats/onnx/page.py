@@ -16,9 +16,9 @@ from edgeproof.formats.onnx.server import serving
 from edgeproof.records.manifest import MANIFEST, read_manifest
 
 
-def serve_chat(folder: Path, file: Path, tools: Path) -> None:
+def serve_chat(folder: Path, file: Path, tools: Path, system: str | None = None) -> None:
     """Print the page's address, and serve it until Ctrl-C."""
-    settings = page_settings(folder, file)
+    settings = page_settings(folder, file) | {"system": system}
     with serving(folder, install(tools), settings) as url, suppress(KeyboardInterrupt):
         print(f"Open {url} to chat. Ctrl-C stops the server.", flush=True)
         while True:

@@ -1,6 +1,7 @@
 const $ = (id) => document.getElementById(id);
 const settings = await (await fetch("/settings.json")).json();
 const { name, options, context } = settings;
+$("system").value = settings.system ?? "";
 const device = new URLSearchParams(location.search).get("device")?.toLowerCase() || "wasm";
 const stop = new Int32Array(new SharedArrayBuffer(4));
 const worker = new Worker("/worker.mjs", { type: "module" });

@@ -1,0 +1,49 @@
+"""KL on the user's own text, and on the tokens of its answers alone."""
+
+from pathlib import Path
+from typing import Any
+
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.divergence import Score, mean_kl, summary
+from edgeproof.checks.runner import Runner
+from edgeproof.checks.scoring import everywhere, expected_for, score, stepwise
+from edgeproof.data.task import answered_chats
+from edgeproof.data.windows import evaluation_windows
+from edgeproof.records.evidence import Evidence, Measurement
+
+TOKENS, ANSWER_TOKENS = 8192, 2048
+
+
+def score_texts(runner: Runner, model: Any, windows: list[list[int]]) -> list[Score]:
+    """Every position of every window. `divergence.summary` turns the scores into figures."""
+    return [
+        each
+        for tokens in windows
+        for each in score(everywhere(runner, tokens), expected_for(model, tokens), tokens)
+    ]
+
+
+def check_evaluation(
+    runner: Runner, model: Any, tokenizer: Tokenizer, path: Path, calibration: Path | None
+) -> Evidence:
+    """A fine-tune was never trained to predict its prompts, so the gate is on any answers."""
+    windows = evaluation_windows(path, tokenizer, TOKENS, runner.context, calibration)
+    if not windows:
+        return Evidence()
+    figures = summary(score_texts(runner, model, windows))
+    metrics = {f"{name}_evaluation": figures[name] for name in ("kl", "top1", "perplexity_ratio")}
+    answers = []
+    for tokens, start in answered_chats(
+        path, tokenizer, ANSWER_TOKENS, runner.context, calibration
+    ):
+        steps = stepwise(runner, tokens, range(start - 1, len(tokens) - 1))
+        answers += score(steps, expected_for(model, tokens), tokens)
+    if answers:
+        metrics["kl_answers"] = mean_kl(answers)
+    gated = Measurement(
+        gate="parity",
+        name=f"KL on the evaluation {'answers' if answers else 'text'}",
+        value=metrics["kl_answers" if answers else "kl_evaluation"],
+        limit="max_evaluation_kl",
+    )
+    return Evidence(measurements=(gated,), metrics=dict(metrics))

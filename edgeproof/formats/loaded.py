@@ -1,0 +1,88 @@
+"""An artifact of any format in its own runtime, with its own tokenizer and template."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from edgeproof import formats
+from edgeproof.checkpoint.tokenizer import Message, Tokenizer, Tools, user
+from edgeproof.checks.decoding import greedy_tokens
+from edgeproof.checks.runner import Runner
+from edgeproof.config.pipeline import DEFAULT_CONTEXT
+from edgeproof.errors import InputError
+from edgeproof.formats.locate import locate
+from edgeproof.records.manifest import MANIFEST, read_manifest
+
+Prompt = str | Sequence[Message] | Sequence[int]
+"""A user's message, a conversation, or token ids that are taken as they stand."""
+
+
+def open_artifact(path: Path) -> tuple[Runner, Tokenizer]:
+    traits, file = locate(path)
+    traits.check_installed()
+    folder = traits.folder_of(file)
+    if not (folder / "tokenizer.json").is_file():
+        raise InputError(f"{folder} has no tokenizer.json. Copy the model's beside {file.name}.")
+    context = read_manifest(folder).context if (folder / MANIFEST).is_file() else DEFAULT_CONTEXT
+    return formats.get(traits.name).load(file, context), Tokenizer(folder)
+
+
+class LoadedModel:
+    """It holds one conversation's cache, so it takes one call at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._runner, self._tokenizer = open_artifact(path)
+        self._calls = 0
+        self.context = self._runner.context
+
+    def encode(self, prompt: Prompt, *, tools: Tools = None) -> list[int]:
+        """The ids that the model is given for a prompt."""
+        parts = [user(prompt)] if isinstance(prompt, str) else list(prompt)
+        size = self._tokenizer.backend.get_vocab_size()
+        ids = [each for each in parts if isinstance(each, int) and 0 <= each < size]
+        messages = [each for each in parts if isinstance(each, dict) and "role" in each]
+        if parts and len(parts) in (len(ids), len(messages)):
+            return ids or self._tokenizer.chat(messages, tools=tools)
+        raise InputError(
+            "A prompt is text, a list of messages that each have a role, or a list of token ids."
+        )
+
+    def logits(self, prompt: Prompt, *, tools: Tools = None) -> Tensor:
+        """The next token's, in fp32: [vocabulary]."""
+        tokens = self._begin(prompt, tools, self.context)
+        self._runner.reset()
+        return self._runner.feed(tokens)[-1]
+
+    def stream(
+        self, prompt: Prompt, *, tools: Tools = None, max_tokens: int = 512
+    ) -> Iterator[str]:
+        """The greedy answer, piece by piece, up to a stop token, `max_tokens` or the context."""
+        if max_tokens < 1:
+            raise InputError(f"max_tokens is {max_tokens}. Give 1 or more.")
+        tokens = self._begin(prompt, tools, self.context - 1)
+        return self._pieces(tokens, max_tokens, self._calls)
+
+    def generate(self, prompt: Prompt, *, tools: Tools = None, max_tokens: int = 512) -> str:
+        return "".join(self.stream(prompt, tools=tools, max_tokens=max_tokens))
+
+    def _begin(self, prompt: Prompt, tools: Tools, most: int) -> list[int]:
+        tokens = self.encode(prompt, tools=tools)
+        if not 0 < len(tokens) <= most:
+            raise InputError(f"The prompt has {len(tokens)} tokens; give 1 to {most}.")
+        self._calls += 1
+        return tokens
+
+    def _pieces(self, prompt: list[int], most: int, call: int) -> Iterator[str]:
+        stops = {*self._runner.stop_ids, *self._tokenizer.stop_ids}
+        # Special tokens stay, since they may mark a tool call.
+        decoder = DecodeStream(skip_special_tokens=False)
+        tokens = islice(greedy_tokens(self._runner, prompt, stops), most)
+        while call == self._calls:
+            if (token := next(tokens, None)) is None:
+                return
+            if piece := decoder.step(self._tokenizer.backend, token):
+                yield piece
+        raise InputError("A later call has taken this stream's cache. Finish each stream first.")

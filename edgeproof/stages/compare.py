@@ -1,0 +1,79 @@
+"""Two artifacts side by side, on the same rows."""
+
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+
+from edgeproof.checks.task import Paired
+from edgeproof.data.task import task_rows
+from edgeproof.formats.locate import locate
+from edgeproof.process.count import Counted
+from edgeproof.records.base import Record
+from edgeproof.records.manifest import MANIFEST, read_manifest
+from edgeproof.records.task import Pair, Scoring
+from edgeproof.stages.machine import Progress
+from edgeproof.stages.trial import Trial, run_trial
+
+
+class Side(Record):
+    path: Path
+    metrics: dict[str, float | int | None]
+
+
+class Comparison(Record):
+    first: Side
+    second: Side
+    rows: int
+    scoring: Scoring
+    agreement: float
+    """The share of rows with the same answer."""
+    drop: float | None
+    """The first's score less the second's. None where no row has a right answer."""
+    drop_error: float | None
+    differing: tuple[Pair, ...]
+
+
+def compare_artifacts(
+    paths: tuple[Path, Path], task: Path | None, scoring: Scoring | None, progress: Progress | None
+) -> Comparison:
+    located = [locate(path) for path in paths]
+    for traits, _ in located:
+        traits.check_installed()
+    task = task or Path(str(files("edgeproof.checks.probes") / "questions.txt"))
+    task_rows(task)
+
+    def count(path: Path, name: str, done: int, total: int) -> None:
+        if progress:
+            progress(str(path), name, Counted("task", done, total))
+
+    answers = [
+        run_trial(Trial(artifact=file, task=task.absolute()), partial(count, path, traits.name))
+        for path, (traits, file) in zip(paths, located, strict=True)
+    ]
+    paired = Paired.of(answers[0], answers[1], scoring)
+    scored = any(pair.expected is not None for pair in paired.pairs)
+
+    def side(which: int) -> Side:
+        (traits, file), found = located[which], answers[which]
+        folder = traits.folder_of(file)
+        manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
+        ours = manifest and file.relative_to(folder).as_posix() in manifest.files
+        metrics = {
+            "size_mb": traits.model_bytes(file) / 1e6,
+            "kl": manifest.metrics.get("kl") if manifest and ours else None,
+            "prefill_tok_s": found.prefill_tok_s,
+            "decode_tok_s": found.decode_tok_s,
+            "task_score": paired.score(which) if scored else None,
+        }
+        return Side(path=paths[which], metrics=metrics)
+
+    return Comparison(
+        first=side(0),
+        second=side(1),
+        rows=len(paired.pairs),
+        scoring=paired.scoring,
+        agreement=paired.agreement,
+        drop=paired.drop if scored else None,
+        drop_error=paired.error if scored else None,
+        differing=tuple(pair for pair in paired.pairs if not pair.same),
+    )

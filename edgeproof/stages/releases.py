@@ -1,0 +1,28 @@
+"""Publish or roll back outside a run, with the checks and the records that a run has."""
+
+from edgeproof.config import document
+from edgeproof.config.pipeline import Overrides
+from edgeproof.config.target import Target
+from edgeproof.publish import release
+from edgeproof.publish.release import Published
+from edgeproof.stages.regression import check_task_regression
+from edgeproof.text.locations import Location, typed_path
+
+
+def publish(
+    folder: Location, keys: dict[str, object], task: Location | None, force: bool
+) -> Published:
+    path, target = typed_path(folder), document.validate(Target, keys)
+    check_task_regression(path, target, document.validate(Overrides, {"task": task}).task)
+    return _recorded(release.publish(path, target, force))
+
+
+def roll_back(target: Location, recipe: str | None) -> Published:
+    return _recorded(release.rollback(document.validate(Target, str(target)), recipe))
+
+
+def _recorded(published: Published) -> Published:
+    from edgeproof.tracking.aliases import follow
+
+    follow(published)
+    return published

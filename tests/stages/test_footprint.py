@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+import edgeproof
+from edgeproof.formats import FORMATS
+from edgeproof.stages.footprint import device_mb, file_mb
+from tests.jobs import lowered, planned
+from tests.models import save, tiny_model
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Large enough that its weights outweigh its graph."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "vocab_size": 8192}
+    return save(
+        tiny_model("llama", **sizes, initializer_range=0.02), tmp_path_factory.mktemp("wide")
+    )
+
+
+@pytest.mark.parametrize("base", ["xnnpack-fp32", "xnnpack-8da8w", "onnx-q8", "awq"])
+def test_a_files_size_is_predicted(wide, base):
+    recipe = {"base": base, "methods": [], "calibration_tokens": 512}
+    plan = planned(wide, recipe)
+    actual = FORMATS[plan.job.recipe.format].model_bytes(lowered(wide, recipe)) / 1e6
+    assert file_mb(plan.checkpoint, plan.job.recipe) == pytest.approx(actual, rel=0.04)
+
+
+def test_ram_grows_by_the_cache_unless_that_is_a_ring(tiny):
+    def growth(ring_cache):
+        plan = planned(tiny("mistral"), {"base": "xnnpack-fp32", "ring_cache": ring_cache})
+        short, long = (device_mb(plan.checkpoint, plan.job.recipe, n) for n in (1000, 2000))
+        return long - short
+
+    layers, keys_and_values, floats = 2, 2, 2 * 16
+    assert growth(False) == pytest.approx(1000 * layers * keys_and_values * floats * 4 / 1e6)
+    assert growth(True) == 0
+
+
+def test_plan_refuses_a_size_that_cannot_be_met(wide, tmp_path):
+    recipes = [
+        {"base": "xnnpack-8da4w", "name": f"mb{size}", "max_size": size} for size in (4, 5.4)
+    ]
+    (tmp_path / "p.yaml").write_text(json.dumps({"models": str(wide), "recipes": recipes}))
+    refused, met = edgeproof.plan(tmp_path / "p.yaml")
+    assert refused.reason.startswith("max_size: 4 MB cannot be met")
+    assert (met.reason, met.size_mb) == (None, 5.4)
