@@ -8,7 +8,13 @@ from functools import cache
 import pytest
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="edgeproof-tests-", ignore_cleanup_errors=True)
-for inherited in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "HF_TOKEN", "AWS_PROFILE"):
+for inherited in (
+    "PREFECT_API_URL",
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_REGISTRY_URI",
+    "HF_TOKEN",
+    "AWS_PROFILE",
+):
     os.environ.pop(inherited, None)
 os.environ.update(
     EDGEPROOF_HOME=f"{SCRATCH.name}/workspace",

@@ -70,7 +70,9 @@ def questions(
                 f"the context is {context}. Set a longer context, or remove the row."
             )
         text, most = _text(messages[-1]), max(ANSWER_TOKENS, 2 * length)
-        yield Question(index, row.line, text, prompt, expected or None, most)
+        yield Question(
+            index, row.line, text, prompt, expected or None, min(most, context - len(prompt))
+        )
 
 
 def _text(message: Message) -> str:

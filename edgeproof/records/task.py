@@ -22,8 +22,8 @@ class Answers(Record):
     rows: tuple[Answered, ...]
     asked: str
     """A digest of the prompts, whole."""
-    prefill_tok_s: float
-    decode_tok_s: float
+    prefill_tok_s: float | None = None
+    decode_tok_s: float | None = None
 
 
 class Pair(Record):

@@ -17,11 +17,10 @@ from edgeproof import formats
 from edgeproof.checkpoint.load import check_finite, load_model, window_of
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.checks.answering import answer
+from edgeproof.checks.answering import answer, answer_in_batches
 from edgeproof.checks.evaluation import check_evaluation
 from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
-from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.parity import check_parity
 from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.tokenizer import check_tokenizer
@@ -88,8 +87,7 @@ def answers(given: StageInput, folder: Path) -> None:
     assert plan.job.task
     asked = list(questions(plan.job.task, tokenizer, plan.context))
     model = load_model(plan.checkpoint, generating=True)
-    runner = TransformersRunner(model, plan.context, tokenizer.stop_ids)
-    answer(runner, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
+    answer_in_batches(model, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
 
 
 def calibrate(given: StageInput, folder: Path) -> None:

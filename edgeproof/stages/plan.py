@@ -109,6 +109,7 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
                 raise checkpoint
             warnings = (
                 *checkpoint.warnings,
+                *FORMATS[job.recipe.format].warnings(dict(job.recipe)),
                 *notes[job.recipe.calibration, job.evaluation, job.task],
             )
             planned.append(plan_job(job, checkpoint, workspace).but(warnings=warnings))

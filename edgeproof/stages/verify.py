@@ -51,7 +51,9 @@ def verify_artifact(
                 plan = plan_job(declared, checkpoint, workspace, digest)
             entries = _run(plan, file, machine)
             intact = _intact(manifest, (own, folder), workspace) if manifest else None
-            outcome = judged(plan, entries, traits.model_bytes(file), intact)
+            outcome = judged(
+                plan.but(warnings=checkpoint.warnings), entries, traits.model_bytes(file), intact
+            )
             return outcome.but(folder=path, report=_report(outcome, workspace))
     except InputError:
         raise

@@ -106,7 +106,9 @@ def test_a_file_that_has_forgotten_the_task_fails_and_its_rows_are_shown(tuned, 
 
 
 def test_a_model_that_never_did_the_task_fails_a_least_score(untuned, task):
-    assert build(untuned, task=task).status == "passed"
+    manifest = build(untuned, task=task).manifest
+    # The original answered rows of four lengths in one batch, and the file one by one.
+    assert (manifest.status, manifest.metrics["task_agreement"]) == ("passed", 1)
     reason = build(untuned, task=task, gates={"min_task_score": 0.5}).manifest.reason
     assert reason == "task: task score is 0 against a limit of 0.5 (gates.min_task_score)"
 
