@@ -86,7 +86,7 @@ def test_runs_that_are_killed_or_interrupted_leave_nothing_and_two_at_once_resum
         (home / name).rename(home / f"old-{name}")
     both = [start("one"), start("two")]
     outputs, errors = zip(*(process.communicate(timeout=900) for process in both), strict=True)
-    assert errors == ("", "")
+    assert errors == (f"{warning}\n",) * 2
     (ending,) = {output.splitlines()[-1] for output in outputs}
     assert ending.startswith("passed ")
     assert done.items() <= finished_stages(home).items()
