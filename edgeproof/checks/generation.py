@@ -15,6 +15,7 @@ from edgeproof.checkpoint.sampling import draw
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.cases import Case, kept_share
 from edgeproof.checks.divergence import kl_measurement
+from edgeproof.checks.long_context import NO_WINDOW
 from edgeproof.checks.probes import LONG_QUESTION
 from edgeproof.checks.reference import Probes, Reference
 from edgeproof.checks.runner import Runner
@@ -49,12 +50,7 @@ def check_generation(
     return Evidence(
         measurements=(
             kl_measurement(GATE, "KL of its own long answer", scores),
-            kl_measurement(
-                GATE,
-                "KL of that answer past the window",
-                past,
-                "there is no window within the context",
-            ),
+            kl_measurement(GATE, "KL of that answer past the window", past, NO_WINDOW),
             confirm(GATE, "stop tokens", not missing, f"it does not stop at token {names}"),
             stopping,
             Measurement(

@@ -79,6 +79,7 @@ def write_reference(
     def prompt(text: str) -> list[int]:
         return _ending(tokenizer, tokenizer.chat([user(text)]), context // 2)
 
+    turns = [_ending(tokenizer, turn, context) for turn in _finished_turns(tokenizer)]
     runner = TransformersRunner(model, context, tokenizer.stop_ids)
     Probes(
         context=context,
@@ -98,9 +99,7 @@ def write_reference(
             for q in probes.QUESTIONS
         ],
         long_prompt=prompt(probes.LONG_QUESTION),
-        finished_turns=(
-            turns := [_ending(tokenizer, t, context) for t in _finished_turns(tokenizer)]
-        ),
+        finished_turns=turns,
     ).write(folder / "probes.json")
     texts = passages | {"long": long} | {f"turn{index}": turn for index, turn in enumerate(turns)}
     states = {name: final_states(model, tokens) for name, tokens in texts.items()}

@@ -15,9 +15,8 @@ def judge(measurement: Measurement, gates: Gates) -> Check:
         detail=measurement.detail,
     )
     if measurement.limit is None:
-        return check.but(
-            first_bad_position=measurement.position if check.status == "failed" else None
-        )
+        failed = check.status == "failed"
+        return check.but(first_bad_position=measurement.position) if failed else check
     value, limit = measurement.value, getattr(gates, measurement.limit)
     if limit is None:
         return check.but(status="not applicable", detail=f"{measurement.limit} is not set")

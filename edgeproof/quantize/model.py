@@ -103,14 +103,11 @@ def _quantize_once(
 ) -> list[Layer]:
     graph, scheme = allocation.graph, allocation.scheme
     weights.clear()
-    if scheme.table and not graph.tied:
-        weights.put_matrix(
-            EMBEDDING, round_to(weights.source(graph.embedding.weight), scheme.table)
-        )
-    if scheme.table and not scheme.head:
-        weights.put_matrix(
-            graph.head.name, round_to(weights.source(graph.head.weight), scheme.table)
-        )
+    if scheme.table:
+        tables = {} if graph.tied else {EMBEDDING: graph.embedding.weight}
+        tables |= {} if scheme.head else {graph.head.name: graph.head.weight}
+        for name, weight in tables.items():
+            weights.put_matrix(name, round_to(weights.source(weight), scheme.table))
     plan = [(unit, allocation.layout(unit, promoted)) for unit in allocation.units]
     plan += [(allocation.head, scheme.head)] if scheme.head else []
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.tokenizer import check_tokenizer
 from edgeproof.data.task import questions
 from edgeproof.data.windows import check_chats
-from edgeproof.errors import InputError, RunnerError
+from edgeproof.errors import RunnerError
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
@@ -40,16 +41,14 @@ from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.task import ANSWERS
 from edgeproof.stages.execute import StageInput
 from edgeproof.stages.package import EVIDENCE, QUANTIZATION
+from edgeproof.stages.plan import GATES, check_context
 
 
 def _load_checked(given: StageInput, generating: bool) -> Any:
-    checkpoint, context = given.plan.checkpoint, given.plan.context
-    model = load_model(checkpoint, generating)
-    check_finite(checkpoint.name, model)
-    if context > (limit := getattr(model.config, "max_position_embeddings", context)):
-        raise InputError(
-            f"context: {context} is beyond the {limit} positions of {checkpoint.name}."
-        )
+    model = load_model(given.plan.checkpoint, generating)
+    check_finite(given.plan.checkpoint.name, model)
+    limit = getattr(model.config, "max_position_embeddings", None)  # It may be a default.
+    check_context(given.plan.context, limit, given.plan.checkpoint)
     return model
 
 
@@ -102,11 +101,8 @@ def calibrate(given: StageInput, folder: Path) -> None:
 def quantize(given: StageInput, folder: Path) -> None:
     recipe, graph = given.plan.job.recipe, Graph.read(given.inputs["export"] / "graph.json")
     weights = Weights(load_model(given.plan.checkpoint).get_parameter, folder)
-    rows = (
-        load_file(given.inputs["calibrate"] / "rows.safetensors")["rows"]
-        if recipe.calibrated
-        else None
-    )
+    text = given.inputs.get("calibrate")
+    rows = load_file(text / "rows.safetensors")["rows"] if text else None
     scheme = formats.get(recipe.format).scheme(recipe)
     quantize_model(graph, weights, scheme, recipe, rows).write(folder / QUANTIZATION)
 
@@ -168,14 +164,9 @@ def _measure(given: StageInput, file: Path, folder: Path) -> Evidence:
 def inspect(given: StageInput, folder: Path) -> None:
     """Write the context that a file declares. One that does not load fails its checks later."""
     assert given.artifact
-    try:
-        context = (
-            formats.get(given.plan.job.recipe.format)
-            .load(given.artifact, given.plan.context)
-            .context
-        )
-    except RunnerError:
-        context = given.plan.context
+    context, target = given.plan.context, formats.get(given.plan.job.recipe.format)
+    with suppress(RunnerError):
+        context = target.load(given.artifact, context).context
     (folder / "context").write_text(str(context))
 
 
@@ -192,13 +183,7 @@ def perform(argument: str, folder: Path) -> None:
     torch.set_num_threads(threads := max(1, torch.get_num_threads() // given.sharers))
     os.environ["OMP_NUM_THREADS"] = str(threads)
     # Any of these may be the first to run, since recipes share the ones before it.
-    if "export" in given.inputs and given.stage in (
-        "reference",
-        "answers",
-        "calibrate",
-        "quantize",
-        "lower",
-    ):
+    if "export" in given.inputs and given.stage not in ("export", *GATES):
         _confirm_fit(given)
     with torch.no_grad():
         STAGES.get(given.stage, check)(given, folder)

@@ -18,6 +18,8 @@ from edgeproof.workspace import Workspace
 CHECKS = ("parity", "long-context", "generation", "runtime")
 GATES = (*CHECKS, "task")
 """Every job has the checks, and one with a task has its gate too."""
+SAMPLER = ("quantize/calibration.py", "quantize/seeds.json", "data")
+QUANTIZER = ("graph", "quantize", "config/gates.py", "checks/divergence.py")
 NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration"} | {
     key for traits in FORMATS.values() for key in traits.layout_keys
 }
@@ -47,44 +49,27 @@ def plan_job(
     writer = (versions(recipe.format), code(package, "checks/token_ids.py", "checks/probes"))
     keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
     keys["reference"] = fingerprint(source, context, code("checks", "data", "records/evidence.py"))
-    if job.task:
-        keys["answers"] = fingerprint(
-            keys["reference"], job.task.suffix, workspace.digest(job.task)
-        )
+    text, evaluation, task = (
+        path and (path.name, workspace.digest(path))
+        for path in (recipe.calibration, job.evaluation, job.task)
+    )
+    if task:
+        keys["answers"] = fingerprint(keys["reference"], task)
     if not artifact:
         if recipe.calibrated:
-            text = recipe.calibration and (
-                recipe.calibration.name,
-                workspace.digest(recipe.calibration),
-            )
-            sampler = code("quantize/calibration.py", "quantize/seeds.json", "data")
-            keys["calibrate"] = fingerprint(
-                source, text, recipe.calibration_tokens, recipe.seed, sampler
-            )
+            sample = (text, recipe.calibration_tokens, recipe.seed)
+            keys["calibrate"] = fingerprint(source, sample, code(*SAMPLER))
         if recipe.bits < 32:
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
-            quantizer = code(
-                "graph",
-                "quantize",
-                "config/gates.py",
-                "checks/divergence.py",
-                f"{package}/format.py",
-            )
+            quantizer = code(*QUANTIZER, f"{package}/format.py")
             keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
         layout = recipe.model_dump(include={"format", *traits.layout_keys})
         artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)
-    texts = (job.evaluation, recipe.calibration)  # Rows that they share are not scored.
-    extras = {
-        "parity": job.evaluation and [workspace.digest(path) for path in texts if path],
-        "runtime": sorted(traits.missing_runtimes()),
-    }
-    keys |= {
-        stage: fingerprint(keys["reference"], artifact, writer, extras.get(stage))
-        for stage in CHECKS
-    }
-    if job.task:
-        seen = recipe.calibration and workspace.digest(recipe.calibration)
-        keys["task"] = fingerprint(keys["answers"], artifact, writer, seen)
+    # Rows that calibration has seen are not scored.
+    extras = {"parity": evaluation and (evaluation, text), "task": (task, text)}
+    for stage in GATES if task else CHECKS:
+        extra = sorted(traits.missing_runtimes()) if stage == "runtime" else extras.get(stage)
+        keys[stage] = fingerprint(keys["reference"], artifact, writer, extra)
     memory = peak_memory(checkpoint, recipe, context)
     return JobPlan(
         job=job, checkpoint=checkpoint, context=context, stage_keys=keys, memory_bytes=memory
@@ -154,10 +139,8 @@ def check_requirements(job: Job) -> None:
 
 
 def check_disk(plan: JobPlan, workspace: Workspace) -> None:
-    needed, free = (
-        disk_bytes(plan.checkpoint, plan.job.recipe),
-        shutil.disk_usage(workspace.root).free,
-    )
+    needed = disk_bytes(plan.checkpoint, plan.job.recipe)
+    free = shutil.disk_usage(workspace.root).free
     if needed > free:
         raise InputError(
             f"{plan.job.name} needs {needed / 1e9:.2g} GB of disk, and {workspace.root} has "
@@ -168,9 +151,13 @@ def check_disk(plan: JobPlan, workspace: Workspace) -> None:
 def _context(job: Job, checkpoint: Checkpoint) -> int:
     limit = checkpoint.text_config().get("max_position_embeddings")
     context = job.context or max(128, min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT))
+    check_context(context, limit, checkpoint)
+    return context
+
+
+def check_context(context: int, limit: int | None, checkpoint: Checkpoint) -> None:
     if limit and context > limit:
         raise InputError(
             f"context: {context} is beyond the {limit} positions of {checkpoint.name}. "
             f"Set context to {limit} or less."
         )
-    return context

@@ -45,10 +45,6 @@ def write(export: Export, folder: Path) -> None:
     write_for_runner(export.tokenizer, folder)
 
 
-def load(file: Path, context: int) -> PteRunner:
-    return PteRunner(file, context)
-
-
 def check_runtime(subject: Subject) -> Evidence:
     """A bare file is run with the tokenizer that would be shipped with it."""
     folder, source = subject.file.parent, subject.tokenizer
@@ -61,3 +57,6 @@ def check_runtime(subject: Subject) -> Evidence:
         if evidence.measurements[0].status == "failed":
             return evidence
         return evidence + check_stock_runner(replace(subject, tokenizer=shipped))
+
+
+load = PteRunner

@@ -9,7 +9,7 @@ from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
-from edgeproof.formats.interface import Export, Subject
+from edgeproof.formats.interface import Export
 from edgeproof.formats.onnx import runtime
 from edgeproof.formats.onnx.builder import Builder
 from edgeproof.formats.onnx.data import DataFiles
@@ -19,7 +19,6 @@ from edgeproof.formats.onnx.precision import half_nodes
 from edgeproof.formats.onnx.runner import OnnxRunner
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
-from edgeproof.records.evidence import Evidence
 
 OPSETS = {"": 21, "com.microsoft": 1}
 IR_VERSION = 10
@@ -60,9 +59,4 @@ def write(export: Export, folder: Path) -> None:
     write_json(folder / "config.json", merge_config(config, config | ours))
 
 
-def load(file: Path, context: int) -> OnnxRunner:
-    return OnnxRunner(file, context)
-
-
-def check_runtime(subject: Subject) -> Evidence:
-    return runtime.check_runtime(subject)
+load, check_runtime = OnnxRunner, runtime.check_runtime

@@ -95,22 +95,15 @@ def _refuse_pickles(file: Path) -> None:
                 raise RunnerError(f"{file.name} holds pickled or compiled code, which is never run")
 
 
-def load(file: Path, context: int) -> Pt2Runner:
-    return Pt2Runner(file, context)
+load = Pt2Runner
 
 
 def check_runtime(subject: Subject) -> Evidence:
     prompt = subject.tokenizer.plain(passage("filler"))[: min(400, subject.context // 2)]
     expected = greedy(load(subject.file, subject.context), prompt, (), NEW_TOKENS)
     script = Path(__file__).with_name("plain_torch.py")
-    command = [
-        sys.executable,
-        "-P",
-        str(script),
-        str(subject.file),
-        json.dumps(prompt),
-        str(NEW_TOKENS),
-    ]
+    arguments = (script, subject.file, json.dumps(prompt), NEW_TOKENS)
+    command = [sys.executable, "-P", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     check_not_killed("Plain torch", done.returncode)
     if done.returncode:
