@@ -112,7 +112,7 @@ class Place:
             raise HeldBack(
                 f"{location} keeps its release: {holds[0].version.release.id}, made from the same "
                 f"version of {new.source.name}, was rolled back. To publish this one all the same, "
-                "use force.",
+                "add --force.",
                 index.release.id,
                 self.store.release_location(index),
             )

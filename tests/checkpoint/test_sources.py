@@ -79,7 +79,7 @@ def test_a_trainers_files_are_neither_hashed_nor_shipped(folder):
     outcome = build(folder)
     assert (outcome.manifest.name, outcome.manifest.source.license) == ("my-modele", "mit")
     assert {path.name for path in outcome.folder.iterdir()} == {
-        *("model.pte", "manifest.json", "README.md", "LICENSE.txt", "config.json"),
+        *("model.pte", "manifest.json", "README.md", "LICENSE.txt", "config.json", "report.html"),
         *(
             "generation_config.json",
             "tokenizer.json",

@@ -358,9 +358,10 @@ def test_the_stock_runner_must_write_the_checked_answer(tiny, checked, text, cou
 
 
 def test_filler_beyond_the_shipped_text_does_not_repeat(reference):
-    tokens = reference(tiny_model(max_position_embeddings=8192), context=7000).probes.long
-    runs = [tuple(tokens[at : at + 32]) for at in range(len(tokens) - 32)]
-    assert len(tokens) == 7000
+    probes = reference(tiny_model(max_position_embeddings=8192), context=7000).probes
+    before_the_facts_again = probes.late_start + len(probes.early)
+    runs = [tuple(probes.long[at : at + 32]) for at in range(before_the_facts_again - 32)]
+    assert len(probes.long) == 7000
     assert len(set(runs)) == len(runs)
 
 

@@ -282,7 +282,7 @@ def test_cancelling_stops_the_stages_and_shows_what_was_published(quiet, tiny, h
     assert tasks["tiny-cohere2 · xnnpack-fp32"] == "Cancelled"
     assert set(tasks.values()) == {"Completed", "Cancelled"}
     published, stopped = unescape(quiet.table(run_id)["data"]).splitlines()[2:]
-    assert f"| {place} |" in published
+    assert f"| {place} (published) |" in published
     assert "stopped" in stopped
     eventually(lambda: set(quiet.family.alive()) <= idle, 120)
     parent, children = mlflow_runs(home, "prefect.flow_run_id", run_id)

@@ -1,5 +1,6 @@
 """Stand-ins for the ways in which hosted stores and the Hub answer."""
 
+import threading
 import time
 
 import pytest
@@ -87,7 +88,13 @@ def test_a_store_without_conditions_is_refused_at_once_and_before_any_upload(s3,
 
 @pytest.fixture
 def slept(monkeypatch):
-    monkeypatch.setattr(time, "sleep", (seconds := []).append)
+    """Threads that earlier tests left running still sleep."""
+    seconds, sleep, ours = [], time.sleep, threading.get_ident()
+    monkeypatch.setattr(
+        time,
+        "sleep",
+        lambda wait: (seconds.append if threading.get_ident() == ours else sleep)(wait),
+    )
     return seconds
 
 

@@ -15,7 +15,7 @@ def test_a_models_text_stays_text_in_the_table():
     table = show.table([outcome], ["http://127.0.0.1:5000/#/runs/1"])
     html = MarkdownIt().enable("table").render(table)
     assert f"<td>{text} # e\\x1b[2J</td>" in unescape(html)
-    assert (html.count("<td>"), html.count("<a "), html.count("<img")) == (9, 1, 0)
+    assert (html.count("<td>"), html.count("<a "), html.count("<img")) == (10, 1, 0)
     assert '<a href="http://127.0.0.1:5000/#/runs/1">' in html
 
 
