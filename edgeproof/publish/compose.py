@@ -11,7 +11,7 @@ from edgeproof.publish.layout import ORIGINALS, Blob
 from edgeproof.publish.places import ALONE
 from edgeproof.publish.store import Store
 from edgeproof.records.base import fingerprint
-from edgeproof.records.manifest import MANIFEST, Source
+from edgeproof.records.manifest import MANIFEST, REPORT, Source
 
 CONFIG = "config.json"
 SHARED = (CARD, CONFIG, MANIFEST)
@@ -62,7 +62,7 @@ def _shared_files(artifacts: list[Artifact], store: Store) -> dict[str, Blob]:
 
 
 def _may_differ(name: str) -> bool:
-    return name in SHARED or LEGAL_FILE.fullmatch(name) is not None
+    return name in (*SHARED, REPORT) or LEGAL_FILE.fullmatch(name) is not None
 
 
 def _weights(source: Source | None) -> list[dict[str, str]]:

@@ -9,7 +9,7 @@ import pytest
 from edgeproof.config.pipeline import Target
 from edgeproof.errors import PublishError
 from edgeproof.publish.release import publish, rollback
-from tests.artifacts import contents, holds
+from tests.artifacts import artifact, contents, holds
 
 
 def models_in(files):
@@ -92,3 +92,16 @@ def test_a_published_folder_can_be_published_onward(site, make, tmp_path):
     assert onward.recipes == ("onnx-q4", "onnx-q8")
     (first / "release.json").unlink()  # It has the date.
     assert holds(site.files(onward.location), first)
+
+
+def test_dtypes_that_publish_their_reports_stay_together(folder, tmp_path):
+    for recipe in ("onnx-q8", "onnx-q4"):
+        (made := tmp_path / recipe).mkdir()
+        (made / "report.html").write_text(recipe)
+        published = publish(artifact(made, recipe), folder.target)
+    assert published.recipes == ("onnx-q8", "onnx-q4")
+    files = folder.files(published.location)
+    assert (files["report.html"], files["manifests/onnx-q4/report.html"]) == (
+        b"onnx-q8",
+        b"onnx-q4",
+    )
