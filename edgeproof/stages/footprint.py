@@ -10,7 +10,8 @@ from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 
 LIBRARIES_BYTES = 0.75e9
 LEAST_BITS = 4.5
-TOKEN_BYTES, SCRATCH_BYTES = 700, 60e6
+TOKEN_BYTES = 700
+"""What the runner's tokenizer takes for each token of its vocabulary."""
 
 
 class Shape:
@@ -70,13 +71,13 @@ def file_mb(checkpoint: Checkpoint, recipe: Recipe, block_bits: float | None = N
 
 
 def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int) -> float:
-    """The file, a full cache, the tokenizer and scratch memory, as ExecuTorch takes them."""
+    """The file, a full cache, a packed copy of the head and the tokenizer, as in ExecuTorch."""
     shape, config = Shape(checkpoint), checkpoint.text_config()
     kinds = config.get("layer_types") or ["sliding_attention"]
     window = min(config.get("sliding_window") or context, context)
     sliding = kinds.count("sliding_attention") / len(kinds) if recipe.ring_cache else 0
     cache = shape.cache_per_token * (sliding * window + (1 - sliding) * context)
-    others = cache + TOKEN_BYTES * shape.vocabulary + SCRATCH_BYTES
+    others = cache + shape.vocabulary * (shape.width * recipe.bits / 8 + TOKEN_BYTES)
     return float(file_mb(checkpoint, recipe) + others / 1e6)
 
 
