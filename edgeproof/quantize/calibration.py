@@ -3,7 +3,7 @@
 import json
 import random
 from importlib.resources import files
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ def calibration_rows(
     if path:
         return torch.tensor(calibration_windows(path, tokenizer, rows, LENGTH, seed))
     seeds = json.loads((files(__package__) / "seeds.json").read_text(encoding="utf-8"))
-    prompts = [tokenizer.plain(text) for text in seeds["text"]]
+    openings = chain(seeds["text"], *seeds["languages"].values())
+    prompts = [tokenizer.plain(text)[: LENGTH // 2] for text in openings]
     if tokenizer.template:
         prompts += [tokenizer.chat([user(text)])[-LENGTH // 2 :] for text in seeds["chat"]]
     shuffle(prompts)

@@ -9,7 +9,8 @@ from torch import Tensor
 from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.quantize.layout import Layout
 
-CLIPPING = torch.linspace(1.12, 0.66, 12)
+CLIPPING = torch.linspace(-0.96, 2.72, 12).tolist()
+"""By how many steps a group's largest weight may overshoot the range."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Quantized:
     values: Tensor
     """int8, [rows, width]."""
     scales: Tensor
-    """In the layout's own type, [rows, groups]."""
+    """In the layout's own type, [rows, groups]. Those of two levels are multiplied out, in fp32."""
     bits: int
 
     @property
@@ -44,13 +45,38 @@ def stack(parts: Iterable[Quantized]) -> Quantized:
 
 def limits(bits: int) -> tuple[int, int]:
     # XNNPACK's 8-bit kernels do not take -128.
-    return (-8, 7) if bits == 4 else (-127, 127)
+    return (-127, 127) if bits == 8 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _farthest(values: Tensor) -> Tensor:
+    """The element of the last axis that is farthest from zero."""
+    least, most = values.amin(-1), values.amax(-1)
+    return torch.where(most > -least, most, least)
+
+
+def _at_least(values: Tensor, floor: float) -> Tensor:
+    return values.abs().clamp(min=floor).copysign(values)
+
+
+def two_levels(scales: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Each block's scale, [rows, blocks], and its int8 multiples, [rows, blocks, groups]."""
+    assert layout.block
+    blocks = scales.float().unflatten(-1, (-1, layout.block // layout.groups[0]))
+    outer = _at_least(_farthest(blocks) / -128, 2.0**-24).to(getattr(torch, layout.scale_type))
+    inner = _at_least(blocks / outer.float()[..., None], 1).round().clamp(-128, 127)
+    # The farthest is always -128, so that the same two levels can be read from their product.
+    inner.scatter_(-1, blocks.abs().argmax(-1, keepdim=True), -128)
+    return outer, inner.to(torch.int8)
 
 
 def storable(scales: Tensor, layout: Layout) -> Tensor:
     """Scales as the file will hold them. Runtimes reject zero and subnormal ones."""
+    if layout.block:
+        outer, inner = two_levels(scales, layout)
+        return (outer.float()[..., None] * inner).flatten(-2)
     floor = 2.0**-20 if layout.scale_type == "float16" else 1e-20
-    return scales.clamp(min=floor).to(getattr(torch, layout.scale_type))
+    scales = _at_least(scales, floor) if layout.signed else scales.clamp(min=floor)
+    return scales.to(getattr(torch, layout.scale_type))
 
 
 def to_integers(weight: Tensor, scales: Tensor, bits: int) -> Tensor:
@@ -58,24 +84,27 @@ def to_integers(weight: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 
 def choose_scales(groups: Tensor, layout: Layout, importance: Tensor | None = None) -> Tensor:
-    """One scale for each of `groups[..., :]`: by range, or by least weighted error if 4-bit."""
+    """One scale for each of `groups[..., :]`: by range, or below 8 bits by least weighted error."""
     low, high = limits(layout.bits)
-    widest = torch.maximum(groups.amax(-1) / high, groups.amin(-1) / low)
-    best = storable(widest, layout)
+    if layout.signed:
+        widest = _farthest(groups) / low
+    else:
+        widest = torch.maximum(groups.amax(-1) / high, groups.amin(-1) / low)
     if importance is None or layout.bits == 8:
-        return best
+        return storable(widest, layout)
+    alone = layout.but(block=None, scale_type="float32") if layout.block else layout
 
     def error(scales: Tensor) -> Tensor:
         step = scales.float()[..., None]
         miss = to_integers(groups, step, layout.bits).mul_(step).sub_(groups)
         return miss.square_().mul_(importance).sum(-1)
 
-    least = error(best)
-    for ratio in CLIPPING:
-        scales = storable(widest * ratio, layout)
+    least = error(best := storable(widest, alone))
+    for clipping in CLIPPING:
+        scales = storable(widest * (1 + clipping / low), alone)
         candidate = error(scales)
         best, least = torch.where(candidate < least, scales, best), torch.minimum(candidate, least)
-    return best
+    return storable(best, layout)
 
 
 def round_to(weight: Tensor, layout: Layout, importance: Tensor | None = None) -> Quantized:

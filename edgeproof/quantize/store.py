@@ -30,7 +30,7 @@ class Weights:
         self._save(f"{name}.float", {"tensor": tensor})
 
     def matrix(self, name: str) -> Quantized | None:
-        for bits in (4, 8):
+        for bits in (4, 5, 6, 8):
             path = self.folder / f"{name}.int{bits}.safetensors"
             if path.exists():
                 return Quantized(**load_file(path), bits=bits)
