@@ -50,6 +50,8 @@ def convert(
     max_kl: float | None = None,
     max_size: float | None = None,
     calibration: Location | None = None,
+    vocabulary: int | None = None,
+    languages: str | Sequence[str] | None = None,
     evaluation: Location | None = None,
     name: str | None = None,
     task: Location | None = None,
@@ -65,7 +67,9 @@ def convert(
     )
     budget = {"max_kl": max_kl, "max_size": max_size}
     pipeline = _changed(pipeline, budget, lambda recipe: recipe.bits == 4)
-    pipeline = _changed(pipeline, {"calibration": calibration}, lambda recipe: recipe.calibrated)
+    pipeline = _changed(pipeline, {"vocabulary": vocabulary}, lambda recipe: True)
+    pipeline = _changed(pipeline, {"languages": languages}, lambda recipe: bool(recipe.vocabulary))
+    pipeline = _changed(pipeline, {"calibration": calibration}, lambda recipe: recipe.reads_text)
     own = {"base": base and typed(base), "name": name}
     named = [document.validate(Model, own | {"model": each.model}) for each in pipeline.models]
     pipeline = pipeline.but(models=tuple(named))

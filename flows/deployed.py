@@ -20,7 +20,13 @@ from edgeproof.text.redact import redact
 RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]
 USES = " ".join(f"• {name} – {keys['description']}." for name, keys in built_in().items())
 Recipes = Annotated[list[RecipeName], Field(description=f"Each makes one artifact. {USES}")]
-FIELDS = {"models[0].model": "model", "models[0].base": "base", "targets[0].to": "to"}
+FIELDS = {
+    "models[0].model": "model",
+    "models[0].base": "base",
+    "targets[0].to": "to",
+    "recipes[0].vocabulary": "vocabulary",
+    "recipes[0].languages": "languages",
+}
 """The form's names for the keys of its pipeline."""
 
 
@@ -43,6 +49,8 @@ def convert(
     base: str = "",
     force: bool = False,
     task: str = "",
+    vocabulary: int | None = None,
+    languages: str = "",
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
 
@@ -56,11 +64,15 @@ def convert(
         force: Make every stage again, though it is cached, and publish what was rolled back.
         task: A file of your own rows, on the worker. Each artifact must answer them about as well
             as the original does.
+        vocabulary: Keep only this many tokens, for a smaller and faster file. Their ids change.
+        languages: Whose tokens to keep, such as "en, fr". By default, English.
     """
     if not recipes:
         return _refused("recipes: none is chosen. Choose at least one.")
     models = {"model": model, "base": base.strip() or None}
-    keys = {"models": models, "recipes": recipes, "context": context, "targets": to.strip() or None}
+    trimming = {"vocabulary": vocabulary, "languages": languages.strip() or None}
+    chosen = [{"base": name} | trimming for name in recipes]
+    keys = {"models": models, "recipes": chosen, "context": context, "targets": to.strip() or None}
     return _run(keys | {"task": task.strip() or None} | resources.model_dump(), force, FIELDS)
 
 

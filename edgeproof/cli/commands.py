@@ -64,6 +64,12 @@ def convert(
         float | None, Option(metavar="MB", help="4-bit: the lowest KL within this size.")
     ] = None,
     calibration: Annotated[Path | None, Option(help=f"{DATA_HELP} to calibrate on.")] = None,
+    vocabulary: Annotated[
+        int | None, Option(metavar="N", help="Keep this many tokens. Their ids change.")
+    ] = None,
+    languages: Annotated[
+        list[str] | None, Option(metavar="en,fr", help="Whose tokens to keep. [default: en]")
+    ] = None,
     evaluation: Annotated[Path | None, Option(help=f"{DATA_HELP} to report KL on.")] = None,
     name: Annotated[str | None, Option(help="The model's name in targets and MLflow.")] = None,
     task: Task = None,
@@ -84,6 +90,8 @@ def convert(
             max_kl=max_kl,
             max_size=max_size,
             calibration=calibration,
+            vocabulary=vocabulary,
+            languages=languages or None,
             evaluation=evaluation,
             name=name,
             task=task,

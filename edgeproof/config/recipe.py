@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 from edgeproof.config import document
 from edgeproof.config.gates import Budget, Gates
+from edgeproof.config.languages import Languages
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, folder_of, suggestion
 from edgeproof.formats import FORMATS, FormatKeys
 from edgeproof.text.locations import typed_path
@@ -32,7 +33,7 @@ class Recipe(FormatKeys):
     name: Annotated[str, AnyCase] = Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,63}$")
     description: str = ""
     format: Annotated[str, AnyCase]
-    bits: Literal[4, 8, 32]
+    bits: Literal[4, 8, 16, 32]
     budget: Annotated[Budget, AnyCase]
     gates: Gates = Gates()
     methods: Annotated[tuple[Annotated[Method, AnyCase], ...], OneOrMany] = ()
@@ -48,10 +49,22 @@ class Recipe(FormatKeys):
     ring_cache: bool = False
     """Sliding layers keep one window alone, and the file refuses to go back past it."""
     seed: int = Field(0, ge=0, lt=2**32)
+    vocabulary: int | None = Field(default=None, ge=256)
+    """How many tokens to keep. Their ids change."""
+    languages: Languages = ()
+    """Whose tokens are kept, after those of the user's text. By default, English."""
+
+    @property
+    def quantized(self) -> bool:
+        return self.bits < 16
 
     @property
     def calibrated(self) -> bool:
         return self.bits == 4 or bool(self.methods)
+
+    @property
+    def reads_text(self) -> bool:
+        return self.calibrated or bool(self.vocabulary)
 
     @model_validator(mode="before")
     @classmethod
@@ -90,13 +103,15 @@ class Recipe(FormatKeys):
             raise ValueError(
                 f"max_kl, max_size and group_size are for 4-bit recipes, not {self.name}."
             )
-        if self.bits == 32 and (self.methods or self.calibration):
+        if not self.quantized and (self.methods or (self.calibration and not self.vocabulary)):
             raise ValueError(
                 f"{self.name} does not quantise, so it takes no methods or calibration."
             )
         if self.ring_cache and "ring_cache" not in FORMATS[self.format].layout_keys:
             raise ValueError(f"ring_cache: a file of {self.format} does not hold its own cache.")
-        if self.calibration and not self.calibrated:
+        if self.languages and not self.vocabulary:
+            raise ValueError("languages: they only choose the tokens to keep. Set vocabulary too.")
+        if self.calibration and not self.reads_text:
             raise ValueError(f"calibration: {self.name} has no methods, so it reads no text.")
         for traits in FORMATS.values():
             traits.check_recipe(dict(self))
