@@ -6,7 +6,7 @@ from pydantic import Field
 
 from edgeproof.config.settings import AnyCase, OneOrMany, Settings
 
-Budget = Literal["fp32", "8bit", "4bit", "awq-gemm"]
+Budget = Literal["fp32", "fp16", "8bit", "4bit", "awq-gemm"]
 
 
 class Gates(Settings):
@@ -69,6 +69,7 @@ def _budget(kl: float, top1: float, perplexity: float) -> Gates:
 
 BUDGETS: dict[str, Gates] = {
     "fp32": _budget(1e-5, 0.99, 1.001).but(identical_greedy=True),
+    "fp16": _budget(1e-3, 0.97, 1.01),
     "8bit": _budget(0.05, 0.88, 1.10),
     "4bit": _budget(0.20, 0.76, 1.35),
     "awq-gemm": _budget(0.30, 0.70, 1.50),
