@@ -10,6 +10,8 @@ from edgeproof.formats.traits import Traits
 class ExecutorchKeys(Settings):
     head_bits: Literal[4, 8] = 8
     prefill_chunk: int = Field(128, ge=1)
+    cache_bits: Literal[8, 32] = 32
+    """Of the keys and values that attention keeps."""
 
 
 class Executorch(Traits):
@@ -18,7 +20,7 @@ class Executorch(Traits):
     bits = (4, 8, 32)
     needs = ("executorch", "pytorch-tokenizers")
     oldest: Mapping[str, str] = {"executorch": "1.4.0"}
-    layout_keys = ("prefill_chunk", "ring_cache")
+    layout_keys = ("prefill_chunk", "ring_cache", "cache_bits")
     declares_context = True
 
     def table_bits(self, bits: int) -> float:
@@ -27,3 +29,5 @@ class Executorch(Traits):
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:
         if recipe["head_bits"] == 4 and (recipe["format"], recipe["bits"]) != (self.name, 4):
             raise ValueError("head_bits: 4 is for 4-bit ExecuTorch recipes.")
+        if recipe["cache_bits"] == 8 and (recipe["format"] != self.name or recipe["bits"] == 32):
+            raise ValueError("cache_bits: 8 is for quantised ExecuTorch recipes.")
