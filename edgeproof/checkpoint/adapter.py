@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from edgeproof.checkpoint.files import ADAPTER_CONFIG
 from edgeproof.checkpoint.source import BASE, Checkpoint
-from edgeproof.checkpoint.tensors import check_fit, read_tensors, text_name
+from edgeproof.checkpoint.tensors import check_fit, read_tensors
+from edgeproof.checkpoint.text_half import HOLDERS, in_text_half, text_name
+from edgeproof.checkpoint.validate import is_multimodal
 from edgeproof.errors import InputError
 
 PREFIX = "base_model.model."
@@ -36,12 +38,13 @@ def merge(model: Any, adapter: Checkpoint) -> Any:
 def _merge(model: Any, adapter: Checkpoint) -> Any:
     from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 
-    tensors = _renamed(read_tensors(adapter), model)
+    tensors = _renamed(read_tensors(adapter), model, _on_multimodal(adapter))
     if not tensors:
         raise InputError(
             f"{adapter.name} holds no tensors for the text model. Under DeepSpeed ZeRO-3 or FSDP, "
             "gather the weights before saving."
         )
+    _widen(model, tensors)
     rows = model.config.vocab_size
     _resize(model, tensors)
     tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
@@ -84,11 +87,27 @@ def _tables(model: Any) -> tuple[Any, Any]:
     return model.get_input_embeddings(), model.get_output_embeddings()
 
 
-def _renamed(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+def _on_multimodal(adapter: Checkpoint) -> bool:
+    return is_multimodal(adapter.full.json_file("config.json"))
+
+
+def _widen(model: Any, tensors: dict[str, Tensor]) -> None:
+    """To fp32, but for any further table that is not adapted: it may be half of the model."""
+    for name, module in model.named_modules():
+        further = isinstance(module, nn.Embedding) and module not in _tables(model)
+        if not further or any(key.startswith(f"{PREFIX}{name}.") for key in tensors):
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.float()
+    model.config.dtype = torch.float32
+
+
+def _renamed(tensors: dict[str, Tensor], model: Any, multimodal: bool) -> dict[str, Tensor]:
     inner = dict(model.base_model.named_children())
     renamed = {}
     for key, tensor in tensors.items():
         if key.startswith(PREFIX) or not key.startswith("base_model."):
+            if multimodal and not in_text_half(key.removeprefix(PREFIX), model):
+                continue
             name = text_name(key.removeprefix(PREFIX))
             if name.partition(".")[0] in inner:  # Trained on the model without its head.
                 name = f"{model.base_model_prefix}.{name}"
@@ -122,12 +141,12 @@ def _config(adapter: Checkpoint, model: Any, tensors: dict[str, Tensor]) -> Any:
     # With a megatron_config, peft would import whichever module the file names.
     settings = adapter.json_file(ADAPTER_CONFIG)
     config = PeftConfig.from_peft_type(**{k: v for k, v in settings.items() if "megatron" not in k})
-    multimodal = "text_config" in adapter.full.json_file("config.json")
+    saved = list(read_tensors(adapter)) if _on_multimodal(adapter) else []
+    holders = [each for each in HOLDERS if any(f"{each}." in key for key in saved)]
 
     def spellings(name: str) -> list[str]:
-        if not multimodal:
-            return [name]
-        return [name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)]
+        inside = (name.replace("model.", f"model.{each}.", 1) for each in holders)
+        return [name, *(f"{each}.{name}" for each in holders), *inside]
 
     layers = {name for name, module in model.named_modules() if not any(module.children())}
     targets = {name for key in tensors if (name := _adapted(key.removeprefix(PREFIX), layers))}
@@ -151,6 +170,8 @@ def _config(adapter: Checkpoint, model: Any, tensors: dict[str, Tensor]) -> Any:
             setattr(config, field, {name: pattern[key] for name, key in keys.items()})
     if config.modules_to_save:
         config.modules_to_save = [text_name(name) for name in config.modules_to_save]
+    if getattr(config, "target_parameters", None):
+        config.target_parameters = [text_name(name) for name in config.target_parameters]
     if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
         config.trainable_token_indices = {text_name(name): ids for name, ids in indices.items()}
     if targets:

@@ -3,11 +3,15 @@
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+from torch import Tensor
+from transformers import CONFIG_MAPPING, GenerationConfig
 
 from edgeproof.checkpoint.adapter import merge
+from edgeproof.checkpoint.hollow import hollow
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.tensors import check_fit, read_tensors, unwrapped
+from edgeproof.checkpoint.text_half import in_text_half, text_class, text_name
+from edgeproof.checkpoint.validate import is_multimodal
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.errors import InputError
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
@@ -15,7 +19,8 @@ from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 SAME_SAVE = "config.json and the weights must come from the same save."
 
 
-def load_config(checkpoint: Checkpoint) -> Any:
+def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The text model's class and config."""
     settings = checkpoint.full.json_file("config.json")
     kind = settings["model_type"]
     if kind not in CONFIG_MAPPING:
@@ -25,12 +30,15 @@ def load_config(checkpoint: Checkpoint) -> Any:
             "Use a checkpoint of an architecture that transformers includes."
         )
     try:
-        config = CONFIG_MAPPING[kind].from_dict(settings).get_text_config()
+        whole = CONFIG_MAPPING[kind].from_dict(settings)
+        config = whole.get_text_config()
     except Exception as error:  # Each config class raises its own kinds.
         raise InputError(f"{checkpoint.name}: config.json is not valid: {error}") from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not (found := text_class(whole)):
         raise InputError(f"{checkpoint.name}: {kind} is not a decoder language model.")
-    return config
+    if getattr(whole, "tie_word_embeddings", False):  # A text half's config need not repeat it.
+        config.tie_word_embeddings = True
+    return found, config
 
 
 def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
@@ -70,9 +78,10 @@ def check_finite(name: str, model: Any) -> None:
 
 
 def _from_pretrained(checkpoint: Checkpoint) -> Any:
-    config, full = load_config(checkpoint), checkpoint.full
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    tensors = unwrapped(read_tensors(full), kind.base_model_prefix)
+    (kind, config), full = architecture(checkpoint), checkpoint.full
+    tensors, empty = unwrapped(read_tensors(full), kind.base_model_prefix), hollow(kind, config)
+    if is_multimodal(full.json_file("config.json")):
+        tensors = {text_name(key): x for key, x in tensors.items() if in_text_half(key, empty)}
     if unmerged := [key for key in tensors if ".lora_" in key or ".base_layer." in key]:
         raise InputError(
             f"{full.name} holds an adapter's layers unmerged, such as {min(unmerged)}. "
@@ -80,17 +89,16 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
         )
     found = {key: tensor.shape for key, tensor in tensors.items()}
     if any(0 in shape for shape in found.values()):  # Before random weights fill their place.
-        with torch.device("meta"):
-            shapes = {key: tensor.shape for key, tensor in kind(config).named_parameters()}
+        shapes = {key: tensor.shape for key, tensor in empty.named_parameters()}
         check_fit(full.name, {key: found[key] for key in found.keys() & shapes}, shapes, SAME_SAVE)
-    # The type in the files, whatever the config claims; fp32 holds any mixture exactly.
-    types = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    dtype, others = _types(tensors, empty)
     model, report = kind.from_pretrained(
         None,
         config=config,
         state_dict=tensors,
-        dtype=types.pop() if len(types) == 1 and not checkpoint.base else torch.float32,
+        dtype=dtype,
         attn_implementation="eager",
+        experts_implementation="eager",
         generation_config=GenerationConfig(),
         ignore_mismatched_sizes=True,  # So that they are reported, by name, below.
         output_loading_info=True,
@@ -103,4 +111,18 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
         {key: state[key].shape for key in (*wrong, *report["missing_keys"])},
         "It was saved without its head: use AutoModelForCausalLM." if headless else SAME_SAVE,
     )
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = others.get(key, tensor.data)
+    for key, buffer in model.named_buffers():
+        if key not in state and buffer.dtype == dtype != torch.float32:  # Computed, and rounded.
+            buffer.data = empty.get_buffer(key)
     return model
+
+
+def _types(tensors: dict[str, Tensor], model: Any) -> tuple[torch.dtype, dict[str, Tensor]]:
+    """The type of most weights, whatever the config claims, and the tensors that have another."""
+    floats = {key: x for key, x in tensors.items() if x.is_floating_point()}
+    dtype = max(floats.values(), key=torch.numel, default=torch.zeros(0)).dtype
+    others = {key: x for key, x in floats.items() if x.dtype != dtype}
+    # One that transformers renames cannot be put back, and fp32 holds any mixture exactly.
+    return (dtype, others) if others.keys() <= model.state_dict().keys() else (torch.float32, {})

@@ -26,6 +26,14 @@ from edgeproof.workspace import Workspace
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", re.ASCII)
 BASE = "`base` (--base on the command line)"
+SYNONYMS = {
+    "max_position_embeddings": ("n_positions", "max_seq_len", "max_target_positions"),
+    "hidden_size": ("n_embd", "d_model"),
+    "intermediate_size": ("n_inner", "decoder_ffn_dim", "ffn_dim"),
+    "num_hidden_layers": ("n_layer", "n_layers", "decoder_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "decoder_attention_heads", "num_heads"),
+}
+"""What older configs call these."""
 
 
 class Checkpoint(Record):
@@ -63,7 +71,11 @@ class Checkpoint(Record):
 
     def text_config(self) -> dict[str, Any]:
         config = self.full.json_file("config.json")
-        return {**config, **(config.get("text_config") or {})}
+        config |= config.get("text_config") or {}
+        usual = {
+            key: config[old] for key, names in SYNONYMS.items() for old in names if config.get(old)
+        }
+        return usual | config
 
 
 def resolve(model: str, workspace: Workspace, base: str | None = None) -> Checkpoint:

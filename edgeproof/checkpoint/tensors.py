@@ -16,16 +16,15 @@ WRAPPER = re.compile(
     r"|^pretrained_model\."
 )
 """What torch.compile, FSDP, activation checkpointing, DDP and TRL put into names."""
-TEXT_HALF = re.compile(r"^(model\.)?language_model\.(model\.|(?=(lm_head)))?")
-UNUSED = re.compile(r"(?<![^.])(vision_tower|multi_modal_projector|v_head)\.")
-"""A multimodal model's other half, and the value head of reinforcement learning."""
+VALUE_HEAD = re.compile(r"(?<![^.])v_head\.")
+"""Of reinforcement learning."""
 SHOWN = 3
 
 Shapes = Mapping[str, Sequence[int]]
 
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Memory-mapped, and without the parts that text generation does not use."""
+    """Memory-mapped, and without a value head."""
     tensors: dict[str, Tensor] = {}
     for name in checkpoint.weights:
         try:
@@ -45,19 +44,14 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
                 "trainer's whole state. Save the model with save_pretrained()."
             )
         tensors |= stored
-    return {WRAPPER.sub("", key): x for key, x in tensors.items() if not UNUSED.search(key)}
-
-
-def text_name(name: str) -> str:
-    """transformers 4 and 5 nest a multimodal model's text half differently."""
-    return TEXT_HALF.sub(lambda found: "" if found[3] else "model.", name)
+    return {WRAPPER.sub("", key): x for key, x in tensors.items() if not VALUE_HEAD.search(key)}
 
 
 def unwrapped(tensors: dict[str, Tensor], stem: str) -> dict[str, Tensor]:
     """Without the attributes under which a trainer held the model. `stem` is the model's own."""
     shared = os.path.commonprefix([name.split(".")[:-2] for name in tensors])
     depth = max((at for at, part in enumerate(shared) if part == stem), default=len(shared))
-    return {text_name(name.split(".", depth)[-1]): x for name, x in tensors.items()}
+    return {name.split(".", depth)[-1]: x for name, x in tensors.items()}
 
 
 def check_fit(name: str, found: Shapes, expected: Shapes, advice: str) -> None:

@@ -9,13 +9,18 @@ from safetensors import SafetensorError, safe_open
 from edgeproof.errors import InputError
 
 GGUF_ADVICE = "GGUF files are already converted. Use the original safetensors checkpoint."
-DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration")
+DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "WithLMHead", "GenerationDecoder")
+HALVES = {"text_config", "vision_config", "audio_config"}
 MERGED_ADAPTERS = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "VERA")
 OLD_TORCH_SAVE = b"\x80\x02\x8a\x0al\xfc"
 
 
 def is_quantised(config: dict[str, Any]) -> bool:
     return bool(config.get("quantization_config") or config.get("quantization"))
+
+
+def is_multimodal(config: dict[str, Any]) -> bool:
+    return any(config.get(half) for half in HALVES)
 
 
 def check_adapter(name: str, config: dict[str, Any]) -> None:
@@ -37,7 +42,8 @@ def check_config(name: str, config: dict[str, Any]) -> None:
     if not config.get("model_type"):
         raise InputError(f"{name}: config.json has no model_type. Save it with transformers.")
     architectures = config.get("architectures") or []
-    decoder = not architectures or any(kind.endswith(DECODER_ENDINGS) for kind in architectures)
+    endings = DECODER_ENDINGS + ("ForConditionalGeneration",) * is_multimodal(config)
+    decoder = not architectures or any(kind.endswith(endings) for kind in architectures)
     # AutoModel saves a decoder without its head, which a tied model does not need.
     bare = "num_key_value_heads" in config and not config.get("use_bidirectional_attention")
     decoder |= bare and all(kind.endswith("Model") for kind in architectures)

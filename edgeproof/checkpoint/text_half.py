@@ -1,0 +1,63 @@
+"""The text half of a multimodal model: its class, and which tensors are its own."""
+
+import re
+from typing import Any
+
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
+    GenerationMixin,
+)
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+HOLDERS = ("language_model", "text_model", "llm")
+"""The attributes under which transformers keeps it."""
+TEXT_HALF = re.compile(rf"^(?:model\.)?(?:{'|'.join(HOLDERS)})\.(?:model\.|(?=(lm_head)))?")
+
+
+def text_name(name: str) -> str:
+    """transformers 4 and 5 nest it differently."""
+    return TEXT_HALF.sub(lambda found: "" if found[1] else "model.", name)
+
+
+def in_text_half(name: str, model: Any) -> bool:
+    """The head is outside the holder, and some checkpoints have no holder."""
+    first = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+    return bool(TEXT_HALF.match(name)) or hasattr(model, first) or hasattr(model.base_model, first)
+
+
+def text_class(whole: Any) -> Any | None:
+    text = type(whole.get_text_config())
+    if text in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[text]
+    listed = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(whole), None)
+    if listed and listed.config_class is text:
+        return listed
+    if type(whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and text in MODEL_MAPPING:
+        return None if text is type(whole) else _with_head(MODEL_MAPPING[text], text)
+    return None
+
+
+def _with_head(body: Any, text: Any) -> Any:
+    """For the text halves that transformers has no language model of."""
+
+    class Headed(body.__base__, GenerationMixin):  # type: ignore[misc]
+        config_class, base_model_prefix = text, "model"
+        _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.model = body(config)
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.post_init()
+
+        def forward(self, input_ids: Any = None, logits_to_keep: int = 0, **inputs: Any) -> Any:
+            output = self.model(input_ids=input_ids, **inputs)
+            logits = self.lm_head(output.last_hidden_state[:, -logits_to_keep:])
+            return CausalLMOutputWithPast(logits=logits, cache=output.cache)
+
+    # transformers, and the tracer, look for a model's functions in the module of its class.
+    Headed.__name__, Headed.__module__ = f"{body.__name__}ForCausalLM", body.__module__
+    return Headed
