@@ -22,6 +22,7 @@ from edgeproof.tasks.convert import (
     package,
     quantize,
     reference,
+    trim,
 )
 from edgeproof.tasks.publish import publish
 from edgeproof.tasks.track import track
@@ -31,7 +32,7 @@ from edgeproof.workspace import Entry
 
 STAGES = {
     each.task.name: each
-    for each in (export, reference, answers, calibrate, quantize, lower, *checks)
+    for each in (trim, export, reference, answers, calibrate, quantize, lower, *checks)
 }
 
 

@@ -25,6 +25,7 @@ def _stage(name: str) -> Step[[JobPlan, Machine], Entry]:
     return run
 
 
+trim = _stage("trim")
 export = _stage("export")
 reference = _stage("reference")
 answers = _stage("answers")

@@ -72,6 +72,11 @@ class Tokenizer:
     def plain(self, text: str) -> list[int]:
         return self.prefix + self.encode(text)
 
+    def opening(self, text: str) -> list[int]:
+        """Plain text or a rendered chat, which may have written its BOS already."""
+        tokens = self.encode(text)
+        return tokens if tokens[: len(self.prefix)] == self.prefix else self.prefix + tokens
+
     def render(self, messages: Sequence[Message], answer: bool = True, tools: Tools = None) -> str:
         """A conversation as text, special tokens included. Without a template, a line each."""
         template = (tools is not None and self.templates.get("tool_use")) or self.template

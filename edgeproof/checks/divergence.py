@@ -23,6 +23,9 @@ class Score:
 
 
 def compare(expected: Tensor, actual: Tensor, position: int, following: int | None) -> Score:
+    # Some converters leave out the rows that only pad a table.
+    if len(actual) < len(expected) and expected.softmax(-1)[len(actual) :].sum() < 1e-4:
+        expected = expected[: len(actual)]
     if actual.shape != expected.shape:
         raise RunnerError(f"it gives {len(actual)} logits where the original gives {len(expected)}")
     p, q = expected.log_softmax(-1), actual.log_softmax(-1)

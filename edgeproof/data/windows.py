@@ -143,7 +143,15 @@ def _cut(text: str, span: int) -> Iterator[str]:
 def _sample(
     rows: Iterable[Row], tokenizer: "Tokenizer", tokens: int, span: int, offset: float
 ) -> Iterator[list[int]]:
-    """Passages' tokens without BOS, enough for `tokens`. The first few span the file already.
+    """Passages' tokens without BOS."""
+    for text in sampled_texts(rows, tokenizer, tokens, span, offset):
+        yield tokenizer.opening(text)[len(tokenizer.prefix) :]
+
+
+def sampled_texts(
+    rows: Iterable[Row], tokenizer: "Tokenizer", tokens: int, span: int, offset: float = 0
+) -> Iterator[str]:
+    """Passages and rendered chats, enough for `tokens`. The first few span the file already.
 
     Steps of the golden ratio rank the passages: those below any rank are evenly spaced.
     """
@@ -156,7 +164,4 @@ def _sample(
         while size - kept[0][2] >= CHARACTERS_PER_TOKEN * tokens:
             size -= heapq.heappop(kept)[2]
     for *_, row in sorted(kept, reverse=True):
-        for part in _cut(_render(row, tokenizer), PIECE):
-            piece = tokenizer.encode(part)
-            skip = len(tokenizer.prefix)
-            yield piece[skip:] if piece[:skip] == tokenizer.prefix else piece
+        yield from _cut(_render(row, tokenizer), PIECE)

@@ -11,7 +11,7 @@ Figure = Annotated[
     float | None, BeforeValidator(lambda x: x if x is None or math.isfinite(x) else None)
 ]
 """None stands for NaN and infinity, which JSON lacks. It fails every limit."""
-Gate = Literal["parity", "long-context", "generation", "runtime", "task"]
+Gate = Literal["parity", "long-context", "generation", "runtime", "task", "vocabulary"]
 Status = Literal["passed", "failed", "not applicable", "not run"]
 
 

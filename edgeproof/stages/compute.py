@@ -42,6 +42,7 @@ from edgeproof.records.task import ANSWERS
 from edgeproof.stages.execute import StageInput
 from edgeproof.stages.package import EVIDENCE, QUANTIZATION
 from edgeproof.stages.plan import GATES, check_context
+from edgeproof.stages.trim import trim, vocabulary, with_trimmed
 
 
 def _load_checked(given: StageInput, generating: bool) -> Any:
@@ -60,9 +61,11 @@ def _confirm_fit(given: StageInput) -> None:
     recipe, graph = given.plan.job.recipe, Graph.read(given.inputs["export"] / "graph.json")
     target, tokenizer = formats.get(recipe.format), Tokenizer(given.inputs["export"] / "source")
     target.accept(graph, tokenizer, recipe)
+    for window in graph.windows(given.plan.context)[:1]:
+        formats.FORMATS[recipe.format].check_window(tokenizer, window)
     for path in filter(None, (recipe.calibration, given.plan.job.evaluation)):
         check_chats(path, tokenizer)
-    if recipe.bits < 32:
+    if recipe.quantized:
         Allocation(graph, target.scheme(recipe)).ceiling(recipe)
     mark.parent.mkdir(exist_ok=True)
     mark.touch()
@@ -82,10 +85,10 @@ def reference(given: StageInput, folder: Path) -> None:
 
 def answers(given: StageInput, folder: Path) -> None:
     """The original's, which all recipes share."""
-    plan, tokenizer = given.plan, Tokenizer(given.inputs["reference"] / "source")
+    plan, model = given.plan, load_model(given.plan.checkpoint, generating=True)
     assert plan.job.task
+    tokenizer = write_sidecars(plan.checkpoint, model, folder / "source")  # It is never trimmed.
     asked = list(questions(plan.job.task, tokenizer, plan.context))
-    model = load_model(plan.checkpoint, generating=True)
     answer_in_batches(model, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
 
 
@@ -117,6 +120,7 @@ def lower(given: StageInput, folder: Path) -> None:
         tokenizer=Tokenizer(folder),
         recipe=recipe,
         context=given.plan.context,
+        name=given.plan.job.name,
     )
     formats.get(recipe.format).write(exported, folder)
 
@@ -172,18 +176,18 @@ def inspect(given: StageInput, folder: Path) -> None:
 
 STAGES = {
     stage.__name__: stage
-    for stage in (export, reference, answers, calibrate, quantize, lower, inspect)
+    for stage in (trim, vocabulary, export, reference, answers, calibrate, quantize, lower, inspect)
 }
 
 
 def perform(argument: str, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
-    given = StageInput.model_validate_json(argument)
+    given = with_trimmed(StageInput.model_validate_json(argument))
     # Idle threads spin, so jobs that each took every core would slow each other many times over.
     torch.set_num_threads(threads := max(1, torch.get_num_threads() // given.sharers))
     os.environ["OMP_NUM_THREADS"] = str(threads)
     # Any of these may be the first to run, since recipes share the ones before it.
-    if "export" in given.inputs and given.stage not in ("export", *GATES):
+    if "export" in given.inputs and given.stage not in ("trim", "export", *GATES):
         _confirm_fit(given)
     with torch.no_grad():
         STAGES.get(given.stage, check)(given, folder)

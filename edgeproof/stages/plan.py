@@ -1,10 +1,12 @@
 """Work out a job's stages and their keys, and refuse bad input, before any heavy work."""
 
+import math
 import shutil
 from pathlib import Path
 
 from edgeproof.checkpoint.source import Checkpoint, resolve
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
+from edgeproof.config.recipe import Recipe
 from edgeproof.data.overlap import check_rows
 from edgeproof.data.task import task_rows
 from edgeproof.errors import InputError
@@ -16,8 +18,9 @@ from edgeproof.stages.keys import code, versions
 from edgeproof.workspace import Workspace
 
 CHECKS = ("parity", "long-context", "generation", "runtime")
-GATES = (*CHECKS, "task")
-"""Every job has the checks, and one with a task has its gate too."""
+GATES = ("vocabulary", *CHECKS, "task")
+"""Every job has the checks. One with a trimmed vocabulary or a task has that gate too."""
+TRIMMER = ("vocabulary", "stages/trim.py", "checks", "data")
 SAMPLER = ("quantize/calibration.py", "quantize/seeds.json", "data")
 QUANTIZER = ("graph", "quantize", "config/gates.py", "checks/divergence.py")
 NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration"} | {
@@ -47,27 +50,34 @@ def plan_job(
     source = fingerprint(checkpoint.key, versions(), code("checkpoint", "stages/compute.py"))
     package = f"formats/{traits.package}"
     writer = (versions(recipe.format), code(package, "checks/token_ids.py", "checks/probes"))
-    keys = {} if artifact else {"export": fingerprint(source, context, code("graph"))}
-    keys["reference"] = fingerprint(source, context, code("checks", "data", "records/evidence.py"))
     text, evaluation, task = (
         path and (path.name, workspace.digest(path))
         for path in (recipe.calibration, job.evaluation, job.task)
     )
+    keys, whole, checks = {}, source, code("checks", "data", "records/evidence.py")
+    if trims(recipe, checkpoint):
+        choice = artifact or (recipe.vocabulary, recipe.languages, text, task)
+        source = keys["trim"] = fingerprint(whole, choice, code(*TRIMMER))
+        keys["vocabulary"] = fingerprint(source, checks, evaluation, task)
+    if not artifact:
+        keys["export"] = fingerprint(source, context, code("graph"))
+    keys["reference"] = fingerprint(source, context, checks)
     if task:
-        keys["answers"] = fingerprint(keys["reference"], task)
+        keys["answers"] = fingerprint(whole, context, checks, task)
     if not artifact:
         if recipe.calibrated:
             sample = (text, recipe.calibration_tokens, recipe.seed)
             keys["calibrate"] = fingerprint(source, sample, code(*SAMPLER))
-        if recipe.bits < 32:
+        if recipe.quantized:
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
             quantizer = code(*QUANTIZER, f"{package}/format.py")
             keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
         layout = recipe.model_dump(include={"format", *traits.layout_keys})
+        layout |= {"name": job.name} if traits.named_files else {}
         artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)
     # Rows that calibration has seen are not scored.
     extras = {"parity": evaluation and (evaluation, text), "task": (task, text)}
-    for stage in GATES if task else CHECKS:
+    for stage in (*CHECKS, "task") if task else CHECKS:
         extra = sorted(traits.missing_runtimes()) if stage == "runtime" else extras.get(stage)
         keys[stage] = fingerprint(keys["reference"], artifact, writer, extra)
     memory = peak_memory(checkpoint, recipe, context)
@@ -95,6 +105,7 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
             warnings = (
                 *checkpoint.warnings,
                 *FORMATS[job.recipe.format].warnings(dict(job.recipe)),
+                *_untrimmed(job.recipe, checkpoint),
                 *notes[job.recipe.calibration, job.evaluation, job.task],
             )
             planned.append(plan_job(job, checkpoint, workspace).but(warnings=warnings))
@@ -105,6 +116,17 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
     if len(refusals) == len(jobs):
         raise InputError("\n".join(dict.fromkeys(refusals)))
     return planned
+
+
+def trims(recipe: Recipe, checkpoint: Checkpoint) -> bool:
+    rows = checkpoint.text_config().get("vocab_size") or math.inf
+    return bool(recipe.vocabulary and recipe.vocabulary < rows)
+
+
+def _untrimmed(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
+    if not recipe.vocabulary or trims(recipe, checkpoint):
+        return []
+    return [f"{checkpoint.name} has no more than {recipe.vocabulary:,} tokens, so all are kept."]
 
 
 def _check_rows(calibration: Path | None, evaluation: Path | None, task: Path | None) -> list[str]:

@@ -1,0 +1,119 @@
+"""Gate 6: a trimmed model is the original on the tokens that it keeps.
+
+The other gates hold the artifact to that trimmed model. Here, tokens are matched by their text, so
+nothing rests on how they were renumbered.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from statistics import fmean
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.divergence import kl_between
+from edgeproof.checks.original import final_states, logits_of
+from edgeproof.checks.probes import passage
+from edgeproof.checks.scoring import BLOCK
+from edgeproof.checks.token_ids import Texts, contrast, encoded, rendered
+from edgeproof.config.gates import BUDGETS
+from edgeproof.records.evidence import Evidence, Measurement, confirm
+
+GATE: Final = "vocabulary"
+LOGITS = "the trimmed model gives the original's logits for the kept tokens"
+SPLITS = "text whose tokens are all kept is split as before"
+DECODES = "other text decodes as before"
+ENDS = "it starts and stops with the original's tokens"
+PROBES = ("prose", "code", "languages")
+WINDOW, TOKENS, COMPARED = 256, 1024, 96
+
+
+@dataclass(frozen=True)
+class Side:
+    model: Any
+    tokenizer: Tokenizer
+
+
+def predictions(side: Side, texts: Sequence[str], tokens: int) -> Iterator[Tensor]:
+    """Logits at the first positions of each text, up to `tokens` in all: [positions, rows]."""
+    rows, limit = side.model.config.vocab_size, _window(side)
+    for text in texts:
+        fed = [token for token in side.tokenizer.opening(text) if token < rows]
+        if fed := fed[: min(limit, tokens)]:
+            tokens -= len(fed)
+            for states in final_states(side.model, fed).split(BLOCK):
+                yield logits_of(side.model, states)
+        if not tokens:
+            return
+
+
+def check_vocabulary(whole: Side, trimmed: Side, own: Mapping[str, Sequence[str]]) -> Evidence:
+    """`own` has samples of the user's text, by the file's role."""
+    before, after = whole.tokenizer.backend.get_vocab(), trimmed.tokenizer.backend.get_vocab()
+    old = [before[text] for text in sorted(after, key=after.__getitem__)]
+    rows = torch.tensor(old[: trimmed.model.config.vocab_size])
+    metrics: dict[str, float] = {
+        "vocabulary": len(rows),
+        "vocabulary_original": whole.model.config.vocab_size,
+    }
+    for kind, texts in ({name: [passage(name)] for name in PROBES} | dict(own)).items():
+        shares = (each.softmax(-1)[:, rows].sum(-1) for each in predictions(whole, texts, TOKENS))
+        if kept := [share for each in shares for share in each.tolist()]:
+            metrics[f"cut_probability_{kind}"] = max(0, 1 - fmean(kept))
+            metrics[f"length_ratio_{kind}"] = _length(trimmed, texts) / _length(whole, texts)
+    return Evidence(
+        measurements=(
+            _same_logits(whole, trimmed, old, rows),
+            *_same_text(whole.tokenizer, trimmed.tokenizer, old),
+            _same_ends(whole.tokenizer, trimmed.tokenizer, old),
+        ),
+        metrics=dict(metrics),
+    )
+
+
+def _window(side: Side) -> int:
+    return min(WINDOW, getattr(side.model.config, "max_position_embeddings", None) or WINDOW)
+
+
+def _length(side: Side, texts: Sequence[str]) -> int:
+    return max(1, sum(len(side.tokenizer.encode(text)) for text in texts))
+
+
+def _same_logits(whole: Side, trimmed: Side, old: list[int], rows: Tensor) -> Measurement:
+    """On prose, and then on tokens from all over the table, since some tables are only read."""
+    spread = torch.linspace(0, len(rows) - 1, COMPARED // 3).long().tolist()
+    tokens = trimmed.tokenizer.plain(passage("prose"))[: COMPARED - len(spread)] + spread
+    expected, actual = (
+        logits_of(side.model, final_states(side.model, fed))
+        for side, fed in ((whole, [old[token] for token in tokens]), (trimmed, tokens))
+    )
+    kl, limit = kl_between(expected[:, rows], actual), BUDGETS["fp32"].max_kl or 0
+    return confirm(GATE, LOGITS, kl <= limit, f"their KL is {kl:.3g}")
+
+
+def _same_text(whole: Tokenizer, trimmed: Tokenizer, old: list[int]) -> Iterator[Measurement]:
+    kinds = Texts(whole.backend, rendered(whole)).all
+    texts = [*kinds, *chain.from_iterable(text.splitlines() for text in kinds)]
+    kept, splits, decodes = set(old), "", ""
+    for expected, new in zip(
+        encoded(whole.backend, texts), encoded(trimmed.backend, texts), strict=True
+    ):
+        actual = [old[token] for token in new]
+        if kept.issuperset(expected) and actual != expected:
+            splits = contrast(actual, expected, whole.backend)
+        if (text := whole.decode(expected, special=True)) != trimmed.decode(new, special=True):
+            decodes = f"{text[:60]!r} does not"
+    yield confirm(GATE, SPLITS, not splits, f"it gives {splits}")
+    yield confirm(GATE, DECODES, not decodes, decodes)
+
+
+def _same_ends(whole: Tokenizer, trimmed: Tokenizer, old: list[int]) -> Measurement:
+    def ends(tokenizer: Tokenizer) -> list[int]:
+        return [*tokenizer.prefix, *tokenizer.backend.encode("").ids, *tokenizer.stop_ids]
+
+    actual = [old[token] if token < len(old) else token for token in ends(trimmed)]
+    fault = f"it has {contrast(actual, ends(whole), whole.backend)}"
+    return confirm(GATE, ENDS, actual == ends(whole), fault)

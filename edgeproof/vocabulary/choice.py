@@ -1,0 +1,69 @@
+"""Choose the tokens to keep."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
+from itertools import chain
+
+import torch
+
+from edgeproof.checks.token_ids import rendered
+from edgeproof.checks.vocabulary import Side, predictions
+from edgeproof.errors import InputError
+from edgeproof.vocabulary.pieces import Pieces
+
+PREDICTED = 2048
+"""The most tokens of each text that the original reads."""
+FLAT = 1000
+"""Zipf's law holds from about this rank on."""
+
+
+def built_in_text(language: str) -> list[str]:
+    """Its passages, which are model-written and in neither the probes nor calibration."""
+    text = (files(__package__) / "texts" / f"{language}.txt").read_text(encoding="utf-8")
+    return text.strip().split("\n---\n")
+
+
+def ranked(
+    whole: Side, pieces: Pieces, own: Sequence[Sequence[str]], languages: Sequence[str]
+) -> Iterator[int]:
+    """The tokens of the chat template, of the user's files, of the built-in text, and the rest."""
+    built_in = [built_in_text(language) for language in languages]
+    for texts in (rendered(whole.tokenizer).values(), chain(*own), chain(*built_in)):
+        counts = Counter(chain.from_iterable(map(whole.tokenizer.encode, texts)))
+        yield from (token for token, _ in counts.most_common())
+    yield from _likeliest(whole, pieces, [*own, *built_in])
+
+
+def _likeliest(whole: Side, pieces: Pieces, sources: Sequence[Sequence[str]]) -> list[int]:
+    """The tokenizer's order, weighted by the probability that the original gives in the texts.
+
+    That order alone mixes all of its languages, and a short text shows few of one's words.
+    """
+    expected = torch.zeros(whole.model.config.vocab_size, dtype=torch.float64)
+    for texts in sources:
+        total = sum(each.softmax(-1).sum(0) for each in predictions(whole, texts, PREDICTED))
+        if isinstance(total, torch.Tensor):
+            expected += total / total.sum()
+    order = torch.tensor([token for token in pieces.order() if token < len(expected)])
+    weights = expected[order] / (FLAT + torch.arange(len(order)))
+    return order[weights.argsort(descending=True, stable=True)].tolist()
+
+
+def choose(
+    pieces: Pieces, required: set[int], wanted: Iterable[int], size: int, rows: int
+) -> list[int]:
+    """`size` of the table's `rows` in their old order, and any added tokens that lie past it."""
+    kept = required | {part for token in required for part in pieces.path(token)}
+    if (room := size - sum(token < rows for token in kept)) < 0:
+        raise InputError(
+            f"vocabulary: {size} is too few. This tokenizer's bytes, special and added tokens "
+            f"take {size - room}."
+        )
+    for token in wanted if room else ():
+        # A path that no longer fits is passed over, and a shorter one fills the last places.
+        if token not in kept and len(new := pieces.path(token) - kept) <= room:
+            kept |= new
+            if not (room := room - len(new)):
+                break
+    return sorted(kept)

@@ -1,0 +1,32 @@
+"""Tell whether an artifact's vocabulary was trimmed, without torch."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from edgeproof.checkpoint.files import read_json
+from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.errors import InputError
+from edgeproof.records.manifest import Manifest
+
+
+def trimmed_size(folder: Path, manifest: Manifest | None, original: Checkpoint) -> int | None:
+    """As its manifest says. Without one, if its tokenizer has only some of the original's."""
+    shipped = folder / "tokenizer.json"
+    if not manifest:
+        own, whole = _tokens(shipped), _tokens(original.file("tokenizer.json"))
+        return len(own) if own and own < whole else None
+    size = manifest.metrics.get("vocabulary")
+    if size and not shipped.is_file():
+        raise InputError(
+            f"{folder} has a trimmed vocabulary and no tokenizer.json, which says what its ids "
+            "mean. Copy the one that it was made with; the original's does not fit."
+        )
+    return int(size) if size else None
+
+
+def _tokens(path: Path | None) -> set[str]:
+    """A file that cannot be read is left for the checks to report."""
+    with suppress(InputError, OSError, KeyError, TypeError):
+        vocabulary = read_json(path)["model"]["vocab"] if path else {}
+        return set(vocabulary if isinstance(vocabulary, dict) else (t for t, _ in vocabulary))
+    return set()
