@@ -51,6 +51,15 @@ class Layer(Record):
     method: str
 
 
+class Tuning(Record):
+    steps: int
+    planned_steps: int
+    """More than `steps` if the time ran out."""
+    kl_before: Figure
+    kl_after: Figure
+    """Both on held-out rows. What was tuned is kept only if this is the lower."""
+
+
 class Quantization(Record):
     bits_per_weight: float
     """Over the blocks' weights, scales included."""
@@ -59,6 +68,9 @@ class Quantization(Record):
     """What the blocks, the embedding, the head and the rest take."""
     calibration: str | None
     held_out_kl: Figure
+    tuning: Tuning | None = None
+    note: str | None = None
+    """What a user should be told, such as that the source's own grid was kept."""
 
 
 class Manifest(Record):
