@@ -23,6 +23,10 @@ LABELS = {
     "repetition": "Repetition",
     "size_mb": "Size, MB",
     "bits_per_weight": "Bits per weight",
+    "vocabulary": "Tokens kept",
+    "cut_probability_prose": "Probability cut, on prose",
+    "length_ratio_evaluation": "Evaluation text's tokens, over the original's",
+    "length_ratio_task": "Task's tokens, over the original's",
     "prefill_tok_s": "Prefill, tokens/s",
     "decode_tok_s": "Decode, tokens/s",
 }
@@ -48,7 +52,7 @@ def setting(value: object) -> str:
 def figures(metrics: Mapping[str, float | None]) -> dict[str, str]:
     """Label and text of each figure that was measured."""
     texts = {
-        name: percent(value) if name.startswith(("top1", "task_")) else number(value)
+        name: percent(value) if name.startswith(("top1", "task_", "cut_")) else number(value)
         for name in LABELS
         if (value := metrics.get(name)) is not None
     }

@@ -23,6 +23,7 @@ from edgeproof.stages.machine import Machine, warn
 from edgeproof.stages.package import judged
 from edgeproof.stages.plan import JobPlan, check_requirements, plan_job
 from edgeproof.tracking.report import job_report
+from edgeproof.vocabulary.shipped import trimmed_size
 from edgeproof.workspace import Entry, Usage, Workspace
 
 
@@ -37,6 +38,7 @@ def verify_artifact(
     if job.task:
         task_rows(job.task)
     checkpoint = resolve(job.model, workspace, job.base)
+    job = job.but(recipe=job.recipe.but(vocabulary=trimmed_size(folder, manifest, checkpoint)))
     read = {os.path.relpath(each, folder): each for each in traits.files_read(file)}
     digest = fingerprint(file.name, {name: workspace.digest(each) for name, each in read.items()})
     plan = plan_job(job, checkpoint, workspace, digest)
