@@ -16,12 +16,23 @@ class Base(Record):
 
 
 class Embed(Base):
+    """Each token's row of a table. A token past the table's `rows` reads row 0."""
+
     op: Literal["embed"] = "embed"
     weight: str
+    rows: int
+
+
+class EmbedPosition(Base):
+    """Learned positions: position p reads row `offset + p`."""
+
+    op: Literal["embed_position"] = "embed_position"
+    weight: str
+    offset: int
 
 
 class Linear(Base):
-    """Its name is the module's name in transformers."""
+    """Its name is the module's name in transformers, with `#2` added for a second use."""
 
     op: Literal["linear"] = "linear"
     weight: str
@@ -32,7 +43,8 @@ class Norm(Base):
     """RMS norm over the last axis, or layer norm if centred. The gain is `offset + weight`."""
 
     op: Literal["norm"] = "norm"
-    weight: str
+    weight: str | None
+    """With none, the gain is `offset` alone."""
     bias: str | None
     offset: float
     eps: float
@@ -41,6 +53,7 @@ class Norm(Base):
 
 class Rotation(Record):
     frequencies: tuple[float, ...]
+    """One for each pair. The pairs fill the start of a head, and any rest passes unchanged."""
     amplitude: float
     interleaved: bool
     """Whether a pair is two neighbours, rather than one element from each half."""
@@ -52,7 +65,10 @@ class Rope(Base):
 
 
 class Attention(Base):
-    """Causal attention of queries, keys and values. A query sees `window` keys, with its own."""
+    """Causal attention of queries, keys and values. A query sees `window` keys, with its own.
+
+    Attentions that read the same keys and values share one cache: see `Graph.cache_owner`.
+    """
 
     op: Literal["attention"] = "attention"
     scale: float
@@ -64,17 +80,76 @@ class Attention(Base):
         return min(self.window or context, context)
 
 
+class Convolve(Base):
+    """Each channel's weighted sum over the last `taps` tokens, with zeros before position 0.
+
+    The weight is [channels, 1, taps], and its last tap is the token's own.
+    """
+
+    op: Literal["convolve"] = "convolve"
+    weight: str
+    bias: str | None
+    taps: int
+
+
+class DeltaRule(Base):
+    """The gated delta rule, of queries, keys, values, the log of a decay, and a rate.
+
+    Each value head has a state S, [key size, value size], which is zero before position 0. A token
+    does `S *= exp(log decay)`, then `S += k ⊗ (rate · (v − k S))`, and gives `q S`. The last two
+    inputs are (value heads,). Neighbouring value heads may share a head of queries and keys.
+    """
+
+    op: Literal["delta_rule"] = "delta_rule"
+
+
 class Activation(Base):
     op: Literal["activation"] = "activation"
-    kind: Literal["silu", "gelu", "gelu_tanh", "tanh"]
+    kind: Literal[
+        "silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "softplus", "square", "sqrt", "rsqrt"
+    ]
+
+
+class Clamp(Base):
+    op: Literal["clamp"] = "clamp"
+    low: float | None
+    high: float | None
 
 
 class Add(Base):
+    """As in `Mul` and `Div`, the inputs have one rank, and an axis of 1 is broadcast."""
+
     op: Literal["add"] = "add"
 
 
 class Mul(Base):
     op: Literal["mul"] = "mul"
+
+
+class Div(Base):
+    op: Literal["div"] = "div"
+
+
+class Mean(Base):
+    """Over the last axis, which stays, with a size of 1."""
+
+    op: Literal["mean"] = "mean"
+
+
+class Affine(Base):
+    """`x * gain + shift`. Each is empty, one number, or as long as the last axis."""
+
+    op: Literal["affine"] = "affine"
+    gain: tuple[float, ...] = ()
+    shift: tuple[float, ...] = ()
+
+
+class ScaleByPosition(Base):
+    """Each factor holds from its start to the next. The first start is 0."""
+
+    op: Literal["scale_by_position"] = "scale_by_position"
+    starts: tuple[int, ...]
+    factors: tuple[float, ...]
 
 
 class Scale(Base):
@@ -93,12 +168,22 @@ class Slice(Base):
     start: int
 
 
-Node = Embed | Linear | Norm | Rope | Attention | Activation | Add | Mul | Scale | Reshape | Slice
+class Concat(Base):
+    """Two values, joined along the last axis."""
+
+    op: Literal["concat"] = "concat"
+
+
+Mixer = Attention | Convolve | DeltaRule
+"""The nodes through which a token affects later ones."""
+Node = (Embed | EmbedPosition | Linear | Norm | Rope | Mixer | Activation | Clamp) | (
+    Add | Mul | Div | Mean | Affine | Scale | ScaleByPosition | Reshape | Slice | Concat
+)
 
 
 class Graph(Record):
     nodes: tuple[Annotated[Node, Field(discriminator="op")], ...]
-    """In order of execution, from the embedding to the logits."""
+    """In order of execution: the embedding, any other tables, and so on to the logits."""
     rotations: tuple[Rotation, ...]
 
     @cached_property
@@ -116,6 +201,11 @@ class Graph(Record):
         return next(node for node in self.nodes if isinstance(node, Embed))
 
     @property
+    def tables(self) -> list[Embed]:
+        """The embedding, and any others that tokens are looked up in."""
+        return [node for node in self.nodes if isinstance(node, Embed)]
+
+    @property
     def linears(self) -> list[Linear]:
         return [node for node in self.nodes if isinstance(node, Linear)]
 
@@ -128,6 +218,20 @@ class Graph(Record):
         return [node for node in self.nodes if isinstance(node, Attention)]
 
     @property
+    def mixers(self) -> list[Mixer]:
+        return [node for node in self.nodes if isinstance(node, Mixer)]
+
+    def cache_owner(self, node: Attention) -> Attention:
+        """The first attention with the same keys, values and window. It alone writes the cache."""
+        shared = (node.inputs[1:], node.window)
+        return next(each for each in self.attentions if (each.inputs[1:], each.window) == shared)
+
+    @property
+    def weight_names(self) -> list[str]:
+        named = (getattr(node, key, None) for node in self.nodes for key in ("weight", "bias"))
+        return list(dict.fromkeys(filter(None, named)))
+
+    @property
     def tied(self) -> bool:
         return self.head.weight == self.embedding.weight
 
@@ -138,7 +242,7 @@ class Graph(Record):
     @property
     def tail_start(self) -> int:
         """From this node on, no token affects another: only those wanted need computing."""
-        return self.nodes.index(self.attentions[-1]) + 1
+        return self.nodes.index(self.mixers[-1]) + 1
 
     def windows(self, context: int) -> list[int]:
         """The sliding windows that a context goes past, smallest first."""

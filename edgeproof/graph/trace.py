@@ -113,7 +113,9 @@ class Recorder(TorchDispatchMode):
 
     def after_module(self, name: str, module: Any, args: Any, kwargs: Any, y: Any) -> None:
         if module is self.model.get_input_embeddings():
-            self.emit(n.Embed, y, [args[0]], weight=self.name_of(module.weight))
+            self.emit(
+                n.Embed, y, [args[0]], weight=self.name_of(module.weight), rows=len(module.weight)
+            )
             if (factor := measure.embedding_scale(module)) != 1:
                 self.emit(n.Scale, y, [y], factor=factor)
         elif type(module) is nn.Linear:
