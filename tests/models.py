@@ -1,11 +1,13 @@
 """Tiny random checkpoints of every family, sharp enough that a wrong export shows."""
 
+from copy import deepcopy
 from functools import cache
 
 import torch
 import transformers as t
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from edgeproof.checkpoint.conv1d import as_linear
 from edgeproof.checks.probes import passage
 
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<start_of_turn>", "<end_of_turn>"]
@@ -31,6 +33,28 @@ SHAPE = {
     "bos_token_id": BOS,
 }
 HYBRID = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+PER_LAYER = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": WINDOW,
+    "layer_types": 2 * HYBRID["layer_types"],
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 32,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + index / 10 for index in range(12)],
+    "long_factor": [1.0 + index for index in range(12)],
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 128.0,
+    "original_max_position_embeddings": 32,
+    "llama_4_scaling_beta": 0.5,
+}
 FAMILIES = {
     "gemma3": ("gemma3_text", HYBRID | {"num_key_value_heads": 1, "query_pre_attn_scalar": 24}),
     "gemma2": (
@@ -48,6 +72,56 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": WINDOW}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "gemma4": (
+        "gemma4_text",
+        PER_LAYER
+        | {
+            "global_head_dim": 32,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "final_logit_softcapping": 8.0,
+        },
+    ),
+    "gemma3n": (
+        "gemma3n_text",
+        PER_LAYER
+        | {
+            "vocab_size_per_layer_input": VOCABULARY - 16,
+            "laurel_rank": 32,
+            "activation_sparsity_pattern": [0.6, 0.0, 0.0, 0.0],
+        },
+    ),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", "full_attention", "conv"],
+            "block_auto_adjust_ff_dim": False,
+        },
+    ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "head_dim": 32,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 16,
+        },
+    ),
+    "phi3": (
+        "phi3",
+        {
+            "hidden_size": 128,
+            "head_dim": 32,
+            "original_max_position_embeddings": 2048,
+            "rope_parameters": LONG_ROPE,
+        },
+    ),
+    "ministral3": ("ministral3", {"rope_parameters": YARN}),
+    "gpt2": ("gpt2", {}),
 }
 
 
@@ -56,12 +130,17 @@ def randomise(model, seed=0):
     for weight in model.parameters():
         if weight.dim() == 1:
             weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
-    return model.eval()
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # A trained state lasts for tens of tokens, or more.
+            tensor -= 6
+        elif name.endswith("layer_scalar"):
+            tensor *= 0.8
+    return as_linear(model).eval()
 
 
 def tiny_config(family="gemma3", **changes):
     kind, settings = FAMILIES.get(family, (family, {}))
-    return t.AutoConfig.for_model(kind, **SHAPE | settings | changes)
+    return t.AutoConfig.for_model(kind, **deepcopy(SHAPE | settings | changes))
 
 
 def tiny_model(family="gemma3", seed=0, **changes):
