@@ -14,6 +14,7 @@ from edgeproof.records.base import Record
 from edgeproof.records.outcome import Outcome, Result
 from edgeproof.service.embedded import run_here
 from edgeproof.stages.compare import Comparison, compare_artifacts
+from edgeproof.stages.execute import planned_route
 from edgeproof.stages.footprint import check_size, device_mb, file_mb
 from edgeproof.stages.machine import Machine, Progress, stages_to_run, warn
 from edgeproof.stages.matrix import Matrix
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 class Planned(Record):
     model: str
     recipe: str
+    route: str | None = None
+    """`direct` or `second`, if it can be told."""
     context: int | None = None
     cached: bool = False
     to_run: tuple[str, ...] = ()
@@ -50,6 +53,7 @@ def convert(
     max_kl: float | None = None,
     max_size: float | None = None,
     calibration: Location | None = None,
+    tune_minutes: float | None = None,
     vocabulary: int | None = None,
     languages: str | Sequence[str] | None = None,
     evaluation: Location | None = None,
@@ -57,14 +61,19 @@ def convert(
     task: Location | None = None,
     scoring: str | None = None,
     base: Location | None = None,
+    device: str | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> list[Result]:
     """Convert and check each model with each recipe, and publish what passes."""
-    settings = {"models": models, "recipes": recipes, "context": context, "targets": to}
-    pipeline = document.validate(
-        Pipeline, settings | {"evaluation": evaluation, "task": task, "scoring": scoring}
-    )
+    settings: dict[str, Any] = {
+        "models": models,
+        "recipes": recipes,
+        "context": context,
+        "targets": to,
+    }
+    settings |= {"evaluation": evaluation, "task": task, "scoring": scoring, "device": device}
+    pipeline = _tuned_for(document.validate(Pipeline, settings), tune_minutes)
     budget = {"max_kl": max_kl, "max_size": max_size}
     pipeline = _changed(pipeline, budget, lambda recipe: recipe.bits == 4)
     pipeline = _changed(pipeline, {"vocabulary": vocabulary}, lambda recipe: True)
@@ -77,10 +86,17 @@ def convert(
 
 
 def run(
-    pipeline: Location, *, force: bool = False, progress: Progress | None = None
+    pipeline: Location,
+    *,
+    device: str | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
 ) -> list[Result]:
-    """Run a pipeline file."""
-    return _run(Matrix(document.read(typed_path(pipeline), Pipeline), progress, force))
+    """Run a pipeline file. `device` takes the place of any that it sets."""
+    read = document.read(typed_path(pipeline), Pipeline)
+    if device := document.validate(Overrides, {"device": device}).device:
+        read = read.but(models=tuple(model.but(device=device) for model in read.models))
+    return _run(Matrix(read, progress, force))
 
 
 def plan(pipeline: Location) -> list[Planned]:
@@ -94,6 +110,7 @@ def plan(pipeline: Location) -> list[Planned]:
             return row.but(reason=each.error)
         try:
             check_size(each.checkpoint, each.job.recipe)
+            row = row.but(route=planned_route(each, workspace))
         except InputError as error:
             return row.but(reason=str(error))
         size, device = (
@@ -117,15 +134,14 @@ def verify(
     task: Location | None = None,
     scoring: str | None = None,
     base: Location | None = None,
+    device: str | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Check any artifact against the model that it was made from."""
     machine = Machine(Workspace.open(), progress, uuid4().hex if force else None)
-    model = document.validate(
-        Model,
-        {"model": typed(reference), "base": base and typed(base), "task": task, "scoring": scoring},
-    )
+    source = {"model": typed(reference), "base": base and typed(base)}
+    model = document.validate(Model, source | {"task": task, "scoring": scoring, "device": device})
     return verify_artifact(typed_path(path), model, budget, context, machine).result()
 
 
@@ -185,6 +201,16 @@ def _changed(pipeline: Pipeline, keys: dict[str, Any], takes: Callable[[Recipe],
         for each in recipes
     )
     return pipeline.but(recipes=tuple(changed))
+
+
+def _tuned_for(pipeline: Pipeline, minutes: float | None) -> Pipeline:
+    if minutes != 0:
+        return _changed(pipeline, {"tune_minutes": minutes}, lambda each: "tune" in each.methods)
+    untuned = (
+        each.but(methods=tuple(method for method in each.methods if method != "tune"))
+        for each in pipeline.recipes
+    )
+    return pipeline.but(recipes=tuple(untuned))
 
 
 def _run(matrix: Matrix) -> list[Result]:

@@ -36,6 +36,9 @@ class Resources(BaseModel):
         default=None, gt=0, title="Memory, GB", description="For all running jobs."
     )
     parallel: int | None = Field(default=None, ge=1, description="Jobs at once.")
+    device: str | None = Field(
+        default=None, description="For the original and tuning: auto, cpu, mps, cuda or cuda:N."
+    )
     ray: Ray | None = Field(default=None, title="Ray", description="Run the jobs on a Ray cluster.")
 
 

@@ -26,6 +26,13 @@ Force = Annotated[
 Base = Annotated[
     str | None, Option(metavar="MODEL", help="An adapter's full-precision base: Hub id or folder.")
 ]
+Device = Annotated[
+    str | None,
+    Option(
+        help="Where to calibrate, tune and run the original: auto, cpu, mps, cuda or cuda:N. "
+        "Files are checked in their own runtime. [default: auto]"
+    ),
+]
 DATA_HELP = "A JSONL, JSON, CSV, Parquet or text file"
 Task = Annotated[Path | None, Option(help=f"{DATA_HELP} of rows to answer.")]
 Scoring = Annotated[str | None, Option(help="exact, json or contains. [default: by the rows]")]
@@ -64,6 +71,10 @@ def convert(
         float | None, Option(metavar="MB", help="4-bit: the lowest KL within this size.")
     ] = None,
     calibration: Annotated[Path | None, Option(help=f"{DATA_HELP} to calibrate on.")] = None,
+    tune_minutes: Annotated[
+        float | None,
+        Option(metavar="M", help="The most time for tuning; 0 for none. [default: 10]"),
+    ] = None,
     vocabulary: Annotated[
         int | None, Option(metavar="N", help="Keep this many tokens. Their ids change.")
     ] = None,
@@ -75,6 +86,7 @@ def convert(
     task: Task = None,
     scoring: Scoring = None,
     base: Base = None,
+    device: Device = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -90,6 +102,7 @@ def convert(
             max_kl=max_kl,
             max_size=max_size,
             calibration=calibration,
+            tune_minutes=tune_minutes,
             vocabulary=vocabulary,
             languages=languages or None,
             evaluation=evaluation,
@@ -97,6 +110,7 @@ def convert(
             task=task,
             scoring=scoring,
             base=base,
+            device=device,
             force=force,
             progress=progress,
         )
@@ -104,10 +118,12 @@ def convert(
 
 
 @app.command()
-def run(pipeline: PipelineFile, force: Force = False, json: Json = False) -> None:
+def run(
+    pipeline: PipelineFile, device: Device = None, force: Force = False, json: Json = False
+) -> None:
     """Run a pipeline file: models × recipes."""
     with shown_progress(quiet=json) as progress:
-        results = edgeproof.run(pipeline, force=force, progress=progress)
+        results = edgeproof.run(pipeline, device=device, force=force, progress=progress)
     raise typer.Exit(display.results(results, json))
 
 
@@ -128,6 +144,7 @@ def verify(
     task: Task = None,
     scoring: Scoring = None,
     base: Base = None,
+    device: Device = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -141,6 +158,7 @@ def verify(
             task=task,
             scoring=scoring,
             base=base,
+            device=device,
             force=force,
             progress=progress,
         )

@@ -92,11 +92,25 @@ def _notes(row: "Result") -> Iterator[str | None]:
     if row.scoring:
         original, rows = row.metrics["task_score_original"], row.metrics["task_rows"]
         yield f"task: {rows:.0f} rows, {row.scoring} scoring; the original scores {original:.1%}"
+    if row.metrics.get("vocabulary"):
+        yield _vocabulary(row.metrics)
     yield from (f"warning: {warning}" for warning in row.warnings)
     paths = {"artifact": row.path, "report": row.report}
     yield from (f"{name}: {path}" for name, path in paths.items() if path)
     for each in row.published:
         yield PUBLICATIONS[each.state].format(release=each.release, files=each.files)
+
+
+def _vocabulary(metrics: Metrics) -> str:
+    """On the user's text that says most: what no token was chosen from comes first."""
+    kinds = ("evaluation", "task", "calibration", "prose")
+    kind = next(kind for kind in kinds if f"length_ratio_{kind}" in metrics)
+    cut, ratio = (metrics[f"{name}_{kind}"] or 0 for name in ("cut_probability", "length_ratio"))
+    return (
+        f"vocabulary: {metrics['vocabulary']:,.0f} of {metrics['vocabulary_original']:,.0f} "
+        f"tokens, with new ids. On {'English prose' if kind == 'prose' else f'the {kind} text'}, "
+        f"{cut:.1%} of the probability was cut, and there are {ratio - 1:.1%} more tokens."
+    )
 
 
 def release(verb: str, done: "Published") -> None:
@@ -166,6 +180,7 @@ def planned(rows: Sequence["Planned"], as_json: bool) -> int:
             (
                 safe_name(row.model),
                 row.recipe,
+                row.route or "",
                 str(row.context or ""),
                 f"{row.memory_gb} GB" if row.memory_gb else "",
                 *(f"{mb:g} MB" if mb else "" for mb in (row.size_mb, row.device_mb)),
@@ -173,5 +188,6 @@ def planned(rows: Sequence["Planned"], as_json: bool) -> int:
             )
             for row in rows
         ]
-        table(("model", "recipe", "context", "memory", "file", "on a device", "to run"), cells)
+        headings = ("model", "recipe", "route", "context", "memory", "file", "on a device")
+        table((*headings, "to run"), cells)
     return 2 if any(row.reason for row in rows) else 0

@@ -1,4 +1,4 @@
-"""A line for each step, and a bar for one that counts its rows."""
+"""A line for each step, and a bar for one that counts its work."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ def shown_progress(quiet: bool) -> Iterator[Callable[[str, str, str], None] | No
                     live.remove_task(bar)
                 bar = bars[model, recipe] = live.add_task(text, total=None, count="")
             if isinstance(step, Counted):
-                counted = f"{step.done} of {step.total} rows"
+                counted = f"{step.done} of {step.total}"
                 live.update(bar, completed=step.done, total=step.total, count=counted)
 
         yield show

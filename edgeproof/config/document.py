@@ -15,6 +15,7 @@ MAX_VALUES = 50_000
 SPELLINGS = {
     "name": "use up to 64 ASCII letters, digits and ._-, starting with a letter or a digit.",
     "license": "give the Hub's id of a licence, such as apache-2.0, mit or other.",
+    "device": "give auto, cpu, mps, cuda or cuda:N.",
     "exchange": "give a place such as s3://bucket/prefix.",
 }
 

@@ -31,6 +31,10 @@ class Overrides(Settings):
     context: Context | None = None
     gates: Gates = Gates()
     targets: Annotated[tuple[Target, ...] | None, OneOrMany] = None
+    device: Annotated[str | None, AnyCase] = Field(
+        default=None, pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,3})?)$"
+    )
+    """Where to calibrate, tune and run the original. By default, on a GPU if there is one."""
     evaluation: LocalPath | None = None
     """The user's own text. Its KL is reported beside the checks."""
     task: LocalPath | None = None
@@ -94,6 +98,7 @@ class Job(Record):
     publish_rows: bool = False
     base: str | None = None
     license: str | None = None
+    device: str = "auto"
     origin: str | None = None
     """What stays the same from one version of a model to the next."""
 
@@ -149,6 +154,7 @@ class Pipeline(Overrides):
                 ),
                 base=model.base,
                 license=model.license or self.license,
+                device=model.device or self.device or "auto",
                 origin=named_origin(model.name) if model.name else origin_of(model.model),
             )
             for model in self.models

@@ -18,7 +18,7 @@ from edgeproof.text.locations import typed_path
 from edgeproof.text.names import safe_name
 
 DEFAULT_BITS_PER_WEIGHT = 5.25
-Method = Literal["search", "awq", "gptq"]
+Method = Literal["search", "awq", "gptq", "tune"]
 
 
 @cache
@@ -38,7 +38,10 @@ class Recipe(FormatKeys):
     gates: Gates = Gates()
     methods: Annotated[tuple[Annotated[Method, AnyCase], ...], OneOrMany] = ()
     """With none, weights are rounded to nearest."""
-    group_size: int | None = Field(default=None, ge=32, multiple_of=32)
+    tune_minutes: float = Field(10, gt=0)
+    """The longest that `tune` may take. It then keeps what it has."""
+    group_size: int | Literal["row"] | None = None
+    """How many weights share a scale."""
     bits_per_weight: float | None = Field(default=None, ge=4, le=9)
     """The most for each block weight, scales included. Unset, 5.25 unless the budget needs more."""
     max_kl: float | None = Field(default=None, gt=0)
@@ -48,6 +51,8 @@ class Recipe(FormatKeys):
     calibration_tokens: int = Field(8192, ge=512, le=2**20)
     ring_cache: bool = False
     """Sliding layers keep one window alone, and the file refuses to go back past it."""
+    route: Annotated[Literal["auto", "direct", "second"], AnyCase] = "auto"
+    """`auto` takes the second route only if the direct writers cannot express the model."""
     seed: int = Field(0, ge=0, lt=2**32)
     vocabulary: int | None = Field(default=None, ge=256)
     """How many tokens to keep. Their ids change."""
@@ -94,6 +99,14 @@ class Recipe(FormatKeys):
         if name not in FORMATS:
             raise ValueError(f"no format is called {name}. {suggestion(name, list(FORMATS))}")
         return name
+
+    @field_validator("group_size", mode="before")
+    @classmethod
+    def _group(cls, size: Any) -> Any:
+        word = str(size).strip().lower().removesuffix(".0")
+        if word != "row" and not (word.isdecimal() and int(word) and int(word) % 32 == 0):
+            raise ValueError(f"give a multiple of 32, or row, not {size}.")
+        return word
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
