@@ -39,6 +39,14 @@ class Weights:
     def put_matrix(self, name: str, matrix: Quantized) -> None:
         self._save(f"{name}.int{matrix.bits}", {"values": matrix.values, "scales": matrix.scales})
 
+    def gain(self, name: str) -> Tensor | None:
+        """If there is one, the layer's matrix takes `rotate(x * gain)` in place of `x`."""
+        path = self.folder / f"{name}.gain.safetensors"
+        return load_file(path)["gain"] if path.exists() else None
+
+    def put_gain(self, name: str, gain: Tensor) -> None:
+        self._save(f"{name}.gain", {"gain": gain})
+
     def clear(self) -> None:
         for path in self.folder.glob("*.safetensors"):
             path.unlink()
