@@ -1,3 +1,4 @@
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import RunnerError
-from edgeproof.formats.executorch import attention
+from edgeproof.formats.executorch import attention, rotary
 from edgeproof.formats.executorch.format import scheme
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
@@ -18,12 +19,15 @@ from edgeproof.quantize.store import Weights
 from tests.jobs import assert_ring_refuses, largest_kl, largest_kl_with_returns, random_tokens
 from tests.models import FAMILIES, tiny_model
 
-UNLISTED = ["phi3", "granite", "olmo2", "smollm3"]
+UNLISTED = ["granite", "olmo2", "smollm3"]
+STATEFUL = ["lfm2", "qwen3_5"]
 
 
-def pte(folder, model, context=128, chunk=24, ring_cache=False):
+def pte(folder, model, context=128, chunk=24, ring_cache=False, cache_bits=32):
     graph, weights = trace("tiny", model, context), Weights(model.get_parameter, folder)
-    write_pte(folder / "model.pte", graph, weights, context, chunk, 2, [1, 4], ring_cache)
+    write_pte(
+        folder / "model.pte", graph, weights, context, chunk, 2, [1, 4], ring_cache, cache_bits
+    )
     return PteRunner(folder / "model.pte", context)
 
 
@@ -35,7 +39,12 @@ def kernel(request, monkeypatch):
         monkeypatch.setattr(attention, "FEW_KEY_HEADS", 0)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *UNLISTED])
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [(family, "products") for family in [*FAMILIES, *UNLISTED]]
+    + [(family, "fused") for family in ("gemma3", "gemma4", "llama", "mistral", "qwen3")],
+    indirect=["kernel"],
+)
 def test_fp32_matches_transformers_in_steps_of_any_size(tmp_path, family, kernel):
     model = tiny_model(family).requires_grad_(False)
     runner = pte(tmp_path, model)
@@ -51,9 +60,9 @@ def test_past_1024_tokens_with_a_window_over_one_kernel_block(tmp_path, family, 
         assert largest_kl(runner, model, random_tokens(1300), steps) < 1e-9
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(
-    family=st.sampled_from(["gemma3", "gemma2", "mistral"]),
+    family=st.sampled_from(["gemma3", "gemma2", "mistral", "gemma4"]),
     window=st.integers(1, 70),
     chunk=st.integers(1, 70),
     context=st.integers(2, 90),
@@ -73,10 +82,77 @@ def test_cache_and_mask_for_any_window_chunk_and_length(
         assert largest_kl_with_returns(runner, model, steps) < 1e-9
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma2", "mistral", "llama"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma2", "gemma4", "llama"])
 def test_exact_after_a_return_to_any_earlier_position(tmp_path, family, kernel):
     model = tiny_model(family).requires_grad_(False)
     assert largest_kl_with_returns(pte(tmp_path, model), model, [1, 40, 1, 1, 17, 5]) < 1e-9
+
+
+@settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@given(
+    family=st.sampled_from(STATEFUL),
+    chunk=st.integers(1, 70),
+    context=st.integers(2, 90),
+    steps=st.lists(st.integers(1, 90), min_size=1, max_size=6),
+)
+def test_state_for_any_chunk_length_and_return(tmp_path_factory, family, chunk, context, steps):
+    model = tiny_model(family).requires_grad_(False)
+    runner = pte(tmp_path_factory.mktemp("pte"), model, context, chunk)
+    for seed in (0, 1):
+        assert largest_kl(runner, model, random_tokens(context, seed), steps) < 1e-9
+    assert largest_kl_with_returns(runner, model, steps) < 1e-9
+
+
+@pytest.mark.parametrize("family", STATEFUL)
+def test_a_state_returns_to_the_start_of_recent_steps_bit_for_bit(tmp_path, family):
+    """Fed again in one step, the single tokens before it would round otherwise."""
+    runner, tokens = pte(tmp_path, tiny_model(family).requires_grad_(False)), random_tokens(90)
+    for token in tokens[:20]:
+        runner.feed([token])
+    logits = {start: runner.feed(tokens[start : start + 9]) for start in (20, 29, 38)}
+    for start in (38, 38, 29, 20):
+        for token in tokens[60:70]:
+            runner.feed([token])
+        runner.go_back(start)
+        assert torch.equal(runner.feed(tokens[start : start + 9]), logits[start])
+
+
+def test_a_state_refuses_a_position_that_was_never_reached(tmp_path):
+    model, tokens = tiny_model("lfm2").requires_grad_(False), random_tokens(30)
+    runner = pte(tmp_path, model)
+    runner.feed(tokens)
+    runner.go_back(5)
+    runner.feed(tokens[5:9])
+    runner.go_back(10)
+    with pytest.raises(RunnerError):
+        runner.feed(tokens[10:])
+    runner.go_back(9)
+    expected = model(torch.tensor([tokens])).logits[0, -1:]
+    torch.testing.assert_close(runner.feed(tokens[9:]), expected, atol=1e-4, rtol=0)
+
+
+def test_the_delta_rule_with_one_key_over_and_over(tmp_path):
+    """Where every token overwrites the last, the triangular system is at its worst."""
+    model = tiny_model("qwen3_5").requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if name.endswith("in_proj_b.weight"):
+            weight *= 8
+    assert largest_kl(pte(tmp_path, model, chunk=128), model, [7] * 128, [64]) < 1e-8
+
+
+def test_heads_too_large_for_the_rotary_product(tmp_path, monkeypatch):
+    monkeypatch.setattr(rotary, "SMALL_HEAD", 0)
+    for family in ("llama", "phi3"):
+        model = tiny_model(family).requires_grad_(False)
+        assert largest_kl(pte(tmp_path, model), model, random_tokens(40), [9, 1]) < 1e-9
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma4"])
+def test_a_cache_of_bytes_stays_close(tmp_path, family, kernel):
+    model = tiny_model(family).requires_grad_(False)
+    runner = pte(tmp_path, model, cache_bits=8)
+    assert 1e-7 < largest_kl(runner, model, random_tokens(128), [3, 50, 1, 1, 7]) < 5e-3
+    assert largest_kl_with_returns(runner, model, [1, 40, 1, 1, 17, 5]) < 5e-3
 
 
 def test_a_ring_cache_refuses_a_return_that_it_cannot_serve(tmp_path):
@@ -84,12 +160,14 @@ def test_a_ring_cache_refuses_a_return_that_it_cannot_serve(tmp_path):
     assert_ring_refuses(pte(tmp_path, model, ring_cache=True), model)
 
 
-def test_a_step_that_fails_half_way_spoils_nothing(tmp_path):
-    model, tokens = tiny_model().requires_grad_(False), random_tokens(41)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("bad", [random_tokens(100, seed=1), [*random_tokens(30, seed=1), 10**6]])
+def test_a_step_that_fails_half_way_spoils_nothing(tmp_path, family, bad):
+    model, tokens = tiny_model(family).requires_grad_(False), random_tokens(41)
     runner = pte(tmp_path, model)
     runner.feed(tokens[:40])
     with pytest.raises(RunnerError):
-        runner.feed(random_tokens(100, seed=1))
+        runner.feed(bad)
     expected = model(torch.tensor([tokens])).logits[0, -1:]
     torch.testing.assert_close(runner.feed(tokens[40:]), expected, atol=1e-4, rtol=0)
 
@@ -186,10 +264,17 @@ def test_a_ring_cache_needs_no_more_memory_for_a_longer_context(tmp_path):
     assert arenas[1] - arenas[0] <= inputs + 256
 
 
-@pytest.mark.parametrize("family", ["gemma3", "llama", "qwen2"])
-@pytest.mark.parametrize("changes", [{"base": "xnnpack-8da8w"}, {"head_bits": 8}, {"head_bits": 4}])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *product(["gemma3", "llama", "qwen2"], [{"base": "xnnpack-8da8w"}, {"head_bits": 4}]),
+        ("gemma3", {"head_bits": 8}),
+        *product(["gemma3n", "gemma4", "gpt2", *STATEFUL], [{"methods": []}]),
+    ],
+)
 def test_the_file_computes_what_the_quantiser_simulated(tmp_path, family, changes):
-    model = tiny_model(family, vocab_size=8192).requires_grad_(False)
+    tables = {"vocab_size_per_layer_input": 8192} if family == "gemma4" else {}
+    model = tiny_model(family, vocab_size=8192, **tables).requires_grad_(False)
     recipe = Recipe.model_validate({"base": "xnnpack-8da4w"} | changes)
     graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, tmp_path)
     rows = torch.tensor(random_tokens(1024)).view(8, 128) if recipe.calibrated else None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Value:
 
     index: int
     shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
 
 
 class Assembler:
@@ -40,6 +42,7 @@ class Assembler:
         self.delegates: list[Table] = []
         self.blobs: dict[bytes, int] = {}
         self.constants: dict[tuple[int, tuple[int, ...], torch.dtype], Value] = {}
+        self.literals: dict[tuple[type, Any], Value] = {}
         self.sizes: dict[int, int] = {}
         self.spans: dict[int, tuple[float, float]] = {}
         self.viewed: dict[int, int] = {}
@@ -59,7 +62,7 @@ class Assembler:
                 return self._add("Double", double_val=item)
             case Tensor():
                 return self.constant(item)
-        items = [self.value(each) for each in item]
+        items = [self._argument(each) for each in item]
         self._use(items)
         return self._add(
             "TensorList" if items[0].shape else "IntList", items=[v.index for v in items]
@@ -79,21 +82,36 @@ class Assembler:
             self.spans[value.index] = (0, math.inf)
         return value
 
-    def view(
-        self, x: Value, *shape: int, sizes: Any = None, dtype: torch.dtype = torch.float32
-    ) -> Value:
+    def view(self, x: Value, *shape: int, sizes: Any = None) -> Value:
         """`x` in another shape, without a copy. `sizes` is the shape at run time."""
-        out = self._tensor(shape, dtype, shape_dynamism="DYNAMIC_BOUND")
+        out = self._tensor(shape, x.dtype, shape_dynamism="DYNAMIC_BOUND")
         self.viewed[out.index] = self.viewed.get(x.index, x.index)
         self._kernel("executorch_prim::et_view.default", [x, sizes or shape, out])
         return out
 
     def part(self, x: Value, sizes: list[Value | int], *shape: int) -> Value:
         """The start of a kept tensor, without a copy. `sizes` is the shape at run time."""
-        out = self._tensor(shape, torch.float32, shape_dynamism="DYNAMIC_BOUND")
+        out = self._tensor(shape, x.dtype, shape_dynamism="DYNAMIC_BOUND")
         self.aliases[out.index] = x.index
         # A view must hold every element. `empty` sets a size and leaves the memory as it is.
         return self.call("empty.out", sizes, None, out=out)
+
+    def cut(self, x: Value, axis: int, start: Value | int, end: Value, most: int) -> Value:
+        """A copy of up to `most` places along an axis."""
+        out = self.tensor(*x.shape[:axis], most, *x.shape[axis + 1 :], dtype=x.dtype)
+        return self.call("slice_copy.Tensor_out", x, axis, start, end, 1, out=out)
+
+    def write(self, rows: Value, into: Value, at: Value | int) -> None:
+        """In place, along the second of four axes."""
+        self.call("llama::update_cache.out", rows, into, at, out=self.unread)
+
+    def scatter(self, rows: Value, into: Value, at: Value | Tensor) -> None:
+        """Like `write`, with a place for each row. Of two rows for one place, the later stays."""
+        self.call("llama::update_cache_with_indices.out", rows, into, 0, at, out=self.unread)
+
+    @cached_property
+    def unread(self) -> Value:
+        return self.tensor(1)
 
     def call(self, operator: str, *args: Any, out: Value) -> Value:
         name = operator if "::" in operator else f"aten::{operator}"
@@ -114,6 +132,14 @@ class Assembler:
         self._kernel(name, [*args, out])
         return out
 
+    def assign(self, number: Value, new: Value | int) -> None:
+        """Numbers, like kept tensors, last from one call to the next."""
+        self.number("add", new, 0, out=number)
+
+    def both(self, one: Value, other: Value) -> Value:
+        """Whether both are positive. Programs have no `and`."""
+        return self.number("gt", self.number("sym_min", one, other), 0)
+
     def delegate(self, blob: bytes, args: list[Value]) -> None:
         """Equal subgraphs, such as each layer's attention, share one runtime and its scratch."""
         if blob not in self.blobs:
@@ -126,7 +152,7 @@ class Assembler:
 
     def fail(self) -> None:
         """End the call with an error. There is no assertion, so a tensor outgrows its bound."""
-        self.call("empty.out", [2], None, out=self.tensor(1))
+        self.call("empty.out", [2], None, out=self.unread)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -134,10 +160,15 @@ class Assembler:
         yield
         jump["destination_instruction"] = len(self.instructions)
 
-    def jump_unless(self, condition: Value, destination: int) -> Table:
-        return self._instruct(
-            "JumpFalseCall", cond_value_index=condition.index, destination_instruction=destination
-        )
+    @contextmanager
+    def until(self, counter: Value, limit: Value) -> Iterator[None]:
+        """Repeat while `counter`, which the body advances, is below the limit. Once at least."""
+        top = len(self.instructions)
+        yield
+        self.jump_unless(self.number("ge", counter, limit), top)
+        for index, (first, last) in self.spans.items():
+            if first < top <= last:  # The next round reads it again.
+                self.spans[index] = (first, max(last, len(self.instructions)))
 
     def finish(self, inputs: list[Value], outputs: list[Value]) -> Table:
         self._use(outputs)
@@ -153,6 +184,11 @@ class Assembler:
             "delegates": self.delegates,
             "non_const_buffer_sizes": [0, self._plan_memory()] if self.sizes else [0],
         }
+
+    def jump_unless(self, condition: Value, destination: int) -> Table:
+        return self._instruct(
+            "JumpFalseCall", cond_value_index=condition.index, destination_instruction=destination
+        )
 
     def _plan_memory(self) -> int:
         """Place the largest tensors first, each in the lowest gap that is free for its lifetime."""
@@ -173,15 +209,23 @@ class Assembler:
             self.values[alias]["val"]["allocation_info"] = allocation
         return max(end for _, end, _, _ in placed)
 
+    def _argument(self, item: Any) -> Value:
+        """Kernels only read the numbers that they are given as they stand, so those are shared."""
+        if not isinstance(item, int | float | None):
+            return self.value(item)
+        if (key := (type(item), item)) not in self.literals:
+            self.literals[key] = self.value(item)
+        return self.literals[key]
+
     def _add(self, kind: str, **table: Any) -> Value:
         self.values.append(union("val", kind, **table))
-        return Value(len(self.values) - 1, tuple(table.get("sizes", ())))
+        return Value(len(self.values) - 1)
 
     def _tensor(self, shape: tuple[int, ...], dtype: torch.dtype, **table: Any) -> Value:
         order = list(range(len(shape)))
-        return self._add(
-            "Tensor", scalar_type=SCALAR_TYPES[dtype], sizes=shape, dim_order=order, **table
-        )
+        kind = SCALAR_TYPES[dtype]
+        added = self._add("Tensor", scalar_type=kind, sizes=shape, dim_order=order, **table)
+        return Value(added.index, shape, dtype)
 
     def _use(self, values: list[Value]) -> None:
         now = len(self.instructions)
@@ -193,7 +237,7 @@ class Assembler:
     def _kernel(self, name: str, args: list[Any]) -> None:
         if name not in self.operators:
             self.operators.append(name)
-        values = [self.value(arg) for arg in args]
+        values = [self._argument(arg) for arg in args]
         self._use(values)
         indices = [value.index for value in values]
         self._instruct("KernelCall", op_index=self.operators.index(name), args=indices)

@@ -2,6 +2,7 @@
 
 from edgeproof.formats.executorch import products
 from edgeproof.formats.executorch.assembler import Value
+from edgeproof.formats.executorch.cache import Cache
 from edgeproof.formats.executorch.ring import Ring
 from edgeproof.graph.nodes import Attention
 
@@ -12,41 +13,30 @@ SCRATCH_FLOATS = 2**23
 FUSED = "llama::custom_sdpa.out"
 
 
-def attend(ring: Ring, node: Attention, q: Value, k: Value, v: Value) -> Value:
-    m, caches = ring.m, [ring.cache_for(new) for new in (k, v)]
+def attend(node: Attention, q: Value, k: Cache, v: Cache) -> Value:
+    """With the whole chunk's queries, or with only its last token's."""
+    m, ring = k.m, k.ring
     out = m.tensor(*q.shape)
-    if node.cap is None:
-        with m.when(ring.direct):
-            for new, cache in zip((k, v), caches, strict=True):
-                m.call("llama::update_cache.out", new, cache, ring.slot, out=m.tensor(1))
-            with m.when(ring.single):
-                _one_token(ring, node, q, caches, out)
-            with m.when(ring.several):
-                written = [m.part(c, [1, ring.span, *c.shape[2:]], *c.shape) for c in caches]
-                _many_tokens(ring, node, q, written, out)
-    if ring.wraps or node.cap is not None:
+    if q.shape[1] == 1:
+        _last_token(node, q, k, v, out)
+        return out
+    with m.when(ring.single):
+        _last_token(node, q, k, v, out)
+    with m.when(ring.several), m.when(ring.direct):
+        _many_tokens(ring, node, q, [k.first(ring.span), v.first(ring.span)], out)
+    if ring.wraps:
         with m.when(ring.masked):
-            seen = [_read_then_write(ring, new, c) for new, c in zip((k, v), caches, strict=True)]
-            _many_tokens(ring, node, q, seen, out)
+            _many_tokens(ring, node, q, [k.with_overwritten(), v.with_overwritten()], out)
     return out
 
 
-def _read_then_write(ring: Ring, new: Value, cache: Value) -> Value:
-    m, (_, most, *heads) = ring.m, new.shape
-    both = m.tensor(1, ring.reach + most, *heads)
-    m.call("cat.out", [ring.held_part(cache), new], 1, out=both)
-    # Rows are written in order, so the newest key stays where two share a slot.
-    m.call("llama::update_cache_with_indices.out", new, cache, 0, ring.slots, out=m.tensor(1))
-    return both
-
-
-def _one_token(ring: Ring, node: Attention, q: Value, caches: list[Value], out: Value) -> None:
-    m, (_, _, shared, size) = ring.m, caches[0].shape
-    if shared > FEW_KEY_HEADS:
-        m.call(FUSED, q, *caches, ring.before, None, 0.0, True, node.scale, out=out)
+def _last_token(node: Attention, q: Value, k: Cache, v: Cache, out: Value) -> None:
+    m, ring = k.m, k.ring
+    if k.heads > FEW_KEY_HEADS and node.cap is None:
+        kv = k.first(ring.live), v.first(ring.live)
+        m.call(FUSED, q, *kv, ring.before, None, 0.0, True, node.scale, out=out)
     else:
-        rows = [m.part(c, [ring.live, shared * size], ring.reach, shared * size) for c in caches]
-        products.one_token(m, node, q, rows, out)
+        products.one_token(m, node, q, k.rows(), v.rows(), out)
 
 
 def _many_tokens(ring: Ring, node: Attention, q: Value, kv: list[Value], out: Value) -> None:

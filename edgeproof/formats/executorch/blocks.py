@@ -1,102 +1,110 @@
-"""Everything between two attentions, as one XNNPACK call."""
+"""Everything between two attentions or delta rules, as one XNNPACK call."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from edgeproof.formats.executorch.assembler import Assembler, Value
+from edgeproof.formats.executorch.plain import clamped, normalized, plain
+from edgeproof.formats.executorch.rotary import Rotary
+from edgeproof.formats.executorch.state import States
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph import nodes as n
+from edgeproof.quantize.rounding import Quantized, stack
 from edgeproof.quantize.store import Weights
-
-UNARY = {"gelu": "Gelu", "tanh": "Tanh"}
-GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-
-
-def rotation_tables(
-    m: Assembler, rotation: n.Rotation, positions: Value, count: Value
-) -> list[Value]:
-    """Cosines and sines, [count, 1, head size]. Each pair's first sine is negated."""
-    half = torch.tensor(rotation.frequencies)
-    frequencies = torch.stack((-half, half), -1 if rotation.interleaved else 0).view(1, 1, -1)
-    shape = (positions.shape[0], 1, frequencies.numel())
-    column = m.view(positions, shape[0], 1, 1, sizes=[count, 1, 1])
-    angles = m.call("mul.out", column, frequencies, out=m.tensor(*shape))
-    tables = [m.call(name, angles, out=m.tensor(*shape)) for name in ("cos.out", "sin.out")]
-    if rotation.amplitude == 1:
-        return tables
-    return [m.call("mul.Scalar_out", t, rotation.amplitude, out=m.tensor(*shape)) for t in tables]
 
 
 class Blocks:
     def __init__(
-        self, m: Assembler, graph: n.Graph, weights: Weights, tables: list[list[Value]]
+        self,
+        m: Assembler,
+        graph: n.Graph,
+        weights: Weights,
+        positions: Value,
+        count: Value,
+        states: States | None,
     ) -> None:
-        self.m, self.graph, self.weights, self.tables = m, graph, weights, tables
+        self.m, self.graph, self.weights = m, graph, weights
+        self.positions, self.count, self.states = positions, count, states
+        self.rotaries = [Rotary(m, rotation, positions, count) for rotation in graph.rotations]
 
     def lower(self, start: int, stop: int, values: dict[str, Value]) -> None:
         """Add a run of nodes to the method, and to `values` whichever are read after it."""
         if start == stop:
             return
         x, made = Subgraph(self.m), dict[str, int]()
-        for node in self.graph.nodes[start:stop]:
+        nodes, windows = self.graph.nodes[start:stop], dict[int, Value]()
+        for node in nodes:
+            if node.name in made:
+                continue
             inputs = [made[name] if name in made else x.input(values[name]) for name in node.inputs]
-            made[node.name] = self._node(x, node, inputs)
+            if isinstance(node, n.Linear):
+                layers = [e for e in nodes if isinstance(e, n.Linear) and e.inputs == node.inputs]
+                made.update(self._linears(x, layers, inputs[0]))
+            elif isinstance(node, n.Convolve):
+                made[node.name], padded, state = self._convolve(x, node, inputs[0])
+                windows[padded] = state
+            else:
+                made[node.name] = self._node(x, node, inputs)
         outputs = {name: made[name] for name in self.graph.live_at(stop) if name in made}
         values.update({name: self.m.tensor(*x.shape(each)) for name, each in outputs.items()})
-        x.call({each: values[name] for name, each in outputs.items()})
+        read = {each: self.m.tensor(*x.shape(each)) for each in windows}
+        x.call({each: values[name] for name, each in outputs.items()} | read)
+        for each, state in windows.items():  # XNNPACK cannot slice from the end of an axis.
+            self.m.call("slice_copy.Tensor_out", read[each], 1, self.count, None, 1, out=state)
+
+    def _linears(self, x: Subgraph, layers: list[n.Linear], a: int) -> Iterator[tuple[str, int]]:
+        """Of one input. Those in one layout are one product, which keeps the threads at work."""
+        alike: dict[object, dict[n.Linear, Quantized]] = {}
+        for layer in layers:
+            if matrix := self.weights.matrix(layer.name):
+                layout = (matrix.bits, matrix.group, matrix.scales.dtype, layer.bias is None)
+                alike.setdefault(layout, {})[layer] = matrix
+            else:
+                yield layer.name, x.linear(a, self.weights.tensor(layer.weight), self._bias(layer))
+        for matrices in alike.values():
+            if len(matrices) == 1:
+                ((layer, matrix),) = matrices.items()
+                yield layer.name, x.linear(a, matrix, self._bias(layer))
+                continue
+            biases = [self.weights.tensor(layer.bias) for layer in matrices if layer.bias]
+            y, at = x.linear(a, stack(matrices.values()), torch.cat(biases) if biases else None), 0
+            for layer in matrices:
+                yield layer.name, x.slice(y, at, layer.shape[0])
+                at += layer.shape[0]
 
     def _node(self, x: Subgraph, node: n.Node, inputs: Sequence[int]) -> int:
-        a = inputs[0]
         match node:
-            case n.Linear():
-                matrix = self.weights.matrix(node.name) or self.weights.tensor(node.weight)
-                return x.linear(a, matrix, self._bias(node))
             case n.Norm():
-                return self._norm(x, node, a)
+                gain = self.weights.tensor(node.weight).float() if node.weight else 0
+                return self._biased(x, node, normalized(x, node, inputs[0], gain + node.offset))
             case n.Rope():
-                return self._rope(x, node, a)
-            case n.Activation(kind="silu"):
-                return x.mul(a, x.unary("Sigmoid", a))
-            case n.Activation(kind="gelu_tanh"):
-                # Spelled out: ExecuTorch 1.4, which optimum-executorch pins, lacks ApproxGelu.
-                cubic = x.mul(x.unary("Square", a), x.constant(GELU_SLOPE * 0.044715))
-                return x.mul(a, x.unary("Sigmoid", x.mul(a, x.add(cubic, x.constant(GELU_SLOPE)))))
-            case n.Activation():
-                return x.unary(UNARY[node.kind], a)
-            case n.Add():
-                return x.add(a, inputs[1])
-            case n.Mul():
-                return x.mul(a, inputs[1])
-            case n.Scale():
-                return x.mul(a, x.constant(node.factor))
-            case n.Reshape():
-                return x.reshape(a, (*x.shape(a)[:2], *node.shape))
-            case n.Slice():
-                return x.slice(a, node.start, node.shape[-1])
-        raise ValueError(f"{node.name} does not run in XNNPACK")
+                return self.rotaries[node.rotation].turn(x, inputs[0])
+            case n.ScaleByPosition():
+                return x.mul(inputs[0], self._factors(x, node))
+        return plain(x, node, inputs)
 
-    def _bias(self, node: n.Linear | n.Norm) -> Tensor | None:
+    def _bias(self, node: n.Linear | n.Norm | n.Convolve) -> Tensor | None:
         return self.weights.tensor(node.bias) if node.bias else None
 
-    def _norm(self, x: Subgraph, node: n.Norm, a: int) -> int:
-        # The delegate has no mean over one axis, but a linear layer of one row is just that.
-        mean = torch.full((1, node.shape[-1]), 1 / node.shape[-1])
-        if node.centred:
-            a = x.binary("Subtract", a, x.linear(a, mean))
-        variance = x.linear(x.unary("Square", a), mean, torch.tensor([node.eps]))
-        gain = self.weights.tensor(node.weight).float() + node.offset
-        y = x.mul(x.mul(a, x.unary("ReciprocalSquareRoot", variance)), x.constant(gain))
+    def _biased(self, x: Subgraph, node: n.Norm, y: int) -> int:
         bias = self._bias(node)
         return y if bias is None else x.add(y, x.constant(bias))
 
-    def _rope(self, x: Subgraph, node: n.Rope, a: int) -> int:
-        size = node.shape[-1]
-        if self.graph.rotations[node.rotation].interleaved:
-            partners = x.linear(a, torch.eye(size)[torch.arange(size) ^ 1])
-        else:
-            partners = x.concat(x.slice(a, size // 2, size // 2), x.slice(a, 0, size // 2))
-        cos, sin = (x.input(table) for table in self.tables[node.rotation])
-        return x.add(x.mul(a, cos), x.mul(partners, sin))
+    def _convolve(self, x: Subgraph, node: n.Convolve, a: int) -> tuple[int, int, Value]:
+        """Its result, its inputs from the earliest that it read, and the state that has those."""
+        assert self.states
+        state = self.states.state(1, node.taps - 1, 1, *node.shape)
+        column = x.reshape(a, (*x.shape(a)[:2], 1, *node.shape))
+        padded = x.concat(x.input(state), column, axis=1)
+        y = x.convolve(padded, self.weights.tensor(node.weight)[:, 0], self._bias(node))
+        return x.reshape(y, x.shape(a)), padded, state
+
+    def _factors(self, x: Subgraph, node: n.ScaleByPosition) -> int:
+        """A sum of the steps that each position has reached."""
+        (most,), ones = self.positions.shape, [1] * len(node.shape)
+        column = x.reshape(x.input(self.positions), (1, most, *ones))
+        past = x.sub(column, x.constant(torch.tensor(node.starts) - 1))
+        steps = torch.tensor(node.factors, dtype=torch.float64).diff(prepend=torch.zeros(1))
+        return x.linear(clamped(x, past, 0, 1), steps[None])

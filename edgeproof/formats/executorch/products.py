@@ -7,23 +7,41 @@ from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Attention
 
 
-def one_token(m: Assembler, node: Attention, q: Value, kv: list[Value], out: Value) -> None:
+def one_token(
+    m: Assembler, node: Attention, q: Value, k: list[Value], v: list[Value], out: Value
+) -> None:
     """Keys and values are [positions, key heads × head size], and are read once, as they lie.
 
-    A query is zero under all key heads but its own.
+    A query is zero under all key heads but its own. Kernels spread the queries so, and pick out
+    the results, in less time than XNNPACK takes to wake its threads for that.
     """
     x, (heads, size) = Subgraph(m), node.shape
-    shared = kv[0].shape[1] // size
-    k, v = map(x.input, kv)
-    own = torch.eye(shared).repeat_interleave(heads // shared, 0)  # [heads, shared]
-    spread = x.mul(
-        x.reshape(x.input(q), (heads, 1, size), free=0), x.constant(node.scale * own[..., None])
-    )
-    queries = x.reshape(spread, (heads, shared * size), free=0)
-    y = x.matmul(x.unary("Softmax", x.matmul(queries, k, transposed=True)), v)
+    shared = k[0].shape[1] // size
+    owners = torch.arange(heads) // (heads // shared)
+    places = torch.arange(heads) * shared + owners
+    mixed = out
     if shared > 1:
-        y = x.matmul(x.constant(own[:, None]), x.reshape(y, (heads, shared, size), free=0))
-    x.call({x.reshape(y, q.shape): out})
+        rows = [m.view(q, heads, size), torch.zeros(1, size)]
+        picks = torch.full((heads * shared,), heads).index_copy(0, places, torch.arange(heads))
+        padded = m.call("cat.out", rows, 0, out=m.tensor(heads + 1, size))
+        q = m.call("index_select.out", padded, 0, picks, out=m.tensor(heads * shared, size))
+        mixed = m.tensor(1, 1, heads * shared, size)
+
+    def scaled(y: int, cache: list[Value]) -> int:
+        """The scales of bytes go on the scores and the weights, which are far fewer."""
+        for scales in cache[1:]:
+            y = x.mul(y, x.matmul(x.constant(torch.eye(shared)[owners]), x.input(scales), True))
+        return y
+
+    queries = x.reshape(x.input(q), (heads, shared * size), free=0)
+    queries = x.mul(queries, x.constant(node.scale / (node.cap or 1)))
+    scores = scaled(x.matmul(queries, x.floats(k[0]), transposed=True), k)
+    if node.cap:
+        scores = x.mul(x.unary("Tanh", scores), x.constant(node.cap))
+    y = x.matmul(scaled(x.unary("Softmax", scores), v), x.floats(v[0]))
+    x.call({x.reshape(y, mixed.shape): mixed})
+    if shared > 1:
+        m.call("index_select.out", mixed, 2, places, out=out)
 
 
 def many_tokens(

@@ -32,50 +32,43 @@ class Chunk:
 class Ring:
     """What one chunk needs to know of all the caches of one size."""
 
-    def __init__(
-        self, m: Assembler, chunk: Chunk, reach: int, context: int, capped: bool, history: bool
-    ) -> None:
+    def __init__(self, m: Assembler, chunk: Chunk, reach: int, context: int, history: bool) -> None:
         self.m, self.chunk, self.reach, self.context = m, chunk, reach, context
         self.wraps = reach < context
         self.history = history and self.wraps
         self.slot = m.number("mod", chunk.start, reach)
         self.filled = m.number("sym_min", chunk.start, reach)
         """The slots that hold a position before the chunk."""
-        self.before = m.number("sym_min", chunk.start, reach - 1)
-        """The earlier keys that a single token sees. With its own, they are `live`."""
-        self.live = m.number("add", self.before, 1)
+        self.live = m.number("sym_min", chunk.end, reach)
+        """The keys that the chunk's last token sees. All but its own are `before`."""
+        self.before = m.number("sub", self.live, 1)
         self.single, self.several = m.number("eq", chunk.count, 1), m.number("gt", chunk.count, 1)
         # Several tokens written past the end would overwrite keys that the first of them needs.
-        overruns = self._both(m.number("sub", chunk.count, 1), m.number("sub", chunk.end, reach))
-        self.masked = m.value(True) if capped else m.number("gt", overruns, 0)
-        self.direct = m.number("le", overruns, 0)
+        overruns = m.both(m.number("sub", chunk.count, 1), m.number("sub", chunk.end, reach))
+        self.masked, self.direct = overruns, m.number("sym_not", overruns)
         if self.history:
-            self.returned = m.number("gt", self._both(chunk.start, self._distance_back()), 0)
+            self.returned = m.both(chunk.start, self._distance_back())
             with m.when(self.returned):
                 self.refill = self._held(torch.int64)
         elif self.wraps:
             self._refuse_lost_keys()
-        with m.when(self.masked if capped else self.several):
+        with m.when(self.several):
             self.span = m.number("add", self.filled, chunk.count)
             self.mask, self.slots = self._mask(), self._slots()
 
     def cache_for(self, new: Value) -> Value:
         """A layer's keys or values up to the chunk, [1, reach, heads, head size]."""
         m, heads = self.m, new.shape[2:]
-        cache = m.tensor(1, self.reach, *heads, kept=True)
+        cache = m.tensor(1, self.reach, *heads, dtype=new.dtype, kept=True)
         if self.history:
-            history = m.tensor(1, self.context, *heads, kept=True)
+            history = m.tensor(1, self.context, *heads, dtype=new.dtype, kept=True)
             with m.when(self.returned):
                 m.call("index_select.out", history, 1, self.refill, out=self.held_part(cache))
-            m.call("llama::update_cache.out", new, history, self.chunk.start, out=m.tensor(1))
+            m.write(new, history, self.chunk.start)
         return cache
 
     def held_part(self, cache: Value) -> Value:
         return self.m.part(cache, [1, self.filled, *cache.shape[2:]], *cache.shape)
-
-    def _both(self, one: Value, other: Value) -> Value:
-        """Positive if both are. Programs have no `and`."""
-        return self.m.number("sym_min", one, other)
 
     def _distance_back(self) -> Value:
         return self.m.number("sub", self.chunk.reached, self.chunk.start)
@@ -83,9 +76,9 @@ class Ring:
     def _refuse_lost_keys(self) -> None:
         """With no history, a wrapped ring can start again, or repeat its last token."""
         m, chunk = self.m, self.chunk
-        too_far = self._both(chunk.start, m.number("sub", self._distance_back(), 1))
+        too_far = m.number("sym_min", chunk.start, m.number("sub", self._distance_back(), 1))
         wrapped = m.number("sub", chunk.reached, self.reach)
-        with m.when(m.number("gt", self._both(too_far, wrapped), 0)):
+        with m.when(m.both(too_far, wrapped)):
             m.fail()
 
     def _held(self, dtype: torch.dtype) -> Value:
@@ -110,8 +103,8 @@ class Ring:
         keys = m.call("cat.out", both, 0, out=m.tensor(reach + most))
         queries = m.view(chunk.positions, most, 1, sizes=[chunk.count, 1])
         x = Subgraph(m)
-        distance = x.binary("Subtract", x.input(queries), x.input(keys))
-        room = x.binary("Subtract", x.constant(reach - 1.0), distance)
+        distance = x.sub(x.input(queries), x.input(keys))
+        room = x.sub(x.constant(reach - 1.0), distance)
         outside = x.binary("Minimum", x.binary("Minimum", distance, room), x.constant(0.0))
         mask = m.tensor(most, reach + most)
         x.call({x.mul(outside, x.constant(1e30)): mask})
@@ -124,4 +117,4 @@ class Ring:
         whole, slots = (m.tensor(most, dtype=torch.int64) for _ in range(2))
         m.call("arange.start_out", chunk.start, chunk.end, 1, out=whole)
         m.call("remainder.Scalar_out", whole, self.reach, out=slots)
-        return m.view(slots, 1, most, sizes=[1, chunk.count], dtype=torch.int64)
+        return m.view(slots, 1, most, sizes=[1, chunk.count])

@@ -34,8 +34,18 @@ class Subgraph:
 
     def input(self, value: Value) -> int:
         if value not in self.inputs:
-            self.inputs[value] = self._tensor(value.shape)
+            whole = value.dtype == torch.int8
+            self.inputs[value] = self._bytes(value.shape) if whole else self._tensor(value.shape)
         return self.inputs[value]
+
+    def floats(self, value: Value) -> int:
+        x = self.input(value)
+        return self.unary("Convert", x) if value.dtype == torch.int8 else x
+
+    def rounded(self, x: int) -> int:
+        """To the nearest int8."""
+        self._emit("Convert", input_id=x, output_id=(y := self._bytes(self.shape(x))))
+        return y
 
     def constant(self, values: Tensor | float) -> int:
         """Passed as an input: before 1.6, ExecuTorch frees whatever XNNPACK has not packed."""
@@ -51,11 +61,15 @@ class Subgraph:
     def add(self, x: int, y: int) -> int:
         return self.binary("Add", x, y)
 
+    def sub(self, x: int, y: int) -> int:
+        return self.binary("Subtract", x, y)
+
     def mul(self, x: int, y: int) -> int:
         return self.binary("Multiply", x, y)
 
     def matmul(self, x: int, y: int, transposed: bool = False) -> int:
-        shape = (*self.shape(x)[:-1], self.shape(y)[-2 if transposed else -1])
+        batch = torch.broadcast_shapes(self.shape(x)[:-2], self.shape(y)[:-2])
+        shape = (*batch, self.shape(x)[-2], self.shape(y)[-2 if transposed else -1])
         flags = TRANSPOSE_B if transposed else 0
         return self._node("BatchMatrixMultiply", shape, input1_id=x, input2_id=y, flags=flags)
 
@@ -68,19 +82,35 @@ class Subgraph:
         shape = [self.shape(x)[axis] for axis in order]
         return self._node("StaticTranspose", shape, input_id=x, num_dims=len(order), perm=order)
 
-    def slice(self, x: int, start: int, size: int) -> int:
-        """A part of the last axis. A size of 0 keeps a whole axis."""
-        *outer, _ = self.shape(x)
-        whole = [0] * len(outer)
-        bounds = {"num_dims": len(outer) + 1, "offsets": [*whole, start], "sizes": [*whole, size]}
-        return self._node("StaticSlice", (*outer, size), input_id=x, **bounds)
+    def slice(self, x: int, start: int, size: int, axis: int = -1) -> int:
+        shape = list(self.shape(x))
+        offsets, sizes = [0] * len(shape), [0] * len(shape)  # A size of 0 keeps a whole axis.
+        offsets[axis], sizes[axis], shape[axis] = start, size, size
+        bounds = {"num_dims": len(shape), "offsets": offsets, "sizes": sizes}
+        return self._node("StaticSlice", shape, input_id=x, **bounds)
 
-    def concat(self, x: int, y: int) -> int:
-        *outer, size = self.shape(x)
-        shape = (*outer, size + self.shape(y)[-1])
-        unused = {f"input{index}_id": INVALID_ID for index in (3, 4, 5)}
+    def concat(self, *parts: int, axis: int = -1) -> int:
+        """Of two to five."""
+        shape = list(self.shape(parts[0]))
+        shape[axis] = sum(self.shape(part)[axis] for part in parts)
+        ids = [*parts, *[INVALID_ID] * (5 - len(parts))]
+        fields = {f"input{index}_id": each for index, each in enumerate(ids, 1)}
+        return self._node(f"Concatenate{len(parts)}", shape, axis=axis % len(shape), **fields)
+
+    def convolve(self, x: int, taps: Tensor, bias: Tensor | None) -> int:
+        """Each channel by itself, with no padding. `x` is [1, tokens, 1, C], `taps` [C, size]."""
+        (channels, size), tokens = taps.shape, self.shape(x)[1]
+        ones = ("kernel_width", "group_input_channels", "group_output_channels")
+        steps = (f"{a}_{b}" for a in ("subsampling", "dilation") for b in ("height", "width"))
         return self._node(
-            "Concatenate2", shape, axis=len(outer), input1_id=x, input2_id=y, **unused
+            "DepthwiseConv2d",
+            (1, tokens - size + 1, 1, channels),
+            input1_id=x,
+            filter_id=self._packed(taps.T[None, :, None]),
+            bias_id=self._packed(torch.zeros(channels) if bias is None else bias),
+            kernel_height=size,
+            groups=channels,
+            **dict.fromkeys([*ones, *steps], 1),
         )
 
     def linear(self, x: int, weight: Tensor | Quantized, bias: Tensor | None = None) -> int:
@@ -121,17 +151,21 @@ class Subgraph:
         """A linear layer's weight or bias, which XNNPACK copies as it loads."""
         return self._tensor(tensor.shape, constant_buffer_idx=self._data(tensor.float()))
 
+    def _bytes(self, shape: Sequence[int]) -> int:
+        layout = union("quant_params", "PerTensorQuant", scale=1.0, zero_point=0)
+        return self._tensor(shape, "qint8", layout)
+
     def _quantized(self, weight: Quantized) -> int:
         scales = {
             "scale": [],
             "scale_buffer_idx": self._data(weight.scales),
             "num_scales": weight.scales.numel(),
         }
-        if weight.bits == 8:
-            kind, data = "qcint8", weight.values
-            layout = union("quant_params", "PerChannelQuant", **scales)
+        data = weight.values if weight.bits == 8 else weight.nibbles()
+        if weight.scales.dtype == torch.float32:
+            kind, layout = f"qcint{weight.bits}", union("quant_params", "PerChannelQuant", **scales)
         else:
-            kind, data = "qbint4", weight.nibbles()
+            kind = "qbint4"
             layout = union(
                 "quant_params", "PerChannelGroupQuant", group_size=weight.group, **scales
             )
