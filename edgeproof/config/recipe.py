@@ -18,7 +18,7 @@ from edgeproof.text.locations import typed_path
 from edgeproof.text.names import safe_name
 
 DEFAULT_BITS_PER_WEIGHT = 5.25
-Method = Literal["search", "awq", "gptq", "tune"]
+Method = Literal["search", "awq", "rotate", "gptq", "tune"]
 
 
 @cache
