@@ -13,9 +13,12 @@ from edgeproof.formats.executorch.format import scheme
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.graph.trace import trace
+from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.model import quantize_model
+from edgeproof.quantize.rotation import rotate
+from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.simulate import Simulation
-from edgeproof.quantize.store import Weights
+from edgeproof.quantize.store import REMAINDER, Weights
 from tests.jobs import assert_ring_refuses, largest_kl, largest_kl_with_returns, random_tokens
 from tests.models import FAMILIES, tiny_model
 
@@ -185,6 +188,20 @@ def test_two_programs_with_the_same_integers_keep_their_own_scales(tmp_path):
         runners.append(pte(folder, model))
         logits.append(runners[-1].feed([5, 6]))
     torch.testing.assert_close(logits[1], 2 * logits[0])
+
+
+@pytest.mark.parametrize("head_bits", [4, 8])
+def test_matrices_in_a_rotated_basis(tmp_path, head_bits):
+    model = tiny_model("qwen2").requires_grad_(False)
+    graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, tmp_path)
+    for layer in graph.linears:
+        weight, bits = model.get_parameter(layer.weight), head_bits if layer is graph.head else 8
+        weights.put_gain(layer.name, gain := torch.linspace(0.7, 1.4, weight.shape[1]))
+        weights.put_matrix(layer.name, matrix := round_to(rotate(weight / gain), Layout(bits=bits)))
+        if bits == 4:
+            left = rotate(weight / gain) - matrix.dequantize()
+            weights.put_matrix(REMAINDER, round_to(left, Layout(bits=4)))
+    assert largest_kl(pte(tmp_path, model), model, random_tokens(40), [9, 1]) < 0.01
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 4, 8])

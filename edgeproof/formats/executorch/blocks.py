@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from edgeproof.formats.executorch.assembler import Assembler, Value
-from edgeproof.formats.executorch.plain import clamped, normalized, plain
+from edgeproof.formats.executorch.plain import as_quantized, clamped, normalized, plain
 from edgeproof.formats.executorch.rotary import Rotary
 from edgeproof.formats.executorch.state import States
 from edgeproof.formats.executorch.xnnpack import Subgraph
@@ -63,7 +63,9 @@ class Blocks:
                 alike.setdefault(layout, {})[layer] = matrix
             else:
                 yield layer.name, x.linear(a, self.weights.tensor(layer.weight), self._bias(layer))
-        for matrices in alike.values():
+        for index, matrices in enumerate(alike.values()):
+            if index == 0:
+                a = as_quantized(x, a, self.weights.gain(next(iter(matrices)).name))
             if len(matrices) == 1:
                 ((layer, matrix),) = matrices.items()
                 yield layer.name, x.linear(a, matrix, self._bias(layer))

@@ -96,7 +96,8 @@ class Forward:
             head, at = graph.head, graph.nodes.index(graph.head)
             self._layers(blocks, start, at)
             blocks.lower(at, start := at + 1, values)
-            values[head.name] = rescore(m, values[head.name], values[head.inputs[0]], remainder)
+            hidden, gain = values[head.inputs[0]], self.weights.gain(head.name)
+            values[head.name] = rescore(m, values[head.name], hidden, remainder, gain)
         self._layers(blocks, start, len(graph.nodes))
         return values[graph.nodes[-1].name]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph import nodes as n
+from edgeproof.quantize.rotation import hadamard
 
 UNARY = {
     "gelu": "Gelu",
@@ -54,6 +55,19 @@ def normalized(x: Subgraph, node: n.Norm, a: int, gain: Tensor | float) -> int:
     if isinstance(gain, Tensor):
         return x.mul(x.mul(a, factor), x.constant(gain))
     return x.mul(a, factor if gain == 1 else x.mul(factor, x.constant(gain)))
+
+
+def rotated(x: Subgraph, a: int) -> int:
+    """By the quantiser's Hadamard matrix, which is its own inverse."""
+    batch, tokens, width = shape = x.shape(a)
+    matrix = hadamard(width)
+    blocks = x.reshape(a, (batch, tokens, width // len(matrix), len(matrix)))
+    return x.reshape(x.linear(blocks, matrix), shape)
+
+
+def as_quantized(x: Subgraph, a: int, gain: Tensor | None) -> int:
+    """An input in the basis that its layers' integers are in."""
+    return a if gain is None else rotated(x, x.mul(a, x.constant(gain)))
 
 
 def clamped(x: Subgraph, a: int, low: float | None, high: float | None) -> int:

@@ -3,9 +3,11 @@
 import math
 
 import torch
+from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.formats.executorch.assembler import Assembler, Value
+from edgeproof.formats.executorch.plain import as_quantized, rotated
 from edgeproof.formats.executorch.ring import Chunk
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.nodes import Embed, EmbedPosition, Graph
@@ -17,29 +19,34 @@ FLOAT = 6
 
 
 def embed(m: Assembler, graph: Graph, node: Embed, weights: Weights, tokens: Value) -> Value:
-    main = node is graph.embedding
-    table = weights.matrix((graph.head.name if graph.tied else EMBEDDING) if main else node.name)
-    out = m.tensor(*tokens.shape, *node.shape)
     if node.rows < graph.embedding.rows:
         inside = m.tensor(*tokens.shape, dtype=torch.bool)
         m.call("lt.Scalar_out", tokens, node.rows, out=inside)
-        rows = m.tensor(*tokens.shape, dtype=torch.int64)
-        tokens = m.call("where.self_out", inside, tokens, torch.tensor([0]), out=rows)
-    if table is None:
-        floats = weights.tensor(node.weight).float()
-        return m.call("embedding.out", floats, tokens, -1, False, False, out=out)
-    if table.bits == 8:
-        args = (table.values, table.scales.flatten(), None, -128, 127, tokens)
-        return m.call("quantized_decomposed::embedding_byte.out", *args, out=out)
-    if not (main and graph.tied):
-        return _nibble_rows(m, table, tokens)
-    remainder = weights.matrix(REMAINDER)
-    assert remainder
-    # The head's bytes are in XNNPACK's order, so its rows come out with neighbours swapped.
-    x, swapped = Subgraph(m), _nibble_rows(m, table, tokens, shared=True)
-    pairs = x.reshape(x.input(swapped), (1, math.prod(out.shape) // 2, 2))
-    rows = x.reshape(x.concat(x.slice(pairs, 1, 1), x.slice(pairs, 0, 1)), out.shape)
-    x.call({x.add(rows, x.input(_nibble_rows(m, remainder, tokens))): out})
+        known = m.tensor(*tokens.shape, dtype=torch.int64)
+        tokens = m.call("where.self_out", inside, tokens, torch.tensor([0]), out=known)
+    main = node is graph.embedding
+    if main and graph.tied and (head := weights.matrix(graph.head.name)):
+        return _head_rows(m, head, weights.matrix(REMAINDER), weights.gain(graph.head.name), tokens)
+    if table := weights.matrix(EMBEDDING if main else node.name):
+        return _rows(m, table, tokens)
+    floats, out = weights.tensor(node.weight).float(), m.tensor(*tokens.shape, *node.shape)
+    return m.call("embedding.out", floats, tokens, -1, False, False, out=out)
+
+
+def _head_rows(
+    m: Assembler, head: Quantized, remainder: Quantized | None, gain: Tensor | None, tokens: Value
+) -> Value:
+    rows = _rows(m, head, tokens, shared=True)
+    if remainder is None and gain is None:
+        return rows
+    x, out = Subgraph(m), m.tensor(*rows.shape)
+    y = x.input(rows)
+    if remainder:
+        # The head's bytes are in XNNPACK's order, so its rows come out with neighbours swapped.
+        pairs = x.reshape(y, (1, math.prod(out.shape) // 2, 2))
+        y = x.reshape(x.linear(pairs, torch.eye(2).flip(0)), out.shape)
+        y = x.add(y, x.input(_rows(m, remainder, tokens)))
+    x.call({y if gain is None else x.mul(rotated(x, y), x.constant(gain)): out})
     return out
 
 
@@ -52,12 +59,18 @@ def embed_positions(
     return m.cut(table, 1, chunk.start, chunk.end, chunk.positions.shape[0])
 
 
-def rescore(m: Assembler, logits: Value, hidden: Value, remainder: Quantized) -> Value:
+def rescore(
+    m: Assembler, logits: Value, hidden: Value, remainder: Quantized, gain: Tensor | None
+) -> Value:
     """Add to the highest logits what the 4-bit head left out of them."""
     vocabulary, width = remainder.values.shape
+    if gain is not None:
+        x = Subgraph(m)
+        y = as_quantized(x, x.input(hidden), gain)
+        x.call({y: (hidden := m.tensor(*hidden.shape))})
     flat = m.view(logits, vocabulary)
     best = _highest(m, flat)
-    rows = _nibble_rows(m, remainder, best)
+    rows = _rows(m, remainder, best)
     column = m.call("mm.out", rows, m.view(hidden, width, 1), out=m.tensor(*best.shape, 1))
     change = m.view(column, *best.shape)
     return m.view(
@@ -86,13 +99,16 @@ def _highest(m: Assembler, logits: Value) -> Value:
     return m.call("index_select.out", candidates, 0, m.topk(scores, RESCORED)[1], out=best)
 
 
-def _nibble_rows(m: Assembler, table: Quantized, indices: Value, shared: bool = False) -> Value:
+def _rows(m: Assembler, table: Quantized, indices: Value, shared: bool = False) -> Value:
     """The kernel reads a byte's high half first. XNNPACK, if it shares the bytes, reads the low."""
     rows, width = table.values.shape
+    out = m.tensor(*indices.shape, width)
+    if table.bits == 8:
+        whole = (table.values, table.scales.flatten(), None, -128, 127, indices)
+        return m.call("quantized_decomposed::embedding_byte.out", *whole, out=out)
     packed = torch.empty(rows, width // 2, dtype=torch.uint8)
     for at in range(0, rows, ROWS):  # A table for each layer may be gigabytes.
         part = table.rows(slice(at, at + ROWS)).nibbles()
         packed[at : at + ROWS] = part if shared else part << 4 | part >> 4
-    out = m.tensor(*indices.shape, width)
     args = (packed, table.scales, None, -8, 7, indices, FLOAT)
     return m.call("quantized_decomposed::embedding_4bit.dtype_out", *args, out=out)
