@@ -1,92 +1,199 @@
-"""Choose which units get 8 bits, and count what the choice costs."""
+"""Choose each matrix's layout from a scheme's ladder, and count what the choice costs."""
 
 import math
-from collections.abc import Collection
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import combinations
 
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
 from edgeproof.errors import InputError
-from edgeproof.graph.nodes import Graph, Linear, Norm
+from edgeproof.graph.nodes import EmbedPosition, Graph, Linear, Norm
 from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.quantize.rotation import BLOCK
+from edgeproof.quantize.store import table_name
 from edgeproof.quantize.units import Unit, units_of
+
+Choice = dict[str, Layout]
+"""By the matrix's name."""
+Costs = dict[str, dict[Layout, float]]
+"""The KL that a matrix adds in each layout."""
+BLOCKS = "blocks"
+ROTATION_ROOM = 300
+"""What the nodes of one rotation take, in floats."""
+ODD_SHARE = 0.1
+"""If more of the weights than this do not fit the recipe's groups, it is the wrong recipe."""
 
 
 def remainder_layout(head: Layout) -> Layout:
     return head.but(groups=())
 
 
+@dataclass(frozen=True)
+class Matrix:
+    weight: str
+    rows: int
+    width: int
+    ladder: tuple[Layout, ...]
+    """The layouts that it may take, narrowest first."""
+    part: str = BLOCKS
+
+    def bits(self, layout: Layout) -> float:
+        return self.rows * self.width * layout.bits_per_weight(self.width)
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    block_bits: float = math.inf
+    mb: float = math.inf
+
+
+@dataclass(frozen=True)
+class Step:
+    names: tuple[str, ...]
+    start: Layout
+    end: Layout
+    gain: float
+    bits: float
+
+
 class Allocation:
     def __init__(self, graph: Graph, scheme: Scheme) -> None:
         self.graph, self.scheme = graph, scheme
-        *self.units, self.head = units_of(graph)
-        self.weights = sum(unit.size for unit in self.units)
+        *units, self.head = units_of(graph)
+        self._check_groups(units)
+        self.units = [unit for unit in units if _fitting(scheme.ladder, unit.width)]
+        self.matrices = {
+            layer.name: Matrix(
+                layer.weight, layer.shape[0], unit.width, _fitting(scheme.ladder, unit.width)
+            )
+            for unit in self.units
+            for layer in unit.layers
+        }
+        self.weights = max(1, sum(each.rows * each.width for each in self.matrices.values()))
+        self.tables = self._tables()
+        self.matrices |= {name: table for name, table in self.tables.items() if table.ladder}
 
-    def layout(self, unit: Unit, promoted: Collection[Unit]) -> Layout:
-        return self.scheme.high if self.scheme.high and unit in promoted else self.scheme.low
+    @property
+    def smallest(self) -> Choice:
+        return {name: matrix.ladder[0] for name, matrix in self.matrices.items()}
 
-    def block_bits(self, promoted: Collection[Unit]) -> float:
-        return sum(_bits(unit, self.layout(unit, promoted)) for unit in self.units)
+    def pin(self, choice: Choice) -> None:
+        for name, layout in choice.items():
+            self.matrices[name] = replace(self.matrices[name], ladder=(layout,))
 
-    def sizes_mb(self, promoted: Collection[Unit]) -> dict[str, float]:
+    def block_bits(self, choice: Choice) -> float:
+        blocks = ((self.matrices[name], layout) for name, layout in choice.items())
+        return sum(matrix.bits(layout) for matrix, layout in blocks if matrix.part == BLOCKS)
+
+    def sizes_mb(self, choice: Choice) -> dict[str, float]:
         scheme, graph = self.scheme, self.graph
         float_bits = 32 if scheme.float_type == "float32" else 16
-        table = _bits(self.head, scheme.table) if scheme.table else self.head.size * float_bits
-        stages = (scheme.head, remainder_layout(scheme.head)) if scheme.head else ()
-        head = sum(_bits(self.head, layout) for layout in stages) or table
-        weighted = [node for node in graph.nodes if isinstance(node, Linear | Norm)]
-        floats = sum(
-            node.shape[-1] * (isinstance(node, Norm) + bool(node.bias)) for node in weighted
-        )
-        bits = {"blocks": self.block_bits(promoted)}
-        bits |= (
-            {"embedding and head, tied": head} if graph.tied else {"embedding": table, "head": head}
-        )
-        bits["rest"] = floats * float_bits + 8 * scheme.bytes_per_node * len(graph.nodes)
+        bits = {BLOCKS: self.block_bits(choice)}
+        for name, table in self.tables.items():
+            size = table.rows * table.width * float_bits
+            size = table.bits(choice[name]) if table.ladder else size
+            if scheme.head and name == graph.head.name:
+                size += table.bits(remainder_layout(scheme.head))
+            bits[table.part] = bits.get(table.part, 0) + size
+        room = scheme.bytes_per_node * len(graph.nodes) + scheme.bytes_per_token * graph.vocabulary
+        bits["rest"] = self._floats() * float_bits + 8 * room
         return {name: count / 8e6 for name, count in bits.items()}
 
-    def ceiling(self, recipe: Recipe) -> float:
-        """The most bits that the recipe lets the blocks take."""
-        least, smallest = self.block_bits(()), sum(self.sizes_mb(()).values())
-        ceiling = (recipe.bits_per_weight or math.inf) * self.weights
-        if ceiling < least:
+    def ceiling(self, recipe: Recipe) -> Ceiling:
+        """What the recipe does not let any choice exceed."""
+        least, sizes = self.block_bits(self.smallest), self.sizes_mb(self.smallest)
+        bits, smallest = (recipe.bits_per_weight or math.inf) * self.weights, sum(sizes.values())
+        if bits < least:
             raise InputError(
                 f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. "
                 f"With every layer at 4 bits, scales bring it to {least / self.weights:.3g}."
             )
-        if recipe.max_size is None:
-            return ceiling
-        if recipe.max_size < smallest:
-            parts = ", ".join(f"{name} {size:.3g}" for name, size in self.sizes_mb(()).items())
+        if recipe.max_size and recipe.max_size < smallest:
+            parts = ", ".join(f"{name} {size:.3g}" for name, size in sizes.items())
             raise InputError(
                 f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits "
                 f"the model takes {smallest * 1.001:.4g} MB ({parts})."
             )
-        return min(ceiling, least + (recipe.max_size - smallest) * 8e6)
+        return Ceiling(bits, recipe.max_size or math.inf)
 
-    def ranked(self, costs: dict[Unit, float]) -> list[Unit]:
-        """The units that gain most for each extra bit come first."""
-        return sorted(costs, key=lambda unit: -costs[unit] / self._extra_bits(unit))
+    def usual(self) -> Ceiling:
+        """What to fill when the recipe sets none."""
+        if self.scheme.usual_mb:
+            return Ceiling(mb=self.scheme.usual_mb(self.graph))
+        return Ceiling(block_bits=DEFAULT_BITS_PER_WEIGHT * self.weights)
 
-    def within(self, costs: dict[Unit, float], block_bits: float) -> set[Unit]:
-        promoted, spare = set(), block_bits - self.block_bits(())
-        for unit in self.ranked(costs):
-            if self._extra_bits(unit) <= spare:
-                promoted.add(unit)
-                spare -= self._extra_bits(unit)
-        return promoted
+    def spare(self, choice: Choice, ceiling: Ceiling) -> tuple[float, float]:
+        """The bits that the blocks, and the whole file, could still grow by."""
+        size = sum(self.sizes_mb(choice).values())
+        return ceiling.block_bits - self.block_bits(choice), (ceiling.mb - size) * 8e6
 
-    def reducing(self, costs: dict[Unit, float], promoted: set[Unit], ratio: float) -> set[Unit]:
-        """Promote more, until what the 4-bit units cost is `ratio` of what it is now."""
-        rest = [unit for unit in self.ranked(costs) if unit not in promoted]
-        excess, more = (1 - ratio) * sum(costs[unit] for unit in rest), set(promoted)
-        for unit in rest:
-            more.add(unit)
-            if (excess := excess - costs[unit]) <= 0:
-                break
-        return more
+    def climb(self, costs: Costs, choice: Choice, ceiling: Ceiling, ratio: float = 0) -> Choice:
+        """Widen what gains most for each bit, until the cost is `ratio` of what it is now."""
+        choice, (in_blocks, in_all) = dict(choice), self.spare(choice, ceiling)
+        excess = (1 - ratio) * sum(cost[choice[name]] for name, cost in costs.items())
+        for step in sorted(self._steps(costs), key=lambda step: -step.gain / step.bits):
+            block_bits = step.bits * (self.matrices[step.names[0]].part == BLOCKS)
+            fits = block_bits <= max(in_blocks, 0) and step.bits <= in_all
+            if fits and excess > 0 and choice[step.names[0]] == step.start:
+                choice |= dict.fromkeys(step.names, step.end)
+                in_blocks, in_all = in_blocks - block_bits, in_all - step.bits
+                excess -= step.gain
+        return choice
 
-    def _extra_bits(self, unit: Unit) -> float:
-        return _bits(unit, self.layout(unit, [unit])) - _bits(unit, self.scheme.low)
+    def _steps(self, costs: Costs) -> list[Step]:
+        together: list[tuple[str, ...]] = [(name,) for name in self.matrices]
+        if self.scheme.fused:
+            together = [tuple(layer.name for layer in unit.layers) for unit in self.units]
+            together += [(name,) for name in self.tables]
+        steps = []
+        for names in (names for names in together if names[0] in costs):
+            matrices = [self.matrices[name] for name in names]
+            for start, end in combinations(matrices[0].ladder, 2):
+                gain = sum(costs[name][start] - costs[name][end] for name in names)
+                bits = sum(matrix.bits(end) - matrix.bits(start) for matrix in matrices)
+                steps.append(Step(names, start, end, gain, bits))
+        return steps
+
+    def _check_groups(self, units: list[Unit]) -> None:
+        sizes = Counter[int]()
+        for unit in units:
+            sizes[unit.width] += unit.width * sum(layer.shape[0] for layer in unit.layers)
+        odd = [width for width, _ in sizes.most_common() if not self.scheme.low.fits(width)]
+        if sum(sizes[width] for width in odd) > ODD_SHARE * sizes.total():
+            self.scheme.low.group_for(odd[0])
+
+    def _tables(self) -> dict[str, Matrix]:
+        """The head and the tables of tokens. Those that stay float have no ladder."""
+        graph, scheme, head = self.graph, self.scheme, self.graph.head
+        ladder = (*scheme.smaller_tables, scheme.table) if scheme.table else ()
+        lookup = (scheme.lookup, *ladder[-1:]) if scheme.lookup else ladder[-1:]
+        tables = {}
+        for node in graph.tables:
+            (width,), first = node.shape, node is graph.embedding
+            layouts = _fitting(ladder, width) if first else _fitting(lookup, width)[:1]
+            part = "embedding" if first else "other tables"
+            tables[table_name(graph, node)] = Matrix(node.weight, node.rows, width, layouts, part)
+        layouts = (scheme.head,) if scheme.head else _fitting(ladder, self.head.width)
+        part = "embedding and head, tied" if graph.tied else "head"
+        tables[head.name] = Matrix(head.weight, graph.vocabulary, self.head.width, layouts, part)
+        return tables
+
+    def _floats(self) -> int:
+        """How many numbers of the layers are not quantised."""
+        count, stored = 0, self.matrices | self.tables
+        for node in self.graph.nodes:
+            width = node.shape[-1]
+            count += width * (bool(getattr(node, "bias", None)) + getattr(node, "taps", 0))
+            if isinstance(node, Norm):
+                count += width
+            elif isinstance(node, EmbedPosition):
+                count += width * getattr(node, "rows", 0)
+            elif isinstance(node, Linear) and node.name not in stored:
+                count += width * self.graph.input_shape(node)[0]
+        if self.scheme.rotated:
+            count += BLOCK**2 + sum(unit.width + ROTATION_ROOM for unit in (*self.units, self.head))
+        return count
 
 
-def _bits(unit: Unit, layout: Layout) -> float:
-    return unit.size * layout.bits_per_weight(unit.width)
+def _fitting(ladder: tuple[Layout, ...], width: int) -> tuple[Layout, ...]:
+    return tuple(layout for layout in ladder if layout.fits(width))

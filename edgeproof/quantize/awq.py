@@ -6,6 +6,7 @@ The shrinking is folded into whatever makes the input. That is read from the gra
 `1 + w` norms, Cohere's shared norm and grouped-query attention need no rules of their own.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -16,7 +17,7 @@ from edgeproof.graph import nodes as n
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import Quantized, limits, storable
 from edgeproof.quantize.store import Weights
-from edgeproof.quantize.units import Unit
+from edgeproof.quantize.units import Unit, shared_weights
 
 STRENGTHS = (0.0, 0.15, 0.25, 0.35, 0.5)
 EVENNESS = (0.0, 0.5, 1.0)
@@ -26,8 +27,11 @@ SAMPLE = 512
 @dataclass(frozen=True)
 class Fold:
     into: n.Norm | n.Linear
+    weight: str
     channels: Tensor
     """For each input column, the output of `into` that it is proportional to."""
+    floats: tuple[n.Linear, ...]
+    """The layers that read the same input and are not quantised."""
 
     def pooled(self, values: Tensor) -> Tensor:
         """The mean over the columns that must share a scale."""
@@ -38,43 +42,51 @@ class Fold:
         """The scale that is really applied, once the folded norm is rounded for storage."""
         if isinstance(self.into, n.Linear):
             return scale
-        gain = weights.tensor(self.into.weight).float() + self.into.offset
+        gain = weights.tensor(self.weight).float() + self.into.offset
         stored = (gain / scale - self.into.offset).to(dtype).float() + self.into.offset
         return torch.where(gain * stored > 0, gain / stored, 1.0)
 
-    def apply(self, scale: Tensor, weights: Weights, layouts: dict[int, Layout]) -> None:
+    def apply(self, scale: Tensor, weights: Weights, layouts: Mapping[str, Layout]) -> None:
         """Divide the output of `into` by `scale`, which has one entry for each input column."""
         node, own = self.into, self.pooled(scale)
+        for layer in self.floats:
+            weights.put_tensor(layer.weight, weights.tensor(layer.weight).float() * scale)
         if node.bias:
             weights.put_tensor(node.bias, weights.tensor(node.bias).float() / own)
         if isinstance(node, n.Norm):
-            gain = weights.tensor(node.weight).float() + node.offset
-            weights.put_tensor(node.weight, gain / own - node.offset)
+            gain = weights.tensor(self.weight).float() + node.offset
+            weights.put_tensor(self.weight, gain / own - node.offset)
         elif matrix := weights.matrix(node.name):
-            scales = storable(matrix.scales.float() / own[:, None], layouts[matrix.bits])
+            scales = storable(matrix.scales.float() / own[:, None], layouts[node.name])
             weights.put_matrix(node.name, Quantized(matrix.values, scales, matrix.bits))
         else:
-            weights.put_tensor(node.weight, weights.tensor(node.weight).float() / own[:, None])
+            weights.put_tensor(self.weight, weights.tensor(self.weight).float() / own[:, None])
 
 
 def find_fold(graph: n.Graph, unit: Unit) -> Fold | None:
     node, channels = graph.by_name[unit.source], torch.arange(unit.width)
-    if len(graph.readers(node.name)) != len(unit.layers):
+    readers, shared = graph.readers(node.name), shared_weights(graph)
+    layers = [each for each in readers if isinstance(each, n.Linear) and each.weight not in shared]
+    if layers != readers:
         return None
     while not isinstance(node, n.Norm | n.Linear):
+        if not isinstance(node, n.Attention | n.Mul | n.Reshape | n.Scale):
+            return None
         inputs = [graph.by_name[name] for name in node.inputs]
         if isinstance(node, n.Attention):
-            (heads, size), (shared, _) = node.shape, inputs[2].shape
-            channels = channels // size // (heads // shared) * size + channels % size
+            (heads, size), (owners, _) = node.shape, inputs[2].shape
+            channels = channels // size // (heads // owners) * size + channels % size
             inputs = inputs[2:]
         elif isinstance(node, n.Mul):
-            inputs = [each for each in inputs if isinstance(each, n.Linear)]
-        elif not isinstance(node, n.Reshape | n.Scale):
-            return None
-        if not inputs or len(graph.readers(inputs[0].name)) != 1:
+            inputs = [x for x in inputs if isinstance(x, n.Linear) and x.shape == node.shape]
+        name = inputs[0].name if inputs else ""
+        if node.inputs.count(name) != 1 or len(graph.readers(name)) != 1:
             return None
         node = inputs[0]
-    return Fold(node, channels) if len(node.shape) == 1 else None
+    if len(node.shape) != 1 or not node.weight or {node.weight, node.bias} & shared:
+        return None
+    floats = tuple(layer for layer in layers if layer not in unit.layers)
+    return Fold(node, node.weight, channels, floats)
 
 
 def search_scale(
@@ -83,7 +95,7 @@ def search_scale(
     """The scale with the least expected output error.
 
     Rounding leaves an error of a twelfth of a step squared, so no candidate has to be rounded.
-    `inputs` are given where the runtime rounds them to 8 bits, which adds an error of its own.
+    `inputs` are given where the runtime rounds whole tokens to 8 bits, which adds an error too.
     """
     rows = weight[:: len(weight) // SAMPLE + 1].float()
     spread = fold.pooled(rows.square().mean(0))[fold.channels].sqrt()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.quantize.layout import Layout
-from edgeproof.quantize.rounding import Quantized, choose_scales, limits, stack
+from edgeproof.quantize.rounding import Quantized, choose_scales, limits, rows_at_once, stack
 
 DAMPING = 0.3
 """High, since calibration has only a few tokens for each column. Held-out error was least here."""
@@ -25,16 +25,16 @@ class Factor:
     upper: Tensor
 
     @classmethod
-    def of(cls, hessian: Tensor) -> "Factor":
+    def of(cls, hessian: Tensor, damping: float = DAMPING) -> "Factor":
         energy = hessian.diagonal()
         order = energy.argsort(descending=True, stable=True)
         # Damping each column by its own energy makes the factor indifferent to AWQ's scales.
-        spread = (energy + 0.1 * energy.median() + 1e-12).sqrt()[order]
+        spread = (energy + damping / 3 * energy.median() + 1e-12).sqrt()[order]
         # Reversed, one Cholesky factor and one inversion give U without forming the inverse.
         back, reverse = order.flip(0), spread.flip(0)
         # One name serves for each step, since a large model's squares are 400 MB each.
         square = hessian[back[:, None], back].div_(reverse).div_(reverse[:, None])
-        square.diagonal().fill_(1 + DAMPING)
+        square.diagonal().fill_(1 + damping)
         square = torch.linalg.cholesky(square)
         identity = torch.eye(len(order)).T  # By columns, as LAPACK needs it to work in place.
         square = torch.linalg.solve_triangular(square, identity, upper=False, out=identity)
@@ -54,16 +54,24 @@ class Factor:
         return (rows[:, self.order] @ self.upper.T @ self.upper)[:, self.order.argsort()]
 
 
+def damp(hessian: Tensor) -> Tensor:
+    """In place, as `Factor.of` would. A rotation must follow this, or outliers would damp all."""
+    energy = hessian.diagonal()
+    energy.add_(DAMPING / 3 * energy.median()).mul_(1 + DAMPING)
+    return hessian
+
+
 def gptq(weight: Tensor, factor: Factor, layout: Layout, search: bool) -> Quantized:
     return stack(
-        _round_rows(rows.float(), factor, layout, search) for rows in weight.split(2 * ROWS)
+        _round_rows(rows.float(), factor, layout, search)
+        for rows in weight.split(2 * ROWS if weight.is_cpu else 16 * ROWS)
     )
 
 
 def _round_rows(weight: Tensor, factor: Factor, layout: Layout, search: bool) -> Quantized:
     width, group = weight.shape[1], layout.group_for(weight.shape[1])
     importance = factor.importance.view(-1, group) if search else None
-    parts = weight.unflatten(1, (-1, group)).split(256)
+    parts = weight.unflatten(1, (-1, group)).split(rows_at_once(weight))
     scales = torch.cat([choose_scales(part, layout, importance) for part in parts])
     steps = scales.float().T.contiguous()  # [groups, rows]
     groups = (factor.order // group).tolist()

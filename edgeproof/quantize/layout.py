@@ -48,6 +48,8 @@ class Scheme(Record):
     """Steps from `low` to `high`, narrowest first. One that does not fit a layer is passed over."""
     high: Layout | None
     """The 8-bit layout that sensitive layers may take instead."""
+    for_grids: tuple[Layout, ...] = ()
+    """Further layouts, taken only by weights that lie on their grid already."""
     fused: bool = True
     """Layers that read one input must share a layout, since the runtime joins their matrices."""
     table: Layout | None
@@ -58,6 +60,8 @@ class Scheme(Record):
     """The layout of further tables of tokens, such as one for each layer. Unset, `table`."""
     head: Layout | None = None
     """A cheaper layout for the head. A remainder serves its top logits and a tied embedding."""
+    rotated: bool = False
+    """The runtime multiplies each layer's input by a gain and a Hadamard matrix."""
     int8_activations: bool = False
     activation_group: int | None = None
     """They are rounded symmetrically in groups of this many. Unset, in one range for a token."""

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 BLOCK = 64
+INPUT_POWER, WEIGHT_POWER = 0.15, 0.35
+"""Of the columns' energies. With both at 0.25, neither side would have more outliers."""
 
 
 def hadamard(width: int) -> Tensor:
@@ -22,3 +24,10 @@ def hadamard(width: int) -> Tensor:
 def rotate(x: Tensor) -> Tensor:
     matrix = hadamard(x.shape[-1])
     return (x.reshape(-1, len(matrix)) @ matrix).view(x.shape)
+
+
+def balance(weight: Tensor, energy: Tensor, reach: float) -> Tensor:
+    """What to divide the inputs by, so that no column drowns those that it is mixed with."""
+    spread = weight[:: len(weight) // 4096 + 1].float().square().mean(0)
+    log = INPUT_POWER * energy.clamp(min=1e-20).log() - WEIGHT_POWER * spread.clamp(min=1e-20).log()
+    return (log - log.median()).clamp(-reach, reach).exp()

@@ -11,6 +11,7 @@ from edgeproof.quantize.layout import Layout
 
 CLIPPING = torch.linspace(-0.96, 2.72, 12).tolist()
 """By how many steps a group's largest weight may overshoot the range."""
+ROW_CLIPPING = torch.linspace(0.4, 4.8, 12).tolist()
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,18 @@ class Quantized:
     """In the layout's own type, [rows, groups]. Those of two levels are multiplied out, in fp32."""
     bits: int
 
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], layout: Layout) -> "Quantized":
+        """To be filled part by part, since joining parts would hold a large table twice."""
+        rows, width = shape
+        dtype = torch.float32 if layout.block else getattr(torch, layout.scale_type)
+        scales = torch.empty(rows, width // layout.group_for(width), dtype=dtype)
+        return cls(torch.empty(shape, dtype=torch.int8), scales, layout.bits)
+
+    def place(self, start: int, part: "Quantized") -> None:
+        rows = slice(start, start + len(part.values))
+        self.values[rows], self.scales[rows] = part.values, part.scales
+
     @property
     def group(self) -> int:
         return self.values.shape[1] // self.scales.shape[1]
@@ -28,9 +41,12 @@ class Quantized:
     def rows(self, index: Tensor | slice) -> "Quantized":
         return Quantized(self.values[index], self.scales[index], self.bits)
 
+    def parts(self) -> list["Quantized"]:
+        return [self.rows(slice(at, at + ROWS)) for at in range(0, len(self.values), ROWS)]
+
     def dequantize(self) -> Tensor:
         groups: Tensor = self.values.unflatten(-1, (self.scales.shape[-1], -1))
-        return (groups * self.scales.float()[..., None]).flatten(-2)
+        return groups.float().mul_(self.scales.float()[..., None]).flatten(-2)
 
     def nibbles(self) -> Tensor:
         """Two 4-bit values to a byte, offset by 8, the first in the low half."""
@@ -48,7 +64,7 @@ def limits(bits: int) -> tuple[int, int]:
     return (-127, 127) if bits == 8 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def _farthest(values: Tensor) -> Tensor:
+def farthest(values: Tensor) -> Tensor:
     """The element of the last axis that is farthest from zero."""
     least, most = values.amin(-1), values.amax(-1)
     return torch.where(most > -least, most, least)
@@ -62,7 +78,7 @@ def two_levels(scales: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """Each block's scale, [rows, blocks], and its int8 multiples, [rows, blocks, groups]."""
     assert layout.block
     blocks = scales.float().unflatten(-1, (-1, layout.block // layout.groups[0]))
-    outer = _at_least(_farthest(blocks) / -128, 2.0**-24).to(getattr(torch, layout.scale_type))
+    outer = _at_least(farthest(blocks) / -128, 2.0**-24).to(getattr(torch, layout.scale_type))
     inner = _at_least(blocks / outer.float()[..., None], 1).round().clamp(-128, 127)
     # The farthest is always -128, so that the same two levels can be read from their product.
     inner.scatter_(-1, blocks.abs().argmax(-1, keepdim=True), -128)
@@ -87,7 +103,7 @@ def choose_scales(groups: Tensor, layout: Layout, importance: Tensor | None = No
     """One scale for each of `groups[..., :]`: by range, or below 8 bits by least weighted error."""
     low, high = limits(layout.bits)
     if layout.signed:
-        widest = _farthest(groups) / low
+        widest = farthest(groups) / low
     else:
         widest = torch.maximum(groups.amax(-1) / high, groups.amin(-1) / low)
     if importance is None or layout.bits == 8:
@@ -100,11 +116,16 @@ def choose_scales(groups: Tensor, layout: Layout, importance: Tensor | None = No
         return miss.square_().mul_(importance).sum(-1)
 
     least = error(best := storable(widest, alone))
-    for clipping in CLIPPING:
+    for clipping in CLIPPING if layout.groups else ROW_CLIPPING:
         scales = storable(widest * (1 + clipping / low), alone)
         candidate = error(scales)
         best, least = torch.where(candidate < least, scales, best), torch.minimum(candidate, least)
     return storable(best, layout)
+
+
+def rows_at_once(weight: Tensor) -> int:
+    """As many as stay in a CPU's cache. A GPU needs more to be busy."""
+    return max(16, (2**17 if weight.is_cpu else 2**24) // weight.shape[1])
 
 
 def round_to(weight: Tensor, layout: Layout, importance: Tensor | None = None) -> Quantized:
@@ -119,11 +140,18 @@ def round_to(weight: Tensor, layout: Layout, importance: Tensor | None = None) -
         values = to_integers(groups, scales.float()[..., None], layout.bits)
         return Quantized(values.flatten(1).to(torch.int8), scales, layout.bits)
 
-    return stack(map(round_rows, weight.split(ROWS // 8)))
+    matrix, count = Quantized.empty(weight.shape, layout), rows_at_once(weight)
+    for start in range(0, len(weight), count):
+        matrix.place(start, round_rows(weight[start : start + count]))
+    return matrix
 
 
-def round_activations(x: Tensor) -> Tensor:
-    """What a runtime's dynamic 8-bit quantisation, one range for each token, leaves of `x`."""
+def round_activations(x: Tensor, group: int | None = None) -> Tensor:
+    """What a runtime's dynamic 8-bit quantisation leaves of `x`, by groups or by whole tokens."""
+    if group:
+        groups: Tensor = x.unflatten(-1, (-1, group))
+        step = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-20)
+        return (groups / step).round_().mul_(step).flatten(-2)
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     step = ((high - low) / 255).clamp(min=1e-20)
     return (x / step).round_().mul_(step)

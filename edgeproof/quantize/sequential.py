@@ -5,20 +5,24 @@ unit is fitted to give the original's output from the quantised input, so it als
 error before it.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.matmul import linear
+from edgeproof.checkpoint.matmul import ROWS, linear
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Graph, Linear
-from edgeproof.quantize.awq import SAMPLE, Fold, find_fold, search_scale
+from edgeproof.quantize.allocation import Choice
+from edgeproof.quantize.awq import SAMPLE
+from edgeproof.quantize.basis import Bases, Basis
 from edgeproof.quantize.gptq import Factor, gptq
 from edgeproof.quantize.layout import Layout, Scheme
-from edgeproof.quantize.rounding import Quantized, round_activations, round_to
-from edgeproof.quantize.simulate import Simulation, multiply
+from edgeproof.quantize.outputs import Coupling
+from edgeproof.quantize.rounding import Quantized, round_to, stack
+from edgeproof.quantize.simulate import Simulation, activations, multiply
 from edgeproof.quantize.store import Weights
 from edgeproof.quantize.units import Unit
 
@@ -27,10 +31,20 @@ BATCH = 8
 
 @dataclass(frozen=True)
 class Fit:
-    matrix: Quantized
-    scale: Tensor
-    """What the input is divided by."""
+    matrices: list[Quantized]
+    basis: Basis
     method: str
+
+
+def token_shares(x: Tensor) -> Tensor:
+    """Huge tokens, such as BOS, are scaled down. Not so for the head, which no norm follows."""
+    length = x.norm(dim=-1, keepdim=True).clamp(min=1e-12)
+    return (2 * length.median() / length).clamp(max=1)
+
+
+def unit_weight(unit: Unit, weights: Weights) -> Tensor:
+    tensors = [weights.source(layer.weight) for layer in unit.layers]
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 class Unfolded(Simulation):
@@ -39,33 +53,55 @@ class Unfolded(Simulation):
     def __init__(self, graph: Graph, weights: Weights, scheme: Scheme) -> None:
         super().__init__(graph, weights, scheme)
         self.weight = weights.source
-        self.current: dict[str, tuple[Tensor, Tensor]] = {}
+        self.current: dict[str, tuple[Basis, Tensor]] = {}
 
     def linear(self, node: Linear, x: Tensor) -> Tensor:
-        scale, matrix = self.current[node.name]
-        x = x / scale
-        return linear(round_activations(x) if self.scheme.int8_activations else x, matrix)
+        if node.name not in self.current:
+            return super().linear(node, x)
+        basis, matrix = self.current[node.name]
+        return linear(activations(basis.inputs(x), self.scheme), matrix)
 
 
 class Sequential:
     def __init__(
-        self,
-        graph: Graph,
-        weights: Weights,
-        scheme: Scheme,
-        methods: Collection[str],
-        rows: Tensor,
-        held: Tensor,
+        self, bases: Bases, couplings: Mapping[str, Coupling], rows: Tensor, held: Tensor
     ) -> None:
-        self.graph, self.weights, self.scheme, self.methods = graph, weights, scheme, methods
-        self.original = Evaluator(graph, weights.source)
-        self.quantized = Unfolded(graph, weights, scheme)
+        self.graph, self.weights, self.scheme = bases.graph, bases.weights, bases.scheme
+        self.bases, self.methods, self.couplings = bases, bases.methods, couplings
+        self.original = Evaluator(self.graph, self.weights.source)
+        self.quantized = Unfolded(self.graph, self.weights, self.scheme)
         batches = [held[:BATCH], *rows.split(BATCH)]
         self.streams = [({"tokens": batch}, {"tokens": batch}) for batch in batches]
         self.position, self.count = 0, rows.numel()
 
-    def quantize(self, unit: Unit, layout: Layout) -> str:
+    def quantize(self, unit: Unit, choice: Choice) -> str:
         """Store the unit's integers, and return the method that won. Call in the graph's order."""
+        self._advance(unit)
+        sources = [self.weights.source(layer.weight) for layer in unit.layers]
+        layouts = [choice[layer.name] for layer in unit.layers]
+        plain = Fit(
+            list(map(round_to, sources, layouts)), Basis(torch.ones(unit.width)), "rounding"
+        )
+        fits = (plain, self._fit(unit, layouts))
+        held = self._inputs(unit, *self.streams[0])
+        best = min(fits, key=lambda fit: self._error(fit, sources, *held))
+
+        if best.basis.fold:
+            best.basis.fold.apply(best.basis.scale, self.weights, choice)
+        for layer, matrix in zip(unit.layers, best.matrices, strict=True):
+            self.weights.put_matrix(layer.name, matrix)
+            if best.basis.rotated:
+                self.weights.put_gain(layer.name, 1 / best.basis.scale)
+            if layer is not self.graph.head:
+                self.quantized.current[layer.name] = (best.basis, matrix.dequantize())
+        return best.method
+
+    def original_inputs(self, unit: Unit) -> Tensor:
+        """[rows, tokens, width]."""
+        self._advance(unit)
+        return torch.cat([exact[unit.source] for exact, _ in self.streams[1:]])
+
+    def _advance(self, unit: Unit) -> None:
         for exact, rounded in self.streams:
             self.original.advance(exact, self.position, unit.start)
             self.quantized.advance(rounded, self.position, unit.start)
@@ -73,82 +109,74 @@ class Sequential:
             self.quantized.current.pop(node.name, None)
         self.position = unit.start
 
-        tensors = [self.weights.source(layer.weight) for layer in unit.layers]
-        weight = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-        is_head = self.graph.head in unit.layers
-        fold = find_fold(self.graph, unit) if "awq" in self.methods and not is_head else None
-        plain = Fit(round_to(weight, layout), torch.ones(unit.width), "rounding")
-        fits = (plain, self._fit(unit, weight, layout, fold))
-        held = self._inputs(unit, *self.streams[0])
-        best = min(fits, key=lambda fit: self._error(fit, weight, *held))
-
-        if fold and best is not plain:
-            layouts = {int(each.bits): each for each in (self.scheme.low, self.scheme.high) if each}
-            fold.apply(best.scale, self.weights, layouts)
-        start = 0
-        for layer, count in zip(unit.layers, unit.rows, strict=True):
-            matrix = best.matrix.rows(slice(start, start := start + count))
-            self.weights.put_matrix(layer.name, matrix)
-            if not is_head:
-                self.quantized.current[layer.name] = (best.scale, matrix.dequantize())
-        return best.method
-
     def _inputs(
         self, unit: Unit, exact: dict[str, Tensor], rounded: dict[str, Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Both streams' inputs, [tokens, width]. Huge tokens, such as BOS, are scaled down."""
+        """Both streams' inputs, [tokens, width]."""
         x, y = exact[unit.source].flatten(0, 1), rounded[unit.source].flatten(0, 1)
         if self.graph.head in unit.layers:
-            return x, y  # No norm follows the head: a large input is a large error.
-        length = x.norm(dim=-1, keepdim=True).clamp(min=1e-12)
-        share = (2 * length.median() / length).clamp(max=1)
+            return x, y
+        share = token_shares(x)
         return x * share, y * share
 
     def _fitted(self, unit: Unit) -> Iterator[tuple[Tensor, Tensor]]:
         return (self._inputs(unit, *pair) for pair in self.streams[1:])
 
-    def _moments(self, unit: Unit, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The Hessian, and how far the error in the input pulls the weights."""
+    def _moments(self, unit: Unit) -> tuple[Tensor, Tensor | None]:
+        """The Hessian or its diagonal, and how the error in the input goes with the input."""
+        if "gptq" not in self.methods:
+            energies = [x.square().sum(0) for _, x in self._fitted(unit)]
+            return torch.stack(energies).sum(0) / self.count, None
         hessian, drift = torch.zeros(unit.width, unit.width), torch.zeros(unit.width, unit.width)
         for exact, rounded in self._fitted(unit):
             columns = rounded.T.contiguous()
             hessian.add_(linear(columns, columns), alpha=1 / self.count)
             drift.add_(linear(exact.T - columns, columns), alpha=1 / self.count)
         # A tied head is the embedding too, so it stays near its weights.
-        return hessian, None if self.graph.head in unit.layers else weight.float() @ drift
+        return hessian, None if self.graph.head in unit.layers else drift
 
-    def _fit(self, unit: Unit, weight: Tensor, layout: Layout, fold: Fold | None) -> Fit:
-        width, factor = unit.width, None
-        if "gptq" in self.methods:
-            hessian, pull = self._moments(unit, weight)
-            factor = Factor.of(hessian)
-            del hessian
-            importance = factor.importance
-            if pull is not None:
-                weight = weight.float() + factor.solve(pull)
-        else:
-            energies = [x.square().sum(0) for _, x in self._fitted(unit)]
-            importance = torch.stack(energies).sum(0) / self.count
+    def _fit(self, unit: Unit, layouts: list[Layout]) -> Fit:
+        weight, (moments, drift) = unit_weight(unit, self.weights), self._moments(unit)
+        pull = None if drift is None else weight.float() @ drift
+        del drift
+        sample = next(self._fitted(unit))[1][:SAMPLE]
+        narrowest = min(layouts, key=lambda layout: layout.bits)
+        basis, factor = self.bases.choose(unit, weight, moments, sample, narrowest)
+        energy = None if factor else basis.energy(moments)
+        del moments
+        if factor and pull is not None:
+            weight = basis.weights(weight) + factor.solve(basis.inputs(pull))
 
-        scale = torch.ones(width)
-        if fold:
-            sample = next(self._fitted(unit))[1][:SAMPLE] if self.scheme.int8_activations else None
-            scale = search_scale(weight, importance, sample, fold, layout)
-            scale = fold.realised(scale, self.weights, getattr(torch, self.scheme.float_type))
-            weight = weight * scale
+        matrices, sizes = [], [layer.shape[0] for layer in unit.layers]
+        for layer, layout, rows in zip(unit.layers, layouts, weight.split(sizes), strict=True):
+            round_rows = partial(self._round, layout=layout, factor=factor, energy=energy)
+            if pull is None:  # In parts, since it may be a vocabulary's.
+                parts = rows.split(4 * ROWS)
+                matrices.append(stack(round_rows(basis.weights(part)) for part in parts))
+            elif layout.bits < 8 and (coupling := self.couplings.get(layer.name)):
+                matrices.append(coupling.round(rows, round_rows))
+            else:
+                matrices.append(round_rows(rows))
+        unused = {"tune": True, "awq": not basis.fold, "rotate": not basis.rotated}
+        used = [method for method in self.methods if not unused.get(method)]
+        return Fit(matrices, basis, "+".join(used) or "search")
+
+    def _round(
+        self, rows: Tensor, layout: Layout, factor: Factor | None, energy: Tensor | None
+    ) -> Quantized:
         search = "search" in self.methods or "awq" in self.methods
         if factor:
-            factor = factor.scaled(scale)
-            matrix = gptq(weight, factor, layout, search)
-        else:
-            # AWQ weighs each column's error by its input; the plain search weighs all alike.
-            weighted = importance / scale.square() if "awq" in self.methods else torch.ones(width)
-            matrix = round_to(weight, layout, weighted if search else None)
-        used = [method for method in self.methods if method != "awq" or fold]
-        return Fit(matrix, scale, "+".join(used) or "search")
+            return gptq(rows, factor, layout, search)
+        # AWQ weighs each column's error by its input; the plain search weighs all alike.
+        importance = energy if "awq" in self.methods else torch.ones(rows.shape[1])
+        return round_to(rows, layout, importance if search else None)
 
-    def _error(self, fit: Fit, weight: Tensor, exact: Tensor, rounded: Tensor) -> float:
-        """On held-out text. For a head, some thousands of its rows stand for the rest."""
-        rows = slice(None, None, len(weight) // 32_768 * 8 + 1)
-        actual = multiply(rounded / fit.scale, fit.matrix.rows(rows), self.scheme.int8_activations)
-        return float((actual - linear(exact, weight[rows].float())).square().sum())
+    def _error(self, fit: Fit, sources: list[Tensor], exact: Tensor, rounded: Tensor) -> float:
+        """On held-out text. Some hundreds of a layer's rows stand for the rest."""
+        x, total = activations(fit.basis.inputs(rounded), self.scheme), 0.0
+        for matrix, weight in zip(fit.matrices, sources, strict=True):
+            step = len(weight) // 256 + 1
+            rows = slice(None, None, step)
+            miss = multiply(x, matrix.rows(rows)) - linear(exact, weight[rows].float().contiguous())
+            total += step * float(miss.square().sum())
+        return total

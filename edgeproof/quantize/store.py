@@ -1,11 +1,15 @@
 """A quantised model on disk, a file to a layer, so that no stage holds all of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from edgeproof.graph.nodes import Embed, Graph
 from edgeproof.quantize.rounding import Quantized
 
 EMBEDDING = "embedding"
@@ -16,6 +20,16 @@ RESCORED = 128
 """How many of its highest logits get that added."""
 
 
+def table_name(graph: Graph, node: Embed) -> str:
+    if node is not graph.embedding:
+        return node.name
+    return graph.head.name if graph.tied else EMBEDDING
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    return {name: tensor.to(torch.get_default_device()) for name, tensor in load_file(path).items()}
+
+
 class Weights:
     """The source's tensors, overlaid with whatever the quantiser wrote into `folder`."""
 
@@ -24,7 +38,7 @@ class Weights:
 
     def tensor(self, name: str) -> Tensor:
         path = self.folder / f"{name}.float.safetensors"
-        return load_file(path)["tensor"] if path.exists() else self.source(name)
+        return _load(path)["tensor"] if path.exists() else self.source(name)
 
     def put_tensor(self, name: str, tensor: Tensor) -> None:
         self._save(f"{name}.float", {"tensor": tensor})
@@ -33,7 +47,7 @@ class Weights:
         for bits in (4, 5, 6, 8):
             path = self.folder / f"{name}.int{bits}.safetensors"
             if path.exists():
-                return Quantized(**load_file(path), bits=bits)
+                return Quantized(**_load(path), bits=bits)
         return None
 
     def put_matrix(self, name: str, matrix: Quantized) -> None:
@@ -42,16 +56,30 @@ class Weights:
     def gain(self, name: str) -> Tensor | None:
         """If there is one, the layer's matrix takes `rotate(x * gain)` in place of `x`."""
         path = self.folder / f"{name}.gain.safetensors"
-        return load_file(path)["gain"] if path.exists() else None
+        return _load(path)["gain"] if path.exists() else None
 
     def put_gain(self, name: str, gain: Tensor) -> None:
         self._save(f"{name}.gain", {"gain": gain})
 
-    def clear(self) -> None:
+    def clear(self, but: Collection[str] = ()) -> None:
         for path in self.folder.glob("*.safetensors"):
-            path.unlink()
+            if path.stem.rpartition(".")[0] not in but:
+                path.unlink()
+
+    @contextmanager
+    def draft(self) -> Iterator["Weights"]:
+        """A copy, by links, to try changes on."""
+        with TemporaryDirectory(dir=self.folder) as folder:
+            for path in self.folder.glob("*.safetensors"):
+                (Path(folder) / path.name).symlink_to(path.resolve())
+            yield Weights(self.source, Path(folder))
+
+    def adopt(self, draft: "Weights") -> None:
+        for path in draft.folder.glob("*.safetensors"):
+            if not path.is_symlink():
+                path.replace(self.folder / path.name)
 
     def _save(self, stem: str, tensors: dict[str, Tensor]) -> None:
         path = self.folder / f"{stem}.safetensors"
         path.unlink(missing_ok=True)  # A tensor that is still in use may be mapped from it.
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
