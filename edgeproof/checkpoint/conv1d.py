@@ -10,9 +10,9 @@ def as_linear(model: Any) -> Any:
     """Make each an `nn.Linear`, whose `state_dict` still gives the stored layout."""
     for name, module in list(model.named_modules()):
         if isinstance(module, Conv1D):
-            linear = nn.Linear(module.nx, module.nf, device="meta")
+            linear: Any = nn.Linear(module.nx, module.nf, device="meta")
             linear.weight = nn.Parameter(module.weight.T.contiguous(), module.weight.requires_grad)
-            linear.bias = module.bias
+            linear.bias, linear.stored_transposed = module.bias, True
             linear.register_state_dict_post_hook(_as_stored)
             model.set_submodule(name, linear)
     return model

@@ -15,7 +15,13 @@ from edgeproof.graph.ledger import TOKENS, Ledger, Unsupported
 
 COPIES = {"clone", "_to_copy", "copy", "native_dropout"}
 MOVES = {"cat", "stack", "repeat", "index", "index_select", "flip", "roll"}
-SHAPE_ALONE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones"}
+FILLS = ("zeros", "ones", "empty", "full")
+SHAPE_ALONE = {name for fill in FILLS for name in (f"{fill}_like", f"new_{fill}")}
+MEANINGS = {
+    "topk": "chooses among experts or keys",
+    "mm": "multiplies by a matrix outside a linear layer",
+    "baddbmm": "computes attention by itself",
+}
 BINARY: dict[str, type[n.Add | n.Mul | n.Div]] = {"add": n.Add, "mul": n.Mul, "div": n.Div}
 UNARY = {"silu", "gelu", "tanh", "sigmoid", "softplus", "square", "sqrt", "rsqrt"}
 POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}
@@ -28,7 +34,7 @@ def _variance(x: Tensor, axes: list[int], correction: float = 1, keepdim: bool =
 
 def _small_product(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] > each.MOST_PIECES:
-        raise Unsupported("multiplies matrices outside a linear layer or attention")
+        raise Unsupported("computes attention by itself")
     terms = [a[..., at, None] * b[:, None, at] for at in range(a.shape[-1])]
     return sum(terms[1:], terms[0])
 
@@ -76,18 +82,24 @@ class Arithmetic(TorchDispatchMode):
         op, kwargs = func.__name__.split(".")[0], kwargs or {}
         if self.paused:
             return func(*args, **kwargs)
-        shadows = [s for x in tree_leaves(args) if (s := self.ledger.shadow(x)) is not None]
-        if not shadows:
+        if not any(self.ledger.holds(x) for x in tree_leaves(args)):
             return self._untraced(func, op, args, kwargs)
         given, in_place = args, op.endswith("_")
-        if in_place and self.ledger.shadow(args[0]) is None:
+        if in_place and not self.ledger.holds(args[0]):
             given = (args[0].clone(), *args[1:])
         y = func(*args, **kwargs)
         if op in SHAPE_ALONE or func.is_view or op == "_unsafe_view":
             return y
         with self.making(y):
-            for shadow in shadows if op not in {*COPIES, *MOVES} else ():
-                self.ledger.check(shadow)
+            # A fault moves with the numbers that it stands for, unless it is in an index.
+            moved = (
+                tree_leaves(args[: 1 + (op == "copy_")])
+                if op.rstrip("_") in {*COPIES, *MOVES}
+                else []
+            )
+            for x in reversed(tree_leaves(args)[len(moved) :]):
+                if (shadow := self.ledger.shadow(x)) is not None:
+                    self.ledger.check(shadow)
             self._record(func, op.removesuffix("_"), y, given, kwargs)
         return y
 
@@ -115,7 +127,7 @@ class Arithmetic(TorchDispatchMode):
         x, plain = args[0], len(args) == 1
         if op in COPIES and tree_leaves(y)[0].is_floating_point():
             self._copy(tree_leaves(y)[0], args[op == "copy"])
-        elif op in MOVES and all(self.ledger.shadow(a) is None for a in tree_leaves(args[1:])):
+        elif op in MOVES and not any(map(self.ledger.holds, tree_leaves(args[1:]))):
             self.ledger.write(y, func(tree_map(self._addresses, x), *args[1:], **kwargs))
         elif op in BINARY and not kwargs:
             self._elementwise(each.binary(BINARY[op]), y, x, args[1])
@@ -134,7 +146,7 @@ class Arithmetic(TorchDispatchMode):
         elif op in REWRITES and (op == "neg" or op == "relu" or not plain):
             self._rewrite(y, lambda: REWRITES[op](*args, **kwargs))
         else:
-            raise Unsupported(f"uses torch's {op.strip('_')}")
+            raise Unsupported(MEANINGS.get(op, f"uses torch's `{op.strip('_')}`"))
 
     def _addresses(self, x: Tensor) -> Tensor:
         if (shadow := self.ledger.shadow(x)) is not None:

@@ -54,7 +54,7 @@ def attend(node: n.Attention, q: Tensor, k: Tensor, v: Tensor, distance: Tensor)
 
 def convolve(padded: Tensor, weight: Tensor) -> Tensor:
     """`padded` is [batch, taps - 1 + tokens, channels]: the earlier inputs come first."""
-    return (padded.unfold(1, weight.shape[-1], 1) * weight[:, 0].float()).sum(-1)
+    return F.conv1d(padded.mT, weight.float(), groups=len(weight)).mT
 
 
 def rows_for(node: n.Embed, tokens: Tensor) -> Tensor:

@@ -64,10 +64,16 @@ class Recorder(Arithmetic):
     def leave(self, name: str, module: Any, args: Any, kwargs: Any, y: Any) -> None:
         self.paused -= type(module) is nn.Linear or isinstance(module, nn.Embedding)
         inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        traced, kind = any(pointer(x) in self.ledger.shadows for x in inputs), type(module)
+        traced, kind = any(map(self.ledger.holds, inputs)), type(module)
         with self.making(y):
             if isinstance(module, nn.Embedding):
-                self.embed(module, inputs[0] if traced else None, y)
+                # A table of positions may be given the tokens first, for their shape.
+                self.embed(
+                    name,
+                    module,
+                    inputs[-1] if traced and self.ledger.holds(inputs[-1]) else None,
+                    y,
+                )
             elif "Rotary" in kind.__name__ and isinstance(y, tuple):
                 self.note_table(module, args, kwargs, y[0])
             elif traced and kind is nn.Linear:
@@ -81,29 +87,30 @@ class Recorder(Arithmetic):
     def named(self, module: Any) -> dict[str, str | None]:
         return {key: self.names.get(id(getattr(module, key, None))) for key in ("weight", "bias")}
 
-    def embed(self, module: Any, ids: Tensor | None, y: Tensor) -> None:
+    def embed(self, name: str, module: Any, ids: Tensor | None, y: Tensor) -> None:
         (rows, width), weight = module.weight.shape, self.named(module)["weight"]
-        emit = partial(self.ledger.emit, weight=weight, shape=(width,))
+        emit = partial(self.ledger.emit, name=name, weight=weight, rows=rows, shape=(width,))
         if ids is None:
             if weight is None or (offset := measure.position_offset(module.weight, y)) is None:
                 return  # A constant, such as the row for one type of token.
             if offset + self.context > rows:
                 raise Unsupported(f"has {rows - offset} positions, fewer than the context")
-            name = emit(n.EmbedPosition, ["tokens"], offset=offset)
+            node = emit(n.EmbedPosition, ["tokens"], offset=offset)
         elif torch.equal(ids.view(1, -1), torch.where(self.tokens < rows, self.tokens, 0)):
-            name = emit(n.Embed, ["tokens"], rows=rows)
+            node = emit(n.Embed, ["tokens"])
             if (factor := measure.embedding_scale(module)) != 1:
-                name = self.ledger.emit(n.Scale, [name], factor=factor)
+                node = self.ledger.emit(n.Scale, [node], factor=factor)
         else:
             raise Unsupported("looks up something other than tokens or positions")
-        self.ledger.assign(y, name, _batch_first)
+        self.ledger.assign(y, node, _batch_first)
 
     def linear(self, name: str, module: Any, x: Tensor, y: Tensor) -> None:
         source, arrange = self.ledger.read(x)
         if arrange(x)[0].numel() != module.in_features:
             raise Unsupported("is applied to several parts of each token")
         source, shape = self.ledger.shaped(source, module.in_features), y.shape[-1:]
-        node = self.ledger.emit(n.Linear, [source], name=name, shape=shape, **self.named(module))
+        fields = self.named(module) | {"transposed": hasattr(module, "stored_transposed")}
+        node = self.ledger.emit(n.Linear, [source], name=name, shape=shape, **fields)
         self.ledger.assign(y, node, arrange)
 
     def norm(self, name: str, module: Any, inputs: list[Tensor], y: Tensor) -> None:

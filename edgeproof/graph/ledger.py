@@ -40,10 +40,15 @@ class Ledger:
         self.shadows: dict[int, tuple[torch.UntypedStorage, Tensor]] = {}
         self.parts: dict[tuple[Any, ...], str] = {}
 
+    def holds(self, x: Any) -> bool:
+        """Whether it depends on the tokens."""
+        return isinstance(x, Tensor) and x.numel() > 0 and pointer(x) in self.shadows
+
     def shadow(self, x: Any) -> Tensor | None:
-        """None for whatever does not depend on the tokens."""
-        if not isinstance(x, Tensor) or pointer(x) not in self.shadows or not x.numel():
+        if not self.holds(x):
             return None
+        if len(self.shadows[pointer(x)][1]) * x.element_size() != x.untyped_storage().nbytes():
+            raise Unsupported("computes with complex numbers, or another type's bits")
         return self.shadows[pointer(x)][1].as_strided(x.shape, x.stride(), x.storage_offset())
 
     def write(self, x: Tensor, addresses: Tensor) -> None:

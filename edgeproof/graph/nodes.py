@@ -28,6 +28,7 @@ class EmbedPosition(Base):
 
     op: Literal["embed_position"] = "embed_position"
     weight: str
+    rows: int
     offset: int
 
 
@@ -37,6 +38,8 @@ class Linear(Base):
     op: Literal["linear"] = "linear"
     weight: str
     bias: str | None
+    transposed: bool = False
+    """Whether the checkpoint's files hold it as [inputs, outputs]. The loaded model never does."""
 
 
 class Norm(Base):

@@ -7,34 +7,14 @@ from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
+from edgeproof.stages.shape import Shape
 
 LIBRARIES_BYTES = 0.75e9
 LEAST_BITS = 4.5
 TOKEN_BYTES = 700
 """What the runner's tokenizer takes for each token of its vocabulary."""
-
-
-class Shape:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        config = checkpoint.text_config()
-        self.stored = sum(checkpoint.full.weights.values())
-        wide = (config.get("dtype") or config.get("torch_dtype")) == "float32"
-        self.parameters = self.stored / (4 if wide else 2)
-        if checkpoint.base:
-            self.stored += int(4 * self.parameters)  # An adapter is merged in fp32.
-        # Google's multimodal Gemma 3 configs leave the vocabulary and the heads to the defaults.
-        self.vocabulary = config.get("vocab_size", 262_208)
-        self.width, heads = config.get("hidden_size", 0), config.get("num_attention_heads")
-        head_size = config.get("head_dim") or (self.width // heads if heads else 256)
-        self.inner = config.get("intermediate_size", 4 * self.width)
-        keys = head_size * (config.get("num_key_value_heads") or heads or 4)
-        self.cache_per_token = 8 * keys * config.get("num_hidden_layers", 0)
-        table, queries = self.vocabulary * self.width, head_size * (heads or 4)
-        layer = self.width * (2 * queries + 2 * keys + 3 * self.inner)
-        # The files may hold a vision tower too, and a layer may have no gate.
-        self.blocks = min(layer * config.get("num_hidden_layers", 0), self.parameters - table)
-        untied = self.parameters >= self.blocks + 2 * table
-        self.tables = table * (1 if config.get("tie_word_embeddings", not untied) else 2)
+STATE_COPIES = 4
+"""A recurrent layer's state, and its snapshots."""
 
 
 def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
@@ -46,7 +26,7 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
     stages = [
         shape.stored + widened + cache,
         2 * table + artifact + table * recipe.bits / 8 + cache + logits,
-        shape.stored + logits + (artifact if recipe.bits == 32 else 0),
+        shape.stored + logits + (0 if recipe.quantized else artifact),
     ]
     if recipe.calibrated:
         streams = 4 * recipe.calibration_tokens * (3 * shape.inner + 6 * shape.width)
@@ -59,30 +39,46 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
 
 def file_mb(checkpoint: Checkpoint, recipe: Recipe, block_bits: float | None = None) -> float:
     """By default, with the bits that the quantiser starts from. It adds more if the KL needs it."""
-    shape, traits = Shape(checkpoint), FORMATS[recipe.format]
-    if recipe.bits == 32:
-        return float(4 * (shape.blocks + shape.tables) / 1e6)
+    shape, traits = Shape(checkpoint, recipe.vocabulary), FORMATS[recipe.format]
+    tables = shape.tables + shape.lookups
+    if not recipe.quantized:
+        return float(recipe.bits * (shape.blocks + tables) / 8e6)
+    limited = block_bits or recipe.bits_per_weight or recipe.max_size
+    if not limited and (usual := traits.usual_bits(recipe.bits, shape.width)):
+        return float((shape.blocks * usual[0] + tables * usual[1]) / 8e6)
     if recipe.bits == 8 or not traits.mixes_bits:
         block_bits = 8.1 if recipe.bits == 8 else LEAST_BITS
     elif block_bits is None:
         block_bits = recipe.bits_per_weight or (8.1 if recipe.max_size else DEFAULT_BITS_PER_WEIGHT)
         return min(file_mb(checkpoint, recipe, block_bits), recipe.max_size or math.inf)
-    return float((shape.blocks * block_bits + shape.tables * traits.table_bits(recipe.bits)) / 8e6)
+    table_bits = traits.table_bits(recipe.bits)
+    # A format that quantises its tables gives the per-layer ones the recipe's own bits.
+    lookup_bits = LEAST_BITS if recipe.bits == 4 and table_bits < 16 else table_bits
+    bits = shape.blocks * block_bits + shape.tables * table_bits + shape.lookups * lookup_bits
+    return float(bits / 8e6)
 
 
 def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int) -> float:
     """The file, a full cache, a packed copy of the head and the tokenizer, as in ExecuTorch."""
-    shape, config = Shape(checkpoint), checkpoint.text_config()
-    kinds = config.get("layer_types") or ["sliding_attention"]
-    window = min(config.get("sliding_window") or context, context)
-    sliding = kinds.count("sliding_attention") / len(kinds) if recipe.ring_cache else 0
-    cache = shape.cache_per_token * (sliding * window + (1 - sliding) * context)
+    shape, window = Shape(checkpoint, recipe.vocabulary), context
+    if recipe.ring_cache:
+        window = min(checkpoint.text_config().get("sliding_window") or context, context)
+    cached = sum(layer.cached * (window if layer.sliding else context) for layer in shape.layers)
+    states = STATE_COPIES * sum(layer.state for layer in shape.layers)
+    cache = cached * recipe.cache_bits / 8 + 4 * states
     others = cache + shape.vocabulary * (shape.width * recipe.bits / 8 + TOKEN_BYTES)
     return float(file_mb(checkpoint, recipe) + others / 1e6)
 
 
 def check_size(checkpoint: Checkpoint, recipe: Recipe) -> None:
-    least = file_mb(checkpoint, recipe, 4 + 16 / (recipe.group_size or 32))
+    shape, traits, group = (
+        Shape(checkpoint, recipe.vocabulary),
+        FORMATS[recipe.format],
+        recipe.group_size or 32,
+    )
+    least = file_mb(checkpoint, recipe, 4 + (16 / group if isinstance(group, int) else 0))
+    if bits := traits.least_table_bits:
+        least -= shape.tables * (traits.table_bits(recipe.bits) - bits) / 8e6
     if recipe.max_size and recipe.max_size < least:
         raise InputError(
             f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits, "
@@ -96,4 +92,8 @@ def disk_bytes(checkpoint: Checkpoint, recipe: Recipe) -> int:
     missing = sum(
         size for p in parts for name, size in p.weights.items() if not (p.folder / name).exists()
     )
-    return int(missing + Shape(checkpoint).parameters * (8 if recipe.bits == 32 else 3.5))
+    shape = Shape(checkpoint)
+    trimmed = shape.stored if recipe.vocabulary else 0
+    return int(
+        missing + trimmed + shape.parameters * (3.5 if recipe.quantized else recipe.bits / 4)
+    )

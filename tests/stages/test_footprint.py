@@ -1,10 +1,13 @@
 import json
+import math
 
 import pytest
 
 import edgeproof
 from edgeproof.formats import FORMATS
+from edgeproof.graph.trace import trace
 from edgeproof.stages.footprint import device_mb, file_mb
+from edgeproof.stages.shape import Shape
 from tests.jobs import lowered, planned
 from tests.models import save, tiny_model
 
@@ -24,6 +27,19 @@ def test_a_files_size_is_predicted(wide, base):
     plan = planned(wide, recipe)
     actual = FORMATS[plan.job.recipe.format].model_bytes(lowered(wide, recipe)) / 1e6
     assert file_mb(plan.checkpoint, plan.job.recipe) == pytest.approx(actual, rel=0.04)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma3n", "lfm2", "qwen3_5"])
+def test_weights_and_cache_are_counted_from_the_config(tiny, family):
+    model, shape = tiny_model(family), Shape(planned(tiny(family)).checkpoint)
+    counted = shape.blocks + shape.tables + shape.lookups
+    # Gemma 3n's further streams are this large a part only of a tiny model.
+    assert counted == pytest.approx(
+        model.num_parameters(), rel=0.16 if family == "gemma3n" else 0.06
+    )
+    graph = trace("tiny", model, 128)
+    owners = {graph.cache_owner(node) for node in graph.attentions}
+    assert shape.cache_per_token == sum(8 * math.prod(graph.input_shape(n, 1)) for n in owners)
 
 
 def test_ram_grows_by_the_cache_unless_that_is_a_ring(tiny):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from edgeproof.checkpoint.files import read_json, write_json
@@ -23,6 +23,7 @@ from edgeproof.formats.awq.traits import quant_method
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.quantize.units import is_quantized
 from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 PROMPT_TOKENS, NEW_TOKENS = 40, 8
@@ -31,8 +32,17 @@ GEMM_OUTPUTS = 32
 
 
 def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
-    for node in graph.linears[:-1] if recipe.format == "awq-gemm" else ():
-        if node.shape[0] % GEMM_OUTPUTS:
+    for node in graph.linears[:-1]:
+        if node.transposed:
+            raise InputError(
+                f"transformers loads only linear layers quantised, and {node.name} is a Conv1D. "
+                "Use an ExecuTorch, ONNX or GGUF recipe."
+            )
+        if (
+            recipe.format == "awq-gemm"
+            and node.shape[0] % GEMM_OUTPUTS
+            and is_quantized(graph, node)
+        ):
             raise InputError(
                 f"awq-gemm takes layers whose outputs are a multiple of {GEMM_OUTPUTS}, and "
                 f"{node.name} has {node.shape[0]}. Use the awq recipe."
@@ -63,10 +73,13 @@ def write(export: Export, folder: Path) -> None:
             layouts[layer] = (matrix.bits, matrix.group)
         else:
             tensors[name] = export.weights.tensor(name).bfloat16().contiguous()
+    stored = export.model.state_dict()
+    tensors |= {name: buffer for name, buffer in export.model.named_buffers() if name in stored}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     describe = packing.gemm_config if gemm else packing.compressed_tensors_config
+    linears = [name for name, each in export.model.named_modules() if isinstance(each, nn.Linear)]
     changes = {
-        "quantization_config": describe(layouts, export.graph.head.name),
+        "quantization_config": describe(layouts, [name for name in linears if name not in layouts]),
         "tie_word_embeddings": export.graph.tied,
         "dtype": "bfloat16",
         "torch_dtype": "bfloat16",

@@ -20,8 +20,10 @@ def compressed_tensors(matrix: Quantized) -> dict[str, Tensor]:
     }
 
 
-def compressed_tensors_config(layers: dict[str, tuple[int, int]], head: str) -> dict[str, Any]:
-    """`layers` gives each layer's bits and group size."""
+def compressed_tensors_config(
+    layers: dict[str, tuple[int, int]], floats: list[str]
+) -> dict[str, Any]:
+    """`layers` gives each quantised layer's bits and group size."""
     groups = {
         f"group_{index}": {
             "targets": [name for name, layout in layers.items() if layout == (bits, group)],
@@ -41,7 +43,7 @@ def compressed_tensors_config(layers: dict[str, tuple[int, int]], head: str) -> 
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [head],
+        "ignore": floats,
     }
 
 
@@ -55,7 +57,7 @@ def gemm(matrix: Quantized) -> dict[str, Tensor]:
     return {"qweight": words(matrix.values.T), "qzeros": words(zeros), "scales": scales}
 
 
-def gemm_config(layers: dict[str, tuple[int, int]], head: str) -> dict[str, Any]:
+def gemm_config(layers: dict[str, tuple[int, int]], floats: list[str]) -> dict[str, Any]:
     ((bits, group),) = set(layers.values())
     return {
         "quant_method": "awq",
@@ -63,5 +65,5 @@ def gemm_config(layers: dict[str, tuple[int, int]], head: str) -> dict[str, Any]
         "bits": bits,
         "group_size": group,
         "zero_point": True,
-        "modules_to_not_convert": [head],
+        "modules_to_not_convert": floats,
     }

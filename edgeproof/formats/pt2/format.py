@@ -6,6 +6,7 @@ import sys
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,10 +42,14 @@ def write(export: Export, folder: Path) -> None:
         (torch.zeros(1, 3, dtype=torch.int64), torch.arange(3)),
         dynamic_shapes=({1: length}, {0: length}),
     )
+    facts = {"context": export.context, "stop_ids": export.tokenizer.stop_ids, "ring": module.ring}
+    save(program, facts, folder)
+
+
+def save(program: torch.export.ExportedProgram, facts: dict[str, Any], folder: Path) -> None:
     program.example_inputs = None  # They would be saved as a pickle.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It names paths on this machine.
-    facts = {"context": export.context, "stop_ids": export.tokenizer.stop_ids, "ring": module.ring}
     torch.export.save(
         program, folder / "model.pt2", extra_files={"edgeproof.json": json.dumps(facts)}
     )

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from edgeproof.graph.evaluate import Evaluator, attend
-from edgeproof.graph.nodes import Attention, Graph, Linear, Norm
+from edgeproof.graph.delta import by_value_head, left_at_end, outputs_and_writes
+from edgeproof.graph.evaluate import Evaluator, attend, convolve
+from edgeproof.graph.nodes import Attention, Convolve, DeltaRule, Graph, Linear, Mixer
 from edgeproof.quantize.store import Weights
 
 
@@ -16,6 +17,7 @@ class Cached(Evaluator):
     def __init__(self, module: "Program") -> None:
         super().__init__(module.model_graph, lambda name: getattr(module, _attribute(name)))
         self.context = module.context
+        self.seen: dict[str, list[Tensor]] = {}
 
     def linear(self, node: Linear, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.weight(node.weight))
@@ -23,7 +25,14 @@ class Cached(Evaluator):
     def attention(
         self, node: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor
     ) -> Tensor:
-        """Read the window, and write afterwards, so that a step may be longer than a ring."""
+        if (owner := self.graph.cache_owner(node)) is node:
+            self.seen[node.name] = self._read_then_write(node, k, v, positions)
+        return attend(node, q, *self.seen[owner.name])
+
+    def _read_then_write(
+        self, node: Attention, k: Tensor, v: Tensor, positions: Tensor
+    ) -> list[Tensor]:
+        """In that order, so that a step may be longer than a ring."""
         first, last = positions[:1], positions[-1:]
         earlier = first + torch.arange(1 - node.reach(self.context), 0)
         keys = torch.cat((torch.where(earlier < 0, self.context, earlier), positions))
@@ -35,7 +44,37 @@ class Cached(Evaluator):
             # Tokens that share a slot all write the newest one's row, since their order is open.
             newest = last - (last - positions) % size
             cache.index_copy_(1, positions % size, new.index_select(1, newest - first))
-        return attend(node, q, seen[0], seen[1], positions[:, None] - keys)
+        return [*seen, positions[:, None] - keys]
+
+    def convolution(self, node: Convolve, x: Tensor, positions: Tensor) -> Tensor:
+        """Position p is in row p + taps - 1, after rows that stay zero."""
+        history, before = self.weight(f"{node.name}_inputs"), node.taps - 1
+        earlier = history.index_select(1, positions[:1] + torch.arange(before))
+        history.index_copy_(1, positions + before, x)
+        return convolve(torch.cat((earlier, x), 1), self.weight(node.weight))
+
+    def delta_rule(self, node: DeltaRule, inputs: list[Tensor], positions: Tensor) -> Tensor:
+        """The state is a sum of earlier tokens' writes, so those are kept by position."""
+        histories = [self.weight(f"{node.name}_{kind}") for kind in ("keys", "writes", "decays")]
+        keys, writes, decays = histories
+        earlier = (torch.arange(self.context) < positions[:1])[:, None]
+        left = (left_at_end(decays * earlier) * earlier).mT
+        _, k, _, log_decay, _ = headed = by_value_head(*inputs)
+        y, written = outputs_and_writes(lambda x: (x @ keys.mT * left) @ writes, *headed)
+        for history, new in zip(histories, (k, written, log_decay), strict=True):
+            history.index_copy_(2, positions, new)
+        return y.transpose(1, 2)
+
+
+def _kept(graph: Graph, node: Mixer, context: int, ring_cache: bool) -> dict[str, tuple[int, ...]]:
+    """The shapes of what a layer keeps between steps."""
+    if isinstance(node, Convolve):
+        return {"inputs": (1, node.taps - 1 + context, *node.shape)}
+    if isinstance(node, DeltaRule):
+        sizes = {"keys": graph.input_shape(node, 1)[-1], "writes": node.shape[-1], "decays": 1}
+        return {kind: (1, node.shape[0], context, size) for kind, size in sizes.items()}
+    shape = (1, node.reach(context) if ring_cache else context, *graph.input_shape(node, 1))
+    return dict.fromkeys(("keys", "values"), shape) if graph.cache_owner(node) is node else {}
 
 
 class Program(nn.Module):
@@ -44,16 +83,10 @@ class Program(nn.Module):
         self.model_graph, self.context = graph, context
         self.ring = next(iter(graph.windows(context)), None) if ring_cache else None
         self.register_buffer("reached", torch.zeros(1, dtype=torch.int64))
-        weighted = [node for node in graph.nodes if isinstance(node, Linear | Norm)]
-        names = {
-            graph.embedding.weight,
-            *(name for n in weighted for name in (n.weight, n.bias) if name),
-        }
-        for name in sorted(names):
+        for name in graph.weight_names:
             self.register_buffer(_attribute(name), weights.tensor(name).detach().float())
-        for node in graph.attentions:
-            shape = (1, node.reach(context) if ring_cache else context, *graph.input_shape(node, 1))
-            for kind in ("keys", "values"):
+        for node in graph.mixers:
+            for kind, shape in _kept(graph, node, context, ring_cache).items():
                 self.register_buffer(f"{node.name}_{kind}", torch.zeros(shape))
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
