@@ -26,6 +26,8 @@ TUNING = {
     "GOMP_SPINCOUNT": "20000",
     # Huge pages: a large vocabulary's logits otherwise spend a third of their time in page faults.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # Asking for a GPU otherwise starts its driver, which a forked child can then not use.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 
 
