@@ -11,7 +11,7 @@ CACHED_WEIGHTS, FEW_TOKENS = 2**19, 16
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, with no gradient. On AMD, oneDNN takes half the time of torch's default."""
-    if not torch.backends.mkldnn.is_available():
+    if not (x.is_cpu and torch.backends.mkldnn.is_available()):
         return F.linear(x, weight)
     y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return y
@@ -19,7 +19,8 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def widened_matmul(x: Tensor, weight: Tensor) -> Tensor:
     width = weight.shape[1]
-    step = ROWS if x.numel() > FEW_TOKENS * width else max(64, CACHED_WEIGHTS // width)
+    few = x.is_cpu and x.numel() <= FEW_TOKENS * width
+    step = max(64, CACHED_WEIGHTS // width) if few else ROWS
     if weight.dtype == torch.float32 or len(weight) <= step:
         return linear(x, weight.float())
     # One buffer for all parts: freeing each between small results fragments the heap by gigabytes.

@@ -13,11 +13,13 @@ BLOCK = 256
 def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     """One token for each row. Choosing a block first is far quicker over a large vocabulary."""
     tokens = []
-    for rows in logits.split(4):  # Few enough to stay in the processor's cache.
+    # On a CPU, few enough to stay in its cache. The generator is the CPU's on any device.
+    for rows in logits.split(4 if logits.is_cpu else BATCH):
         weights = torch.nn.functional.pad(rows.softmax(-1), (0, -rows.shape[-1] % BLOCK))
         blocks = weights.unflatten(-1, (-1, BLOCK))
-        block = torch.multinomial(blocks.sum(-1), 1, generator=generator)[:, 0]
-        within = torch.multinomial(blocks[torch.arange(len(block)), block], 1, generator=generator)
+        block = torch.multinomial(blocks.sum(-1).cpu(), 1, generator=generator)[:, 0]
+        chosen = blocks[torch.arange(len(block)), block.to(blocks.device)].cpu()
+        within = torch.multinomial(chosen, 1, generator=generator)
         tokens += (block * BLOCK + within[:, 0]).tolist()
     return torch.tensor(tokens)
 

@@ -18,26 +18,39 @@ def widen_on_use(model: Any) -> None:
             module.embed_scale = torch.tensor(module.scalar_embed_scale)
         if type(module) is nn.Linear:
             module.forward = partial(_linear, module.forward)  # type: ignore[method-assign]
-        elif isinstance(module, nn.Embedding):
+        elif _is_token_table(module):
             module.forward = partial(_embedding, module)  # type: ignore[method-assign]
         else:
+            # Experts are stacked matrices, and those that are not transposed go through F.linear.
+            if experts := getattr(module, "is_transposed", None) is False:
+                module.forward = partial(_linear, module.forward)
             for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.float()
+                if not (experts and parameter.dim() == 3):
+                    parameter.data = parameter.data.float()
+
+
+def _is_token_table(module: nn.Module) -> bool:
+    """Other subclasses are tables of positions, which are small and take other arguments."""
+    scaled = isinstance(module, nn.Embedding) and hasattr(module, "embed_scale")
+    return scaled or type(module) is nn.Embedding
 
 
 class _WidenedProduct(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear:
             return func(*args, **kwargs or {})
-        x, weight, bias = args
-        y = widened_matmul(x, weight)
-        return y if bias is None else y + bias.float()
+        return _product(*args, **kwargs or {})
 
 
-def _linear(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = widened_matmul(x, weight)
+    return y if bias is None else y + bias.float()
+
+
+def _linear(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """The module's own forward still runs, since a quantiser's may round the activations."""
     with _WidenedProduct():
-        return forward(x)
+        return forward(*args, **kwargs)
 
 
 def _embedding(module: nn.Embedding, tokens: Tensor) -> Tensor:

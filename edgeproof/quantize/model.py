@@ -12,7 +12,6 @@ from edgeproof.graph.nodes import Graph
 from edgeproof.process.count import OnCount
 from edgeproof.quantize.allocation import Allocation, Ceiling
 from edgeproof.quantize.basis import Bases
-from edgeproof.quantize.calibration import split
 from edgeproof.quantize.grid import keep_grids
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.passes import Passes
@@ -49,9 +48,9 @@ def quantize_model(
     kl = tuning = None
     while True:
         methods = passes.fit(choice)
-        if rows is None:
+        if not passes.rows:
             break
-        kl, share = _held_out(allocation, weights, recipe, split(rows)[1])
+        kl, share = _held_out(allocation, weights, recipe, passes.rows[1])
         more = allocation.climb(costs, choice, ceiling, OVERSHOOT * share)
         if share >= 1 or more == choice:
             break

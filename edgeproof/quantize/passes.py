@@ -1,5 +1,6 @@
 """The passes over a model: measure what matters, fit each matrix, and tune."""
 
+import torch
 from torch import Tensor
 
 from edgeproof.config.recipe import Recipe
@@ -30,7 +31,7 @@ class Passes:
     ) -> None:
         self.allocation, self.bases, self.count = allocation, bases, count
         self.graph, self.weights, self.scheme = bases.graph, bases.weights, bases.scheme
-        self.rows = None if rows is None else split(rows)
+        self.rows = None if rows is None else split(rows.to(torch.get_default_device()))
         self.units = [unit for unit in allocation.units if unit.layers[0].name not in bases.kept]
         self.couplings: dict[str, Coupling] = {}
         self.targets: Tensor | None = None

@@ -1,0 +1,45 @@
+"""Put the original on a GPU, if there is one that it fits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from edgeproof.errors import InputError
+
+WORKING_BYTES = 4e9
+"""Beside the weights: Hessians, logits, and the calibration text's activations."""
+
+
+def check_device(name: str) -> None:
+    kind, _, index = name.partition(":")
+    if kind in ("auto", "cpu"):
+        return
+    count = torch.cuda.device_count() if kind == "cuda" else int(torch.mps.is_available())
+    if int(index or 0) >= count:
+        found = f"finds {count} of that kind, numbered from 0" if count else "finds none"
+        raise InputError(f"device: {name} was asked for, and torch {found}. Use auto or cpu.")
+
+
+def choose_device(name: str, model_bytes: int) -> str:
+    if name != "auto":
+        return name
+    try:
+        free = [torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())]
+    except RuntimeError:  # A GPU whose driver torch cannot start.
+        return "cpu"
+    fits = free and max(free) >= model_bytes + WORKING_BYTES
+    return f"cuda:{free.index(max(free))}" if fits else "cpu"
+
+
+@contextmanager
+def on_device(model: Any, name: str) -> Iterator[None]:
+    """Move the model, and make new tensors beside it."""
+    device = choose_device(name, sum(weight.nbytes for weight in model.parameters()))
+    try:
+        model.to(device)
+        with nullcontext() if device == "cpu" else torch.device(device):
+            yield
+    except torch.OutOfMemoryError:
+        raise InputError(f"device: {device} ran out of memory. Use cpu.") from None
