@@ -34,18 +34,30 @@ class TransformersRunner:
         return logits
 
 
+class _States(BaseModelOutputWithPast):
+    def __getattr__(self, name: str) -> None:
+        """Each family's head passes on some further outputs of its own."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+def _body(model: Any) -> Any:
+    """The module whose output the head reads."""
+    return getattr(model.base_model, "decoder", model.base_model)
+
+
 @torch.inference_mode()
 def final_states(model: Any, tokens: Sequence[int]) -> Tensor:
     """What the head reads at each position: [tokens, width], far smaller than the logits."""
     cache = DynamicCache(config=model.config)
     steps = torch.tensor([tokens]).split(STEP, 1)
-    return torch.cat([model.base_model(step, cache=cache).last_hidden_state[0] for step in steps])
+    return torch.cat([_body(model)(step, cache=cache).last_hidden_state[0] for step in steps])
 
 
 @torch.inference_mode()
 def logits_of(model: Any, states: Tensor) -> Tensor:
     """Through the model's own forward, since that may scale or cap what the head gives."""
-    output = BaseModelOutputWithPast(last_hidden_state=states[None])
-    with patch.object(model.base_model, "forward", lambda *args, **kwargs: output):
+    output = _States(last_hidden_state=states[None])
+    with patch.object(_body(model), "forward", lambda *args, **kwargs: output):
         logits: Tensor = model(inputs_embeds=states[None]).logits[0]
     return logits

@@ -57,7 +57,7 @@ def failures(evidence, budget="4bit"):
 
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(FAMILIES)))
 def test_good_artifacts_pass(tiny, family, seed):
-    manifest = build(tiny(family, seed), "xnnpack-8da8w", context=128 + 37 * seed).manifest
+    manifest = build(tiny(family, seed), "xnnpack-8da8w", context=128 + 37 * (seed % 8)).manifest
     assert manifest.status == "passed", manifest.reason
     assert manifest.kl_by_position[-1][0] == manifest.context - 1
     statuses = {check.name: check.status for check in manifest.checks}

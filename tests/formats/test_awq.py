@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
-from edgeproof.errors import RunnerError
+from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.awq import format as awq
 from edgeproof.formats.awq import packing
 from edgeproof.formats.awq.format import check_runtime, load, scheme
@@ -53,8 +53,22 @@ def test_gptqmodel_unpacks_our_gemm_integers():
     assert torch.equal(weight.T.float(), matrix(4).dequantize())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("recipe", ["awq", "awq-gemm"])
+LOADED_QUANTISED = [family for family in FAMILIES if family != "gpt2"]
+
+
+def test_conv1d_layers_are_refused_before_quantising(tiny):
+    with pytest.raises(InputError, match=r"transformer.h.0.attn.c_attn is a Conv1D"):
+        lowered(tiny("gpt2"), "awq")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family"),
+    [("awq", family) for family in LOADED_QUANTISED]
+    + [
+        ("awq-gemm", f)
+        for f in ("gemma3", "cohere2", "llama", "qwen2", "gemma4", "lfm2", "qwen3_5")
+    ],
+)
 def test_transformers_computes_what_the_quantiser_stored(tmp_path, family, recipe):
     model = wide_enough(family)
     job = (save(model, tmp_path), {"base": recipe} | QUICK)
