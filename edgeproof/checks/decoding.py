@@ -11,7 +11,7 @@ def greedy_tokens(runner: Runner, prompt: Sequence[int], stops: Collection[int])
     runner.reset()
     fed = list(prompt)
     for _ in range(runner.context - len(prompt)):
-        fed = [int(runner.feed(fed)[-1].numpy().argmax())]
+        fed = [int(runner.feed(fed)[-1].cpu().numpy().argmax())]
         if fed[0] in stops:
             return
         yield fed[0]

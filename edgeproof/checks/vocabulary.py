@@ -6,7 +6,6 @@ nothing rests on how they were renumbered.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from statistics import fmean
 from typing import Any, Final
 
@@ -24,8 +23,8 @@ from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 GATE: Final = "vocabulary"
 LOGITS = "the trimmed model gives the original's logits for the kept tokens"
-SPLITS = "text whose tokens are all kept is split as before"
-DECODES = "other text decodes as before"
+MADE = "each kept token is still made from its text"
+DECODES = "text comes back from its tokens as before"
 ENDS = "it starts and stops with the original's tokens"
 PROBES = ("prose", "code", "languages")
 WINDOW, TOKENS, COMPARED = 256, 1024, 96
@@ -39,7 +38,7 @@ class Side:
 
 def predictions(side: Side, texts: Sequence[str], tokens: int) -> Iterator[Tensor]:
     """Logits at the first positions of each text, up to `tokens` in all: [positions, rows]."""
-    rows, limit = side.model.config.vocab_size, _window(side)
+    rows, limit = _readable(side), _window(side)
     for text in texts:
         fed = [token for token in side.tokenizer.opening(text) if token < rows]
         if fed := fed[: min(limit, tokens)]:
@@ -74,6 +73,12 @@ def check_vocabulary(whole: Side, trimmed: Side, own: Mapping[str, Sequence[str]
     )
 
 
+def _readable(side: Side) -> int:
+    """The rows of its shortest table. Gemma 3n's per-layer one ends before its image tokens."""
+    sizes = side.model.config.to_dict().items()
+    return min(size for key, size in sizes if "vocab_size" in key and type(size) is int and size)
+
+
 def _window(side: Side) -> int:
     return min(WINDOW, getattr(side.model.config, "max_position_embeddings", None) or WINDOW)
 
@@ -84,7 +89,7 @@ def _length(side: Side, texts: Sequence[str]) -> int:
 
 def _same_logits(whole: Side, trimmed: Side, old: list[int], rows: Tensor) -> Measurement:
     """On prose, and then on tokens from all over the table, since some tables are only read."""
-    spread = torch.linspace(0, len(rows) - 1, COMPARED // 3).long().tolist()
+    spread = torch.linspace(0, _readable(trimmed) - 1, COMPARED // 3).long().tolist()
     tokens = trimmed.tokenizer.plain(passage("prose"))[: COMPARED - len(spread)] + spread
     expected, actual = (
         logits_of(side.model, final_states(side.model, fed))
@@ -95,19 +100,21 @@ def _same_logits(whole: Side, trimmed: Side, old: list[int], rows: Tensor) -> Me
 
 
 def _same_text(whole: Tokenizer, trimmed: Tokenizer, old: list[int]) -> Iterator[Measurement]:
-    kinds = Texts(whole.backend, rendered(whole)).all
-    texts = [*kinds, *chain.from_iterable(text.splitlines() for text in kinds)]
-    kept, splits, decodes = set(old), "", ""
-    for expected, new in zip(
-        encoded(whole.backend, texts), encoded(trimmed.backend, texts), strict=True
-    ):
-        actual = [old[token] for token in new]
-        if kept.issuperset(expected) and actual != expected:
-            splits = contrast(actual, expected, whole.backend)
-        if (text := whole.decode(expected, special=True)) != trimmed.decode(new, special=True):
-            decodes = f"{text[:60]!r} does not"
-    yield confirm(GATE, SPLITS, not splits, f"it gives {splits}")
-    yield confirm(GATE, DECODES, not decodes, decodes)
+    def made(tokenizer: Tokenizer, text: str) -> bool:
+        return [each.value for each in tokenizer.backend.model.tokenize(text)] == [text]
+
+    added = whole.backend.get_added_tokens_decoder()
+    kept = (whole.backend.id_to_token(token) for token in old if token not in added)
+    lost = [text for text in kept if not made(trimmed, text) and made(whole, text)]
+    yield confirm(GATE, MADE, not lost, f"{len(lost)} are not, as {lost[:3]}")
+
+    texts = Texts(whole.backend, rendered(whole)).all
+    before, after = (
+        [each.decode(tokens, special=True) for tokens in encoded(each.backend, texts)]
+        for each in (whole, trimmed)
+    )
+    changed = [text[:60] for text, now in zip(before, after, strict=True) if text != now]
+    yield confirm(GATE, DECODES, not changed, f"it changes {changed[:1]}")
 
 
 def _same_ends(whole: Tokenizer, trimmed: Tokenizer, old: list[int]) -> Measurement:

@@ -94,6 +94,7 @@ def _notes(row: "Result") -> Iterator[str | None]:
         yield f"task: {rows:.0f} rows, {row.scoring} scoring; the original scores {original:.1%}"
     if row.metrics.get("vocabulary"):
         yield _vocabulary(row.metrics)
+    yield from row.notes
     yield from (f"warning: {warning}" for warning in row.warnings)
     paths = {"artifact": row.path, "report": row.report}
     yield from (f"{name}: {path}" for name, path in paths.items() if path)

@@ -103,6 +103,8 @@ class Recipe(FormatKeys):
     @field_validator("group_size", mode="before")
     @classmethod
     def _group(cls, size: Any) -> Any:
+        if isinstance(size, bool):  # It has its own refusal.
+            return size
         word = str(size).strip().lower().removesuffix(".0")
         if word != "row" and not (word.isdecimal() and int(word) and int(word) % 32 == 0):
             raise ValueError(f"give a multiple of 32, or row, not {size}.")

@@ -15,7 +15,9 @@ from edgeproof.vocabulary.pieces import Pieces
 PREDICTED = 2048
 """The most tokens of each text that the original reads."""
 FLAT = 1000
-"""Zipf's law holds from about this rank on."""
+"""Ranks below about this one count alike."""
+CEILING = 25
+"""Times an even share. A token that is likely in one place then ranks below one that fits many."""
 
 
 def built_in_text(language: str) -> list[str]:
@@ -40,13 +42,15 @@ def _likeliest(whole: Side, pieces: Pieces, sources: Sequence[Sequence[str]]) ->
 
     That order alone mixes all of its languages, and a short text shows few of one's words.
     """
-    expected = torch.zeros(whole.model.config.vocab_size, dtype=torch.float64)
+    expected = torch.zeros(rows := whole.model.config.vocab_size)
     for texts in sources:
-        total = sum(each.softmax(-1).sum(0) for each in predictions(whole, texts, PREDICTED))
-        if isinstance(total, torch.Tensor):
-            expected += total / total.sum()
-    order = torch.tensor([token for token in pieces.order() if token < len(expected)])
-    weights = expected[order] / (FLAT + torch.arange(len(order)))
+        total, positions = torch.zeros(rows), 0
+        for logits in predictions(whole, texts, PREDICTED):
+            total += logits.softmax(-1).clamp_(max=CEILING / rows).sum(0)
+            positions += len(logits)
+        expected += total / max(1, positions)
+    order = torch.tensor([token for token in pieces.order() if token < rows])
+    weights = expected[order] / (FLAT + torch.arange(len(order))).sqrt()
     return order[weights.argsort(descending=True, stable=True)].tolist()
 
 

@@ -55,6 +55,8 @@ class Pieces:
             _, at = min(ranked)
             parts[at : at + 2] = [parts[at] + parts[at + 1]]
             made.add(parts[at])
+        if self.ranks and len(parts) > 1:  # No merge makes it, so it is only ever found whole.
+            return {token}
         return {self.ids[text] for text in made if text in self.ids}
 
     def order(self) -> list[int]:

@@ -38,6 +38,25 @@ def test_calibration_reaches_every_recipe_that_calibrates(command, tiny, tmp_pat
     assert matrix.title == "tiny-gemma3 × xnnpack-fp32, gptq8, xnnpack-8da4w"
 
 
+def test_a_vocabulary_reaches_every_recipe_with_its_languages_and_text(command, tiny, tmp_path):
+    (text := tmp_path / "own.txt").write_text(passage("prose"))
+    options = ["--vocabulary=320", "--languages=fr,en", "--languages=Hindi", "--calibration", text]
+    matrix = command("convert", tiny(), "--recipe=pt2", "--recipe=xnnpack-8da4w", *options)
+    given = [(r.vocabulary, r.languages, r.calibration) for r in (j.recipe for j in matrix.jobs)]
+    assert given == 2 * [(320, ("en", "fr", "hi"), text)]
+
+
+def test_a_device_and_a_time_for_tuning(command, tiny, tmp_path):
+    (tuned := tmp_path / "tuned.yaml").write_text("base: xnnpack-8da4w\nmethods: [gptq, tune]\n")
+    convert = ("convert", tiny(), "--recipe", tuned, "--tune-minutes")
+    (job,) = command(*convert, 2, "--device", "CPU").jobs
+    assert (job.recipe.tune_minutes, job.device) == (2, "cpu")
+    (job,) = command(*convert, 0).jobs
+    assert (job.recipe.methods, job.device) == (("gptq",), "auto")
+    (pipeline := tmp_path / "p.yaml").write_text(f"models: {{model: {tiny()}, device: cuda}}\n")
+    assert command("run", pipeline, "--device=cpu").jobs[0].device == "cpu"
+
+
 def test_base_and_force_reach_the_job(command, tmp_path):
     adapter, base = adapter_without_its_base(tmp_path)
     matrix = command("convert", adapter, "--base", base, "--force")

@@ -14,6 +14,8 @@ from tests.flows.adapters import adapter_without_its_base
         ({"to": "ftp://host/folder"}, "to"),
         ({"model": " "}, "model"),
         ({"context": 100_000}, "context"),
+        ({"vocabulary": 5}, "vocabulary"),
+        ({"vocabulary": 320, "languages": "elvish"}, "languages"),
     ],
 )
 def test_a_refusal_names_the_forms_field(tiny, values, field):
@@ -30,4 +32,6 @@ def test_blank_fields_are_not_set_and_the_others_reach_the_job(tmp_path, monkeyp
     (plan,) = matrix.planned
     assert (plan.checkpoint.base.folder, plan.job.targets) == (base, ())
     assert matrix.machine.forced
+    (job,) = deployed.convert.fn(str(base), vocabulary=320, languages="fr, en").jobs
+    assert (job.recipe.vocabulary, job.recipe.languages) == (320, ("en", "fr"))
     assert deployed.run.fn({"models": str(base)}, force=True).machine.forced

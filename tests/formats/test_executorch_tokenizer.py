@@ -11,6 +11,7 @@ import pytest
 from tokenizers import Regex, decoders, models, normalizers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 import edgeproof
 from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -133,6 +134,24 @@ def test_accents_survive(byte_level, form):
 def test_splits_that_the_runner_lacks(byte_level, rule):
     source = byte_level(pre_tokenizer=pre.Sequence([rule, BYTES]))
     assert_runner_agrees(source, random_texts(["<eos>"]))
+
+
+LINE_ENDS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+CAPITALS, SMALL = (rf"[{kinds}\p{{Lm}}\p{{Lo}}\p{{M}}]" for kinds in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+BY_CASE = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?(?:{CAPITALS}*{SMALL}+|{CAPITALS}+{SMALL}*)(?i:'s|'ll)?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{LINE_ENDS}"
+)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [pre.Split(Regex(PRETOKENIZE_REGEX), "isolated"), pre.Split(Regex(BY_CASE), "removed", True)],
+    ids=["with marks, as Qwen3.5", "by case and inverted, as Phi-4-mini"],
+)
+def test_newer_families_splits(byte_level, rule):
+    source = byte_level(pre_tokenizer=pre.Sequence([rule, BYTES]))
+    assert_runner_agrees(source, random_texts(["<eos>", "THe", "tHe", "'LL", "हिंदी", ".\n/"]))
 
 
 def test_runs_of_spaces_that_are_added_tokens_too(spaced):

@@ -1,0 +1,213 @@
+"""The trimmed checkpoint is the original on the kept tokens, and its gate fails when it is not."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import edgeproof
+from edgeproof.checkpoint.files import read_json
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks import vocabulary as gate
+from edgeproof.checks.probes import passage
+from edgeproof.checks.tokenizer import check_tokenizer
+from edgeproof.errors import InputError
+from edgeproof.formats.executorch.native import run_native
+from edgeproof.formats.executorch.tokenizer import for_runner
+from edgeproof.records.evidence import Evidence
+from edgeproof.records.manifest import MANIFEST
+from edgeproof.stages import plan as planning
+from edgeproof.stages import trim as stages
+from edgeproof.stages.execute import StageInput
+from edgeproof.stages.footprint import file_mb
+from edgeproof.vocabulary import choice
+from edgeproof.vocabulary.shipped import trimmed_size
+from tests.jobs import build, planned
+from tests.vocabularies import checkpoint_of, edit, with_sentencepiece
+from tests.vocabulary.kinds import SIZE, TEXT, model_for, save
+
+KEPT = 416
+
+
+@pytest.fixture(autouse=True)
+def _little_text(monkeypatch):
+    monkeypatch.setattr(choice, "PREDICTED", 32)
+    monkeypatch.setattr(gate, "TOKENS", 64)
+
+
+def trimmed(source, scratch, size=KEPT, recipe=None, **settings):
+    """The stage's input and its folder, made in this process."""
+    plan = planned(source, {"base": "pt2", "vocabulary": size} | (recipe or {}), **settings)
+    folder = scratch / "trimmed"
+    given = StageInput(
+        stage="trim", plan=plan, inputs={"trim": folder}, tools=scratch, artifact=None
+    )
+    folder.mkdir()
+    with torch.no_grad():
+        stages.trim(given, folder)
+    return given, folder
+
+
+def evidence_of(given):
+    stages.vocabulary(given, given.tools)
+    return Evidence.read(given.tools / "evidence.json")
+
+
+def failures(given):
+    return {each.name for each in evidence_of(given).measurements if each.status == "failed"}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return save(model_for("llama"), tmp_path_factory.mktemp("models") / "whole")
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "changes"),
+    [
+        ("gemma4", "byte fallback", {"vocab_size_per_layer_input": SIZE + 16}),
+        ("gemma3n", "byte fallback", {"vocab_size_per_layer_input": SIZE + 2}),
+        ("gpt2", "ignore_merges", {}),
+        ("phi", "unigram", {}),  # Its head has a bias.
+    ],
+)
+def test_stock_transformers_gives_the_originals_logits(family, kind, changes, tmp_path):
+    whole = save(model_for(family, kind, **changes).bfloat16(), tmp_path / "whole", kind)
+    given, folder = trimmed(whole, tmp_path)
+    assert not failures(given)
+    before, after = (AutoTokenizer.from_pretrained(each) for each in (whole, folder))
+    old = torch.tensor(before.convert_tokens_to_ids(after.convert_ids_to_tokens(range(KEPT))))
+    tokens = torch.tensor([after.encode(passage("essay")[:300], add_special_tokens=False)])
+    large, small = (
+        AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32) for each in (whole, folder)
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(small(tokens).logits, large(old[tokens]).logits[..., old])
+    assert (len(after), small.config.eos_token_id) == (KEPT, after.eos_token_id)
+    assert small.generation_config.bos_token_id == after.encode("a")[0] != before.bos_token_id
+    stored, original = (load_file(each / "model.safetensors") for each in (folder, whole))
+    assert stored.keys() == original.keys()
+    assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}
+
+
+def test_a_sentencepiece_file_does_not_ship_and_a_token_past_the_table_does(tiny, tmp_path):
+    whole = with_sentencepiece(tiny("llama"), tmp_path / "whole")
+    added = {f"<extra{at}>": at for at in range(380, 385)}
+    (whole / "added_tokens.json").write_text(json.dumps(added))
+    given, folder = trimmed(whole, tmp_path, 360)
+    assert not {"tokenizer.model", "added_tokens.json"} & {path.name for path in folder.iterdir()}
+    assert read_json(folder / "config.json")["vocab_size"] == 360
+    assert Tokenizer(folder).encode("<extra383><extra384>") == [359, 360]
+    assert not failures(given)
+    checkpoint = stages.with_trimmed(given.but(stage="runtime")).plan.checkpoint
+    for reference, status in ((checkpoint, "passed"), (given.plan.checkpoint, "failed")):
+        assert check_tokenizer(folder, reference).measurements[0].status == status
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte fallback"])
+def test_executorchs_tokenizer_spells_cut_words_alike(kind, tmp_path):
+    _, folder = trimmed(save(model_for("llama", kind), tmp_path / "whole", kind), tmp_path)
+    texts = [line for text in TEXT for line in text.splitlines()]
+    with for_runner(Tokenizer(folder)) as shipped:
+        assert run_native(shipped.path, texts, [])[0] == [*map(Tokenizer(folder).encode, texts)]
+
+
+def test_the_users_text_keeps_its_length_and_other_text_says_what_it_gains(source, tmp_path):
+    own, other = tmp_path / "own.txt", tmp_path / "other.txt"
+    own.write_text(TEXT[-1], encoding="utf-8")
+    other.write_text(TEXT[-2], encoding="utf-8")
+    given, folder = trimmed(source, tmp_path, recipe={"calibration": own}, evaluation=other)
+    metrics, (before, after) = evidence_of(given).metrics, map(Tokenizer, (source, folder))
+    assert metrics["length_ratio_calibration"] == 1
+    ratio = len(after.encode(TEXT[-2])) / len(before.encode(TEXT[-2]))
+    assert metrics["length_ratio_evaluation"] == ratio > 1
+
+    logits = model_for("llama")(torch.tensor([before.plain(TEXT[-2])[: gate.TOKENS]])).logits[0]
+    kept = [before.backend.token_to_id(text) for text in after.backend.get_vocab()]
+    cut = 1 - logits.softmax(-1)[:, kept].sum(-1).mean().item()
+    assert metrics["cut_probability_evaluation"] == pytest.approx(cut, abs=1e-4)
+
+
+def test_a_stage_that_is_made_again_keeps_the_same_tokens(source, tmp_path, monkeypatch):
+    first = (trimmed(source, tmp_path)[1] / "tokenizer.json").read_bytes()
+    shutil.rmtree(tmp_path / "trimmed")
+    monkeypatch.setattr(stages, "ranked", lambda *_: range(SIZE))
+    assert (trimmed(source, tmp_path)[1] / "tokenizer.json").read_bytes() == first
+
+
+def roll_the_head(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].roll(1, 0)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def drop_a_merge(folder):
+    model = read_json(folder / "tokenizer.json")["model"]
+    edit(folder / "tokenizer.json", model=model | {"merges": model["merges"][1:]})
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (roll_the_head, gate.LOGITS),
+        (drop_a_merge, gate.MADE),
+        (lambda folder: edit(folder / "tokenizer.json", decoder=None), gate.DECODES),
+        (lambda folder: edit(folder / "generation_config.json", eos_token_id=7), gate.ENDS),
+    ],
+)
+def test_each_check_can_fail(source, tmp_path, fault, check):
+    given, folder = trimmed(source, tmp_path)
+    fault(folder)
+    assert failures(given) == {check}
+
+
+def test_what_a_choice_depends_on(source, tmp_path):
+    (rows := tmp_path / "rows.txt").write_text("Name a colour.\n")
+
+    def keys(recipe, **settings):
+        return planned(source, {"base": "pt2"} | recipe, **settings).stage_keys
+
+    few = {"vocabulary": KEPT}
+    assert keys(few)["trim"] == keys(few | {"base": "awq"}, evaluation=rows)["trim"]
+    others = [keys(few | {"languages": "fr"}), keys(few | {"calibration": rows})]
+    assert (
+        len({each["lower"] for each in (keys({}), keys(few), keys(few, task=rows), *others)}) == 5
+    )
+    assert keys(few, task=rows)["answers"] == keys({}, task=rows)["answers"]
+    ample = planned(source, {"base": "pt2", "vocabulary": 1000})
+    assert ample.stage_keys == keys({})
+    assert ample.warnings == ("whole has no more than 1,000 tokens, so all are kept.",)
+
+
+def test_the_predicted_file_is_smaller_by_the_rows_that_were_cut(source):
+    plans = (planned(source, {"base": "pt2", "vocabulary": size}) for size in (None, KEPT))
+    whole, few = (file_mb(plan.checkpoint, plan.job.recipe) for plan in plans)
+    cut = read_json(source / "config.json")["vocab_size"] - KEPT
+    assert whole - few == pytest.approx(2 * 4 * 64 * cut / 1e6, rel=0.02)
+
+
+def test_from_a_recipe_to_verify(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "CHECKS", ("parity",))
+    (task := tmp_path / "task.txt").write_text("Name a colour.\n")
+    recipe = {"base": "xnnpack-fp32", "vocabulary": KEPT}
+    outcome = build(source, recipe, task=task)
+    # A random model's answer is full of tokens that were cut, and the original can say them.
+    failed = [check.gate for check in outcome.manifest.checks if check.status == "failed"]
+    assert failed == ["task"]
+    assert outcome.manifest.metrics["task_agreement"] == 0
+    card = (outcome.folder / "README.md").read_text(encoding="utf-8")
+    assert f"ids have changed.** It keeps {KEPT} of" in card
+
+    folder = shutil.copytree(outcome.folder, tmp_path / "artifact")
+    verified = edgeproof.verify(folder, source)
+    assert (verified.reason, verified.metrics["vocabulary"]) == (None, KEPT)
+
+    (folder / MANIFEST).unlink()
+    assert trimmed_size(folder, None, checkpoint_of(source))
+    assert not trimmed_size(source, None, checkpoint_of(source))
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"trimmed vocabulary and no tokenizer\.json"):
+        trimmed_size(folder, outcome.manifest, checkpoint_of(source))
