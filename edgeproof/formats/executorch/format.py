@@ -27,14 +27,20 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
 
 
 def scheme(recipe: Recipe) -> Scheme:
-    rows = Layout(bits=8)
-    groups = (recipe.group_size,) if recipe.group_size else (32,)
-    grouped = Layout(bits=4, groups=groups, scale_type="bfloat16")
+    rows, narrow_rows, rotated = Layout(bits=8), Layout(bits=4), "rotate" in recipe.methods
+    grouped = Layout(bits=4, groups=(32,), scale_type="bfloat16")
+    size = recipe.group_size or 32
+    low = narrow_rows if size == "row" else grouped.but(groups=(size,))
     return Scheme(
-        low=grouped if recipe.bits == 4 else rows,
+        low=low if recipe.bits == 4 else rows,
         high=rows,
+        for_grids=(grouped,),
+        fused=False,
         table=rows,
-        head=grouped.but(groups=(32,)) if recipe.head_bits == 4 else None,
+        lookup=grouped if recipe.bits == 4 else None,
+        # One scale a row takes half the time, and is close enough once outliers are spread.
+        head=(narrow_rows if rotated else grouped) if recipe.head_bits == 4 else None,
+        rotated=rotated,
         int8_activations=True,
         bytes_per_node=1500,
     )
