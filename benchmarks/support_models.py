@@ -67,10 +67,13 @@ class NotTiny(Exception):
     """No shrunken config gave a small model that runs."""
 
 
-def tiny_model(model_type: str) -> Any:
-    """The text model, in fp32 with eager attention, with sharp logits and no zero parameter."""
+def tiny_model(model_type: str, layers: int = 2) -> Any:
+    """The text model, in fp32 with eager attention, with sharp logits and no zero parameter.
+
+    It has one layer of each kind that its config lists, and at least `layers`.
+    """
     errors = []
-    for settings in _candidates(model_type):
+    for settings in _candidates(model_type, layers):
         try:
             return _build(*settings)
         except Exception as error:
@@ -78,7 +81,7 @@ def tiny_model(model_type: str) -> Any:
     raise NotTiny(errors[0])
 
 
-def _candidates(model_type: str) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+def _candidates(model_type: str, least: int) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     try:
         whole = CONFIG_MAPPING[model_type]()
     except Exception as error:
@@ -87,7 +90,9 @@ def _candidates(model_type: str) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)])
     heads: tuple[dict[str, int], ...] = ({}, {"num_key_value_heads": 4}, {"head_dim": 8})
     for depth, unset, more in product((None, 4), (False, True), heads):
-        settings = _shrunk(text, unset) | _layers(text, depth) | NEEDED.get(text.model_type, {})
+        settings = (
+            _shrunk(text, unset) | _layers(text, depth, least) | NEEDED.get(text.model_type, {})
+        )
         if "layer_types" in NEEDED.get(text.model_type, ()) and settings["layer_types"]:
             settings["num_hidden_layers"] = len(settings["layer_types"])
         yield kind, type(text), settings | more
@@ -109,7 +114,7 @@ def _shrunk(config: Any, unset: bool) -> dict[str, Any]:
     return settings
 
 
-def _layers(config: Any, depth: int | None) -> dict[str, Any]:
+def _layers(config: Any, depth: int | None, least: int = 1) -> dict[str, Any]:
     """That many layers, or else one of each kind that the config lists."""
     values, fields = config.to_dict(), {field.name for field in dataclasses.fields(config)}
     names = [name for name in DEPTH.split() if name in fields]
@@ -121,10 +126,12 @@ def _layers(config: Any, depth: int | None) -> dict[str, Any]:
     }
     shared = "num_kv_shared_layers" in fields
     if depth or not lists:
-        return dict.fromkeys(names, depth or 2) | ({"num_kv_shared_layers": 0} if shared else {})
+        return dict.fromkeys(names, depth or least) | (
+            {"num_kv_shared_layers": 0} if shared else {}
+        )
     kinds = [tuple(str(each[at]) for each in lists.values()) for at in range(count)]
     chosen = sorted(map(kinds.index, set(kinds)))[:6]
-    chosen *= 2 if shared or len(chosen) == 1 else 1
+    chosen *= 2 if shared or len(chosen) < least else 1
     settings = {name: [each[at] for at in chosen] for name, each in lists.items()}
     sharing = {"num_kv_shared_layers": len(chosen) // 2} if shared else {}
     return settings | dict.fromkeys(names, len(chosen)) | sharing

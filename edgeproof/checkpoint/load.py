@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, GenerationConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from edgeproof.checkpoint.adapter import merge
+from edgeproof.checkpoint.conv1d import as_linear
 from edgeproof.checkpoint.hollow import hollow
+from edgeproof.checkpoint.long_rope import settle_long_rope
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.tensors import check_fit, read_tensors, unwrapped
 from edgeproof.checkpoint.text_half import in_text_half, text_class, text_name
@@ -30,7 +32,8 @@ def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
             "Use a checkpoint of an architecture that transformers includes."
         )
     try:
-        whole = CONFIG_MAPPING[kind].from_dict(settings)
+        # transformers writes infinity, which JSON lacks, as an object.
+        whole = CONFIG_MAPPING[kind].from_dict(PreTrainedConfig._decode_special_floats(settings))
         config = whole.get_text_config()
     except Exception as error:  # Each config class raises its own kinds.
         raise InputError(f"{checkpoint.name}: config.json is not valid: {error}") from None
@@ -41,15 +44,17 @@ def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
     return found, config
 
 
-def load_model(checkpoint: Checkpoint, generating: bool = False) -> Any:
+def load_model(checkpoint: Checkpoint, generating: bool = False, context: int = 0) -> Any:
     """The text model, computing in fp32 with eager attention.
 
     Linear weights stay memory-mapped in their stored type and are widened for each use, which is
     exact. That is slow token by token, so `generating` widens a small model once instead.
+    A job gives its `context`, by which LongRoPE takes its angles.
     """
     model = _from_pretrained(checkpoint)
     if checkpoint.base:
         model = merge(model, checkpoint)
+    settle_long_rope(as_linear(model), context)
     # Training can part a tied head from the table and leave the config as it was.
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     model.config.tie_word_embeddings = head.weight is table.weight

@@ -13,6 +13,7 @@ from edgeproof.records.task import Task
 
 FORMAT_VERSION = 1
 MANIFEST, REPORT = "manifest.json", "report.html"
+Route = Literal["direct", "second"]
 
 
 class Source(Record):
@@ -84,6 +85,8 @@ class Manifest(Record):
     """The pipeline's `license` key."""
     recipe: dict[str, Any]
     """The recipe's keys, with no paths. It always has name, format, bits and budget."""
+    route: Route | None = None
+    """How the file was written, if that is known."""
     context: int
     window: int | None
     """The sliding window, if there is one within the context."""
@@ -105,6 +108,11 @@ class Manifest(Record):
     quantization: Quantization | None
     files: dict[str, File]
     """Every file of the folder but this one and, unless it is to be published, the report."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        route = self.route == "second" and "It took the second route, whose files are slower."
+        return tuple(filter(None, (route, self.quantization and self.quantization.note)))
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -39,6 +39,8 @@ class Result(Record):
     published: tuple[Publication, ...] = ()
     scoring: Scoring | None = None
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """How it was made, where that is not as usual."""
 
 
 class Outcome(Record):
@@ -89,4 +91,5 @@ class Outcome(Record):
             published=self.publications,
             scoring=self.manifest.task.scoring if self.manifest and self.manifest.task else None,
             warnings=self.manifest.warnings if self.manifest else (),
+            notes=self.manifest.notes if self.manifest else (),
         )

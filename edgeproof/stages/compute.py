@@ -15,8 +15,10 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama  # noqa: F401
 
 from edgeproof import formats
+from edgeproof.checkpoint.device import check_device, on_device
 from edgeproof.checkpoint.load import check_finite, load_model, window_of
 from edgeproof.checkpoint.sidecars import write_sidecars
+from edgeproof.checkpoint.stand_in import stand_in
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.answering import answer, answer_in_batches
 from edgeproof.checks.evaluation import check_evaluation
@@ -27,10 +29,12 @@ from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.tokenizer import check_tokenizer
 from edgeproof.data.task import questions
 from edgeproof.data.windows import check_chats
-from edgeproof.errors import RunnerError
+from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.interface import Export, Subject
+from edgeproof.formats.second import Untraced, second_route
+from edgeproof.formats.second.refusal import Unexportable
 from edgeproof.graph.nodes import Graph
-from edgeproof.graph.trace import trace
+from edgeproof.graph.trace import Inexpressible, trace
 from edgeproof.process.count import counter
 from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.calibration import calibration_rows
@@ -42,15 +46,30 @@ from edgeproof.records.task import ANSWERS
 from edgeproof.stages.execute import StageInput
 from edgeproof.stages.package import EVIDENCE, QUANTIZATION
 from edgeproof.stages.plan import GATES, check_context
+from edgeproof.stages.route import OBSTACLE, choose_route, obstacle_in
 from edgeproof.stages.trim import trim, vocabulary, with_trimmed
 
 
+def _load(given: StageInput, generating: bool = False) -> Any:
+    return load_model(given.plan.checkpoint, generating, given.plan.context)
+
+
 def _load_checked(given: StageInput, generating: bool) -> Any:
-    model = load_model(given.plan.checkpoint, generating)
+    model = _load(given, generating)
     check_finite(given.plan.checkpoint.name, model)
     limit = getattr(model.config, "max_position_embeddings", None)  # It may be a default.
     check_context(given.plan.context, limit, given.plan.checkpoint)
     return model
+
+
+def _direct(given: StageInput) -> bool:
+    return choose_route(given.plan.job.recipe, obstacle_in(given.inputs["export"])) == "direct"
+
+
+def _untraced(given: StageInput, sidecars: Path, integers: Path) -> Untraced:
+    plan, model = given.plan, _load(given)
+    weights, tokenizer = Weights(model.get_parameter, integers), Tokenizer(sidecars)
+    return Untraced(plan.job.name, model, weights, tokenizer, plan.job.recipe, plan.context)
 
 
 def _confirm_fit(given: StageInput) -> None:
@@ -58,64 +77,96 @@ def _confirm_fit(given: StageInput) -> None:
     mark = given.tools / "fits" / fingerprint(given.plan.stage_keys)
     if mark.exists():
         return
-    recipe, graph = given.plan.job.recipe, Graph.read(given.inputs["export"] / "graph.json")
-    target, tokenizer = formats.get(recipe.format), Tokenizer(given.inputs["export"] / "source")
-    target.accept(graph, tokenizer, recipe)
-    for window in graph.windows(given.plan.context)[:1]:
-        formats.FORMATS[recipe.format].check_window(tokenizer, window)
+    recipe, exported = given.plan.job.recipe, given.inputs["export"]
+    target, tokenizer = formats.get(recipe.format), Tokenizer(exported / "source")
     for path in filter(None, (recipe.calibration, given.plan.job.evaluation)):
         check_chats(path, tokenizer)
-    if recipe.quantized:
-        Allocation(graph, target.scheme(recipe)).ceiling(recipe)
+    if _direct(given):
+        graph = Graph.read(exported / "graph.json")
+        target.accept(graph, tokenizer, recipe)
+        window = next(iter(graph.windows(given.plan.context)), None)
+        if recipe.quantized:
+            Allocation(graph, target.scheme(recipe)).ceiling(recipe)
+    else:
+        source = _untraced(given, exported / "source", exported)
+        window = window_of(source.model.config, given.plan.context)
+        second_route(recipe.format).accept(source)
+    if window:
+        formats.FORMATS[recipe.format].check_window(tokenizer, window)
     mark.parent.mkdir(exist_ok=True)
     mark.touch()
 
 
+def _trace(given: StageInput, model: Any, folder: Path) -> None:
+    try:
+        trace(given.plan.checkpoint.name, model, given.plan.context).write(folder / "graph.json")
+    except Inexpressible as error:
+        (folder / OBSTACLE).write_text(str(error), encoding="utf-8")
+
+
+def foresee(given: StageInput, folder: Path) -> None:
+    """What `export` will find, from the config alone."""
+    _trace(given, stand_in(given.plan.checkpoint, given.plan.context), folder)
+
+
 def export(given: StageInput, folder: Path) -> None:
     model = _load_checked(given, generating=False)
-    trace(given.plan.checkpoint.name, model, given.plan.context).write(folder / "graph.json")
+    _trace(given, model, folder)
     write_sidecars(given.plan.checkpoint, model, folder / "source")
 
 
 def reference(given: StageInput, folder: Path) -> None:
     model, context = _load_checked(given, generating=True), given.plan.context
     tokenizer = write_sidecars(given.plan.checkpoint, model, folder / "source")
-    write_reference(model, tokenizer, context, window_of(model.config, context), folder)
+    with on_device(model, given.plan.job.device):
+        write_reference(model, tokenizer, context, window_of(model.config, context), folder)
 
 
 def answers(given: StageInput, folder: Path) -> None:
     """The original's, which all recipes share."""
-    plan, model = given.plan, load_model(given.plan.checkpoint, generating=True)
+    plan, model = given.plan, _load(given, generating=True)
     assert plan.job.task
     tokenizer = write_sidecars(plan.checkpoint, model, folder / "source")  # It is never trimmed.
     asked = list(questions(plan.job.task, tokenizer, plan.context))
-    answer_in_batches(model, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
+    with on_device(model, plan.job.device):
+        answer_in_batches(model, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
 
 
 def calibrate(given: StageInput, folder: Path) -> None:
     recipe, tokenizer = given.plan.job.recipe, Tokenizer(given.inputs["export"] / "source")
-    model = load_model(given.plan.checkpoint, generating=not recipe.calibration)
-    rows = calibration_rows(
-        model, tokenizer, recipe.calibration, recipe.calibration_tokens, recipe.seed
-    )
-    save_file({"rows": rows}, folder / "rows.safetensors")
+    model = _load(given, generating=not recipe.calibration)
+    with on_device(model, given.plan.job.device):
+        rows = calibration_rows(
+            model, tokenizer, recipe.calibration, recipe.calibration_tokens, recipe.seed
+        )
+    save_file({"rows": rows.cpu()}, folder / "rows.safetensors")
 
 
 def quantize(given: StageInput, folder: Path) -> None:
-    recipe, graph = given.plan.job.recipe, Graph.read(given.inputs["export"] / "graph.json")
-    weights = Weights(load_model(given.plan.checkpoint).get_parameter, folder)
-    text = given.inputs.get("calibrate")
+    recipe, text = given.plan.job.recipe, given.inputs.get("calibrate")
     rows = load_file(text / "rows.safetensors")["rows"] if text else None
-    scheme = formats.get(recipe.format).scheme(recipe)
-    quantize_model(graph, weights, scheme, recipe, rows).write(folder / QUANTIZATION)
+    if not _direct(given):
+        source = _untraced(given, given.inputs["export"] / "source", folder)
+        if record := second_route(recipe.format).quantize(source, rows):
+            record.write(folder / QUANTIZATION)
+        return
+    graph = Graph.read(given.inputs["export"] / "graph.json")
+    model, scheme = _load(given), formats.get(recipe.format).scheme(recipe)
+    with on_device(model, given.plan.job.device):
+        weights = Weights(model.get_parameter, folder)
+        record = quantize_model(graph, weights, scheme, recipe, rows, counter(folder))
+    record.write(folder / QUANTIZATION)
 
 
 def lower(given: StageInput, folder: Path) -> None:
-    recipe, model = given.plan.job.recipe, load_model(given.plan.checkpoint)
+    recipe, integers = given.plan.job.recipe, given.inputs.get("quantize", given.inputs["export"])
     shutil.copytree(given.inputs["export"] / "source", folder, dirs_exist_ok=True)
+    if not _direct(given):
+        return second_route(recipe.format).write(_untraced(given, folder, integers), folder)
+    model = _load(given)
     exported = Export(
         graph=Graph.read(given.inputs["export"] / "graph.json"),
-        weights=Weights(model.get_parameter, given.inputs.get("quantize", given.inputs["export"])),
+        weights=Weights(model.get_parameter, integers),
         model=model,
         tokenizer=Tokenizer(folder),
         recipe=recipe,
@@ -142,7 +193,7 @@ def check(given: StageInput, folder: Path) -> None:
 
 def _measure(given: StageInput, file: Path, folder: Path) -> Evidence:
     plan, target = given.plan, formats.get(given.plan.job.recipe.format)
-    model = load_model(plan.checkpoint)
+    model = _load(given)
     original = Reference(given.inputs["reference"], model)
     tokenizer = Tokenizer(given.inputs["reference"] / "source")
     load, calibration = partial(target.load, file, plan.context), plan.job.recipe.calibration
@@ -176,18 +227,35 @@ def inspect(given: StageInput, folder: Path) -> None:
 
 STAGES = {
     stage.__name__: stage
-    for stage in (trim, vocabulary, export, reference, answers, calibrate, quantize, lower, inspect)
+    for stage in (
+        trim,
+        vocabulary,
+        foresee,
+        export,
+        reference,
+        answers,
+        calibrate,
+        quantize,
+        lower,
+        inspect,
+    )
 }
 
 
 def perform(argument: str, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     given = with_trimmed(StageInput.model_validate_json(argument))
+    check_device(given.plan.job.device)
     # Idle threads spin, so jobs that each took every core would slow each other many times over.
     torch.set_num_threads(threads := max(1, torch.get_num_threads() // given.sharers))
     os.environ["OMP_NUM_THREADS"] = str(threads)
     # Any of these may be the first to run, since recipes share the ones before it.
-    if "export" in given.inputs and given.stage not in ("trim", "export", *GATES):
-        _confirm_fit(given)
-    with torch.no_grad():
-        STAGES.get(given.stage, check)(given, folder)
+    unfitted = "export" in given.inputs and given.stage not in ("trim", "export", *GATES)
+    try:
+        with torch.no_grad():
+            if unfitted:
+                _confirm_fit(given)
+            STAGES.get(given.stage, check)(given, folder)
+    except Unexportable as error:
+        refusal = f"{given.plan.checkpoint.name} cannot take the second route: {error}."
+        raise InputError(f"{obstacle_in(given.inputs['export']) or ''} {refusal}".strip()) from None

@@ -6,10 +6,13 @@ from edgeproof.checkpoint.source import confirm_unchanged
 from edgeproof.errors import Crash, EdgeproofError
 from edgeproof.process.children import Children
 from edgeproof.process.count import OnCount
-from edgeproof.records.base import Record
+from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.evidence import Evidence, confirm
+from edgeproof.records.manifest import Route
+from edgeproof.stages.keys import code, versions
 from edgeproof.stages.package import EVIDENCE
 from edgeproof.stages.plan import GATES, JobPlan
+from edgeproof.stages.route import choose_route, obstacle_in
 from edgeproof.workspace import Entry, Usage, Workspace
 
 CHILDREN = Children("edgeproof.stages.compute:perform")
@@ -57,7 +60,8 @@ def run_stage(
             failure = confirm(stage, "runs", False, str(crash))  # type: ignore[arg-type]
             Evidence(measurements=(failure,)).write(folder / EVIDENCE)
             return Usage()
-        confirm_unchanged(plan.checkpoint, workspace)
+        if stage != "foresee":  # It runs before the weights are downloaded.
+            confirm_unchanged(plan.checkpoint, workspace)
         log.unlink(missing_ok=True)
         return usage
 
@@ -67,3 +71,18 @@ def run_stage(
         raise EdgeproofError(
             f"{stage} cannot write to {workspace.root}: {error.strerror}."
         ) from None
+
+
+def planned_route(plan: JobPlan, workspace: Workspace) -> Route | None:
+    """Until the export has run, a stand-in's. None if the config alone does not give a model."""
+    recipe, full = plan.job.recipe, plan.checkpoint.full
+    if recipe.route == "second":
+        return "second"
+    if not (entry := workspace.find("export", plan.stage_keys["export"])):
+        source = (plan.checkpoint.name, full.digests["config.json"], plan.context)
+        key = fingerprint(source, versions(), code("checkpoint", "graph"))
+        try:
+            entry = run_stage("foresee", plan.but(stage_keys={"foresee": key}), workspace)
+        except EdgeproofError:
+            return None
+    return choose_route(recipe, obstacle_in(entry.folder))

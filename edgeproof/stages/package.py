@@ -29,6 +29,7 @@ from edgeproof.records.outcome import Outcome
 from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.stages.keys import code, versions
 from edgeproof.stages.plan import GATES, JobPlan
+from edgeproof.stages.route import choose_route, obstacle_in
 from edgeproof.tracking.report import job_report
 from edgeproof.workspace import Entry, Usage, Workspace, files_in
 
@@ -106,11 +107,11 @@ def _manifest(
     metrics: dict[str, float | int | None] = {**evidence.metrics, "size_mb": size_mb}
     metrics["first_bad_position"] = first_bad_position(checks)
     metrics["checks_not_run"] = sum(check.status == "not run" for check in checks)
-    quantization = (
-        Quantization.read(folders["quantize"] / QUANTIZATION) if "quantize" in folders else None
-    )
+    record = folders["quantize"] / QUANTIZATION if "quantize" in folders else None
+    quantization = Quantization.read(record) if record and record.exists() else None
     if quantization:
         metrics["bits_per_weight"] = quantization.bits_per_weight
+    route = choose_route(recipe, obstacle_in(folders["export"])) if "export" in folders else None
     series = [each.kl for each in evidence.measurements if each.gate == "long-context" and each.kl]
     return Manifest(
         name=job.name,
@@ -119,6 +120,7 @@ def _manifest(
         source=_source(plan.checkpoint),
         recipe=recipe.model_dump(mode="json", exclude={"gates"})
         | {"calibration": recipe.calibration and recipe.calibration.name},
+        route=route,
         context=plan.context,
         window=read_json(folders["reference"] / "probes.json")["window"],
         versions={"edgeproof": version("edgeproof"), **versions(recipe.format)},

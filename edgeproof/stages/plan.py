@@ -15,6 +15,7 @@ from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.footprint import disk_bytes, peak_memory
 from edgeproof.stages.keys import code, versions
+from edgeproof.stages.route import choose_route
 from edgeproof.workspace import Workspace
 
 CHECKS = ("parity", "long-context", "generation", "runtime")
@@ -22,7 +23,8 @@ GATES = ("vocabulary", *CHECKS, "task")
 """Every job has the checks. One with a trimmed vocabulary or a task has that gate too."""
 TRIMMER = ("vocabulary", "stages/trim.py", "checks", "data")
 SAMPLER = ("quantize/calibration.py", "quantize/seeds.json", "data")
-QUANTIZER = ("graph", "quantize", "config/gates.py", "checks/divergence.py")
+SECOND = "formats/second"
+QUANTIZER = ("graph", "quantize", "config/gates.py", "checks/divergence.py", SECOND)
 NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration"} | {
     key for traits in FORMATS.values() for key in traits.layout_keys
 }
@@ -47,9 +49,13 @@ def plan_job(
 ) -> JobPlan:
     """With the digest of an `artifact` that exists already, only its checks are planned."""
     recipe, context, traits = job.recipe, _context(job, checkpoint), FORMATS[job.recipe.format]
-    source = fingerprint(checkpoint.key, versions(), code("checkpoint", "stages/compute.py"))
+    loader = code("checkpoint", "stages/compute.py")
+    source = fingerprint(checkpoint.key, versions(), loader, _long_rope(checkpoint, context))
     package = f"formats/{traits.package}"
-    writer = (versions(recipe.format), code(package, "checks/token_ids.py", "checks/probes"))
+    writer = (
+        versions(recipe.format),
+        code(package, SECOND, "checks/token_ids.py", "checks/probes"),
+    )
     text, evaluation, task = (
         path and (path.name, workspace.digest(path))
         for path in (recipe.calibration, job.evaluation, job.task)
@@ -71,8 +77,10 @@ def plan_job(
         if recipe.quantized:
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
             quantizer = code(*QUANTIZER, f"{package}/format.py")
-            keys["quantize"] = fingerprint(source, keys.get("calibrate"), settings, quantizer)
-        layout = recipe.model_dump(include={"format", *traits.layout_keys})
+            keys["quantize"] = fingerprint(
+                keys["export"], keys.get("calibrate"), settings, quantizer
+            )
+        layout = recipe.model_dump(include={"format", "route", *traits.layout_keys})
         layout |= {"name": job.name} if traits.named_files else {}
         artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)
     # Rows that calibration has seen are not scored.
@@ -91,6 +99,7 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
     for job in jobs:
         check_requirements(job)
         _check_gates_can_run(job)
+        choose_route(job.recipe, None)
     texts = dict.fromkeys((job.recipe.calibration, job.evaluation, job.task) for job in jobs)
     notes = {paths: _check_rows(*paths) for paths in texts}
     checkpoints: dict[tuple[str, str | None], Checkpoint | InputError] = {}
@@ -104,6 +113,7 @@ def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
                 raise checkpoint
             warnings = (
                 *checkpoint.warnings,
+                *_long_rope(checkpoint, _context(job, checkpoint)),
                 *FORMATS[job.recipe.format].warnings(dict(job.recipe)),
                 *_untrimmed(job.recipe, checkpoint),
                 *notes[job.recipe.calibration, job.evaluation, job.task],
@@ -175,6 +185,19 @@ def _context(job: Job, checkpoint: Checkpoint) -> int:
     context = job.context or max(128, min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT))
     check_context(context, limit, checkpoint)
     return context
+
+
+def _long_rope(checkpoint: Checkpoint, context: int) -> list[str]:
+    """A warning, if the context changes the model."""
+    config = checkpoint.text_config()
+    rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
+    original = rope.get("original_max_position_embeddings") or context
+    if "longrope" not in (rope.get("rope_type"), rope.get("type")) or context <= original:
+        return []
+    return [
+        f"A context past {original} tokens takes LongRoPE's long angles from the start, so short "
+        "prompts differ a little from transformers'."
+    ]
 
 
 def check_context(context: int, limit: int | None, checkpoint: Checkpoint) -> None:

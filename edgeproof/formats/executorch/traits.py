@@ -29,5 +29,9 @@ class Executorch(Traits):
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:
         if recipe["head_bits"] == 4 and (recipe["format"], recipe["bits"]) != (self.name, 4):
             raise ValueError("head_bits: 4 is for 4-bit ExecuTorch recipes.")
+        if recipe["group_size"] == "row" and recipe["format"] != self.name:
+            raise ValueError("group_size: row is for ExecuTorch recipes.")
+        if "rotate" in recipe["methods"] and recipe["format"] != self.name:
+            raise ValueError("methods: rotate is for ExecuTorch recipes.")
         if recipe["cache_bits"] == 8 and (recipe["format"] != self.name or recipe["bits"] == 32):
             raise ValueError("cache_bits: 8 is for quantised ExecuTorch recipes.")

@@ -1,0 +1,188 @@
+"""Convert a tiny model of every causal language model type, and write the support table.
+
+    python -m benchmarks.support FOLDER [TYPE ...]
+
+FOLDER keeps each type's result. A later run traces every type again, which is quick, and lowers
+only those that have no passing result on their route. With no types, the table is written.
+"""
+
+import gc
+import multiprocessing
+import os
+import re
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from benchmarks.support_models import VOCABULARY, NotTiny, tiny_model
+from edgeproof.checks.divergence import kl_between
+from edgeproof.config import document
+from edgeproof.config.gates import BUDGETS
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.errors import InputError
+from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.formats.second.refusal import Unexportable
+from edgeproof.records.base import Record
+from edgeproof.stages import compute
+from edgeproof.stages.execute import StageInput
+from edgeproof.stages.plan import JobPlan, preflight
+from edgeproof.stages.route import choose_route, obstacle_in
+from edgeproof.workspace import Workspace
+
+CONTEXT, SECONDS = 128, 900
+STEPS = ((0, 5), (5, 6), (6, 47), (47, 48), (48, 49), (47, 60), (6, 9), (9, 128), (0, 1), (1, 3))
+"""From and to. Three go back, and each time other tokens follow."""
+PAGE = Path(__file__).parents[1] / "docs/models.md"
+TABLE = re.compile(r"(?<=<!-- support -->\n).*(?=<!-- /support -->)", re.DOTALL)
+Kind = Literal["direct", "second route", "refused", "wrong logits", "crashed", "not built"]
+PASSED: tuple[Kind, ...] = ("direct", "second route")
+
+
+class Result(Record):
+    kind: Kind
+    reason: str = ""
+    kl: float | None = None
+
+
+def convert(model_type: str, earlier: Result | None) -> Result:
+    try:
+        model = _shallowest(model_type)
+    except NotTiny as error:
+        return Result(kind="not built", reason=str(error))
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            given = _saved(model, folder / model_type)
+            compute.export(given, given.inputs["export"])
+            route = choose_route(given.plan.job.recipe, obstacle_in(given.inputs["export"]))
+            kind: Kind = "direct" if route == "direct" else "second route"
+            if earlier and earlier.kind == kind == "second route":
+                return earlier
+            if kind == "second route":  # What it falls back to, in half the time of a chunk.
+                job = given.plan.job.but(recipe=given.plan.job.recipe.but(prefill_chunk=1))
+                given = given.but(plan=given.plan.but(job=job))
+            compute.lower(given, folder / "lower")
+        except (InputError, Unexportable) as error:
+            return Result(kind="refused", reason=str(error).removeprefix(model_type).lstrip(": "))
+        kl = _largest_kl(PteRunner(folder / "lower/model.pte", CONTEXT), model)
+    return Result(kind=kind if kl <= (BUDGETS["fp32"].max_kl or 0) else "wrong logits", kl=kl)
+
+
+def _shallowest(model_type: str) -> Any:
+    """Lowering takes seconds for each layer, so a second is kept only if it differs."""
+
+    def parts(model: Any) -> set[str]:
+        return {re.sub(r"\d+", "", name) for name in model.state_dict()}
+
+    deep = tiny_model(model_type)
+    with suppress(NotTiny):
+        if parts(shallow := tiny_model(model_type, 1)) == parts(deep):
+            return shallow
+    return deep
+
+
+def _saved(model: Any, folder: Path) -> StageInput:
+    model.generation_config = transformers.GenerationConfig()
+    model.save_pretrained(folder)
+    pieces = ["<pad>", "<eos>", "<bos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer: Any = transformers.PreTrainedTokenizerFast
+    tokenizer(tokenizer_object=backend, eos_token="<eos>").save_pretrained(folder)
+    settings = {"models": str(folder), "recipes": "xnnpack-fp32", "context": CONTEXT}
+    (plan,) = preflight(document.validate(Pipeline, settings).jobs(), Workspace(folder.parent))
+    assert isinstance(plan, JobPlan)
+    (exported := folder.parent / "export").mkdir()
+    inputs = {"export": exported}
+    return StageInput(stage="", plan=plan, inputs=inputs, tools=folder.parent, artifact=None)
+
+
+def _largest_kl(runner: PteRunner, model: Any) -> float:
+    generator, tokens, kls = torch.Generator().manual_seed(0), list[int](), []
+    for start, end in STEPS:
+        tokens[start:] = torch.randint(3, VOCABULARY, (end - start,), generator=generator).tolist()
+        runner.go_back(start)
+        expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1:]
+        kls.append(kl_between(expected, runner.feed(tokens[start:])))
+    return float(torch.tensor(kls).nan_to_num(1e9).max())
+
+
+def _child(model_type: str, path: Path, earlier: Result | None) -> None:
+    with path.with_suffix(".log").open("w") as log, torch.no_grad():
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+        convert(model_type, earlier).write(path)
+
+
+def measure(model_type: str, folder: Path) -> Result:
+    """In a process of its own, so that an abort or a hang is one row of the table."""
+    path = folder / f"{model_type}.json"
+    arguments = (model_type, path, Result.read(path) if path.exists() else None)
+    child = multiprocessing.get_context("fork").Process(target=_child, args=arguments)
+    child.start()
+    child.join(SECONDS)
+    if child.exitcode != 0:
+        reason = f"status {child.exitcode}" if child.exitcode else f"over {SECONDS} s"
+        child.kill()
+        Result(kind="crashed", reason=reason).write(path)
+    return Result.read(path)
+
+
+def text_type(model_type: str) -> str:
+    """A multimodal type has the result of its text half, if that is a type of its own."""
+    try:
+        config = transformers.CONFIG_MAPPING[model_type]()
+    except Exception:
+        return model_type
+    text: str = config.get_text_config(decoder=True).model_type
+    return text if text in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else model_type
+
+
+def table(results: dict[str, Result]) -> str:
+    counts = Counter(result.kind for result in results.values())
+    built, passed = len(results) - counts["not built"], sum(counts[kind] for kind in PASSED)
+    worst = max(each.kl or 0 for each in results.values() if each.kind in PASSED)
+    lines = [
+        f"Of the {len(results)} types in transformers {transformers.__version__}, {built} build "
+        f"tiny. {passed} of those convert ({passed / built:.0%}), and {counts['crashed']} crash.",
+        f"The largest KL of any step is {worst:.1g}.",
+        "\n| result | count | types |\n|---|---|---|",
+    ]
+    for kind in (*PASSED, "wrong logits", "crashed", "not built"):
+        if names := [f"`{name}`" for name, each in results.items() if each.kind == kind]:
+            label = "could not be built tiny" if kind == "not built" else kind
+            lines.append(f"| {label} | {len(names)} | {', '.join(names)} |")
+    lines.append("\n| refused | reason |\n|---|---|")
+    lines += [f"| `{name}` | {r.reason} |" for name, r in results.items() if r.kind == "refused"]
+    return "\n".join(lines) + "\n"
+
+
+def main(folder: Path, asked: list[str]) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    with torch.no_grad():  # Each child then starts with torch's imports done and its caches warm.
+        convert("mixtral", None)
+    gc.freeze()
+    folder.mkdir(parents=True, exist_ok=True)
+    halves = {name: text_type(name) for name in asked or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    results = {}
+    for name in dict.fromkeys(halves.values()):
+        results[name] = result = measure(name, folder)
+        print(name, result.kind, result.reason or result.kl, sep="\t", flush=True)
+    if not asked:
+        text = table({name: results[half] for name, half in halves.items()})
+        PAGE.write_text(TABLE.sub(lambda _: text, PAGE.read_text()))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,44 @@
+"""The second route, for models that have no graph. A format serves it with an `untraced.py`."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from torch import Tensor
+
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.config.recipe import Recipe
+from edgeproof.formats import FORMATS
+from edgeproof.quantize.store import Weights
+from edgeproof.records.manifest import Quantization
+
+
+@dataclass(frozen=True)
+class Untraced:
+    """All that a format is given of a model that has no graph."""
+
+    name: str
+    """The job's."""
+    model: Any
+    """The source in transformers, computing in fp32. Each call gets its own, and may change it."""
+    weights: Weights
+    tokenizer: Tokenizer
+    recipe: Recipe
+    context: int
+
+
+class SecondRoute(Protocol):
+    def accept(self, source: Untraced) -> None:
+        """Raise an InputError that names the layer, if it cannot be written."""
+
+    def quantize(self, source: Untraced, rows: Tensor | None) -> Quantization | None:
+        """Fill `source.weights` with integers, unless `write` does its own rounding."""
+
+    def write(self, source: Untraced, folder: Path) -> None:
+        """Add the model to a folder that holds the source's config and tokenizer files."""
+
+
+def second_route(format_name: str) -> SecondRoute:
+    package = FORMATS[format_name].package
+    return cast(SecondRoute, import_module(f"edgeproof.formats.{package}.untraced"))
