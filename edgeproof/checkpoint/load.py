@@ -12,7 +12,7 @@ from edgeproof.checkpoint.hollow import hollow
 from edgeproof.checkpoint.long_rope import settle_long_rope
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.tensors import check_fit, read_tensors, unwrapped
-from edgeproof.checkpoint.text_half import in_text_half, text_class, text_name
+from edgeproof.checkpoint.text_half import in_text_half, text_class, text_name, with_own_stem
 from edgeproof.checkpoint.validate import is_multimodal
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.errors import InputError
@@ -51,7 +51,7 @@ def load_model(checkpoint: Checkpoint, generating: bool = False, context: int = 
     exact. That is slow token by token, so `generating` widens a small model once instead.
     A job gives its `context`, by which LongRoPE takes its angles.
     """
-    model = _from_pretrained(checkpoint)
+    model = with_own_stem(_from_pretrained(checkpoint))
     if checkpoint.base:
         model = merge(model, checkpoint)
     settle_long_rope(as_linear(model), context)
@@ -84,7 +84,8 @@ def check_finite(name: str, model: Any) -> None:
 
 def _from_pretrained(checkpoint: Checkpoint) -> Any:
     (kind, config), full = architecture(checkpoint), checkpoint.full
-    tensors, empty = unwrapped(read_tensors(full), kind.base_model_prefix), hollow(kind, config)
+    empty = with_own_stem(hollow(kind, config))
+    tensors = unwrapped(read_tensors(full), empty.base_model_prefix)
     if is_multimodal(full.json_file("config.json")):
         tensors = {text_name(key): x for key, x in tensors.items() if in_text_half(key, empty)}
     if unmerged := [key for key in tensors if ".lora_" in key or ".base_layer." in key]:

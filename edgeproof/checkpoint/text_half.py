@@ -28,6 +28,13 @@ def in_text_half(name: str, model: Any) -> bool:
     return bool(TEXT_HALF.match(name)) or hasattr(model, first) or hasattr(model.base_model, first)
 
 
+def with_own_stem(model: Any) -> Any:
+    """Some text models name, as their base model, the attribute that a multimodal one has."""
+    if model.base_model is model and hasattr(model, "model"):
+        model.base_model_prefix = "model"
+    return model
+
+
 def text_class(whole: Any) -> Any | None:
     text = type(whole.get_text_config())
     if text in MODEL_FOR_CAUSAL_LM_MAPPING:
