@@ -11,7 +11,7 @@ from onnx import helper
 from playwright.sync_api import CDPSession, sync_playwright
 
 from benchmarks.onnx_speed import TOOLS
-from edgeproof.formats.onnx import javascript, matrix, widen
+from edgeproof.formats.onnx import javascript, matrix, wasm
 from edgeproof.formats.onnx.builder import Builder
 from edgeproof.formats.onnx.data import DataFiles
 from edgeproof.formats.onnx.format import IR_VERSION, OPSETS
@@ -19,13 +19,17 @@ from edgeproof.formats.onnx.server import serving
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
 
-ROWS, WIDTH, MATRICES, TOKENS = 1536, 512, 8, (1, 32)
+ROWS, WIDTH, MATRICES, TOKENS = 1536, 512, 8, (1, 16)
 LOW, HIGH = Layout(bits=4, groups=(32,)), Layout(bits=8, groups=(128,))
 
 
-def packed(b: Builder, layout: Layout, widened: bool = False) -> str:
+def packed(b: Builder, layout: Layout, many: bool | None = None) -> str:
+    """With `many`, by one of WASM's two ways."""
     piece = matrix.pack(b, round_to(torch.randn(ROWS, WIDTH), layout), torch.float32)
-    return widen.widened(b, "x", piece) if widened else matrix.multiply(b, "x", piece)
+    if many is None:
+        return matrix.multiply(b, "x", piece)
+    constants = {value: b.value(wasm.byte(value)) for value in (0, 4, 15)}
+    return wasm.product(b, "x", piece, b.value(torch.tensor(many)), constants)
 
 
 def integers(b: Builder) -> str:
@@ -38,8 +42,10 @@ def integers(b: Builder) -> str:
 WAYS: dict[str, Callable[[Builder], str]] = {
     "MatMulNBits, 4-bit": partial(packed, layout=LOW),
     "MatMulNBits, 8-bit": partial(packed, layout=HIGH),
-    "DequantizeLinear, Mul, MatMul": partial(packed, layout=LOW, widened=True),
-    "MatMulInteger": integers,
+    "DequantizeLinear, Mul, MatMul": partial(packed, layout=LOW, many=True),
+    "MatMulIntegerToFloat, blocks of 32": partial(packed, layout=LOW, many=False),
+    "MatMulIntegerToFloat, blocks of 128": partial(packed, layout=HIGH, many=False),
+    "MatMulInteger, no blocks": integers,
     "MatMul, fp32": lambda b: b.op("MatMul", "x", torch.randn(WIDTH, ROWS)),
 }
 
@@ -73,7 +79,7 @@ def main() -> None:
             found = page.evaluate(script, {"files": files, "width": WIDTH, "counts": TOKENS})
     print(f"Least CPU nanoseconds for each weight, with {TOKENS} tokens:")
     for name, seconds in zip(WAYS, found, strict=True):
-        print(f"{name:32}", *(f"{s * 1e9 / (ROWS * WIDTH * MATRICES):6.2f}" for s in seconds))
+        print(f"{name:36}", *(f"{s * 1e9 / (ROWS * WIDTH * MATRICES):6.2f}" for s in seconds))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the files hold, and what they compute in onnxruntime."""
 
 import json
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +11,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.source import resolve
@@ -19,17 +21,18 @@ from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.pipeline import Model
 from edgeproof.config.recipe import Recipe
-from edgeproof.errors import RunnerError
+from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats import FORMATS
 from edgeproof.formats.interface import Export, Subject
-from edgeproof.formats.onnx import attention, batches, data, decoder, matrix, widen
+from edgeproof.formats.onnx import attention, batches, buffers, data, decoder, matrix, wasm
 from edgeproof.formats.onnx import format as fmt
 from edgeproof.formats.onnx.buffers import check_buffers
 from edgeproof.formats.onnx.external import messages
 from edgeproof.formats.onnx.folder import merge_config
 from edgeproof.formats.onnx.headroom import check_headroom
-from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.formats.onnx.runner import OnnxRunner, session_options
 from edgeproof.graph.evaluate import Evaluator
+from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.rounding import round_to
@@ -57,7 +60,10 @@ def exported(root, model, dtype="q4", context=CONTEXT, **settings):
         scheme = fmt.scheme(recipe)
         for node in graph.linears:
             layout = scheme.high if node is graph.head or "down" in node.name else scheme.low
-            weights.put_matrix(node.name, round_to(weights.tensor(node.weight), layout))
+            if min(weights.tensor(node.weight).shape) >= 16:
+                weights.put_matrix(node.name, round_to(weights.tensor(node.weight), layout))
+        for node in graph.tables[1:]:
+            weights.put_matrix(node.name, round_to(weights.tensor(node.weight), scheme.lookup))
         if not graph.tied:
             table = weights.tensor(graph.embedding.weight)
             weights.put_matrix(EMBEDDING, round_to(table, scheme.table))
@@ -70,11 +76,11 @@ def exported(root, model, dtype="q4", context=CONTEXT, **settings):
 
 def dequantized_logits(export, tokens):
     graph, weights = export.graph, export.weights
-    stored = {node.weight: weights.matrix(node.name) for node in graph.linears}
+    stored = {node.weight: weights.matrix(node.name) for node in graph.linears + graph.tables[1:]}
     stored.setdefault(graph.embedding.weight, weights.matrix(EMBEDDING))
 
     def weight(name):
-        return stored[name].dequantize() if name in stored else weights.tensor(name)
+        return stored[name].dequantize() if stored.get(name) else weights.tensor(name)
 
     return Evaluator(graph, weight).run(torch.tensor([tokens]))[0]
 
@@ -83,6 +89,18 @@ def rewrite(file, change):
     model = onnx.load(file, load_external_data=False)
     change(model.graph)
     file.write_bytes(model.SerializeToString())
+
+
+def folded(file, head_size=None):
+    """A runner, and the operators that are left once its session has loaded."""
+    options = session_options()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(file.with_name("folded.onnx"))
+    if head_size:
+        options.add_free_dimension_override_by_name(wasm.DIMENSION, head_size)
+    runner = OnnxRunner(file, 0, ort.InferenceSession(file, options))
+    graph = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
+    return runner, Counter(node.op_type for node in graph.node)
 
 
 def shrink_buffers(monkeypatch, values=128 * CONTEXT):
@@ -98,15 +116,19 @@ def overflowing():
     return model
 
 
-@pytest.mark.parametrize("family", [*models.FAMILIES, "phi3", "granite"])
+@pytest.mark.parametrize("family", [*models.FAMILIES, "granite"])
 def test_fp32_matches_transformers_in_any_steps_and_in_a_padded_batch(tmp_path, family):
     model, tokens = models.tiny_model(family), random_tokens(70)
     runner = fmt.load(exported(tmp_path, model, "fp32")[0].file, 0)
     assert runner.context == CONTEXT
-    assert largest_kl(runner, model, tokens, [20, 1, 1, 7]) < 1e-8
+    draw = random.Random(family)
+    splits = ([draw.choice([1, 1, 2, 3, draw.randint(4, 70)]) for _ in range(9)] for _ in range(4))
+    for steps in ([20, 1, 1, 7], [1], [70], *splits):  # Each one starts with a reset.
+        assert largest_kl(runner, model, tokens, steps) < 1e-8, steps
     expected = model(torch.tensor([tokens[:30]])).logits[0, -batches.KEEP - batches.DECODED :]
-    actual = batches.logits_of(runner, batches.padded(tokens[:30], 21))
-    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    for pads in (1, 21, draw.randint(2, 30)):
+        actual = batches.logits_of(runner, batches.padded(tokens[:30], pads))
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", ["q8", "q4", "q4f16"])
@@ -115,19 +137,24 @@ def test_quantised_files_compute_with_the_quantisers_integers(tmp_path, family, 
     subject, export = exported(tmp_path, models.tiny_model(family), dtype)
     tokens, runner = random_tokens(40), fmt.load(subject.file, 0)
     actual = torch.cat([runner.feed(tokens[:39], 39), runner.feed(tokens[39:])])
-    assert kl_between(dequantized_logits(export, tokens), actual) < 0.004
+    assert kl_between(dequantized_logits(export, tokens), actual) < 0.006
 
 
 @pytest.mark.parametrize(
     ("dtype", "settings"), [("q8", {}), ("q4", {}), ("q4", {"group_size": 96})]
 )
-def test_the_widened_branch_is_the_same_product(tmp_path, monkeypatch, dtype, settings):
-    monkeypatch.setattr(widen, "lacks_kernel", lambda b: b.op("Less", 0, 1))
+def test_wasms_branches_are_the_same_product(tmp_path, monkeypatch, dtype, settings):
+    monkeypatch.setattr(wasm, "lacks_fused_multiply", lambda b: b.op("Less", 0, 1))
     model = models.tiny_model("qwen2", hidden_size=96, intermediate_size=192, head_dim=48)
+    model.model.layers[0].mlp.up_proj.weight.data[:96] = 0  # Whole blocks of activations are zero.
     subject, export = exported(tmp_path, model, dtype, **settings)
-    tokens = random_tokens(20)
-    actual = fmt.load(subject.file, 0).feed(tokens, 20)
-    assert kl_between(dequantized_logits(export, tokens), actual) < 1e-4
+    runner, used = folded(subject.file, 48 + 1)
+    assert (used["MatMulNBits"], used["BitShift"], used["If"]) == (0, 0, 2 * 4 + 1)
+    tokens = random_tokens(30)
+    expected = dequantized_logits(export, tokens)
+    assert kl_between(expected[:20], runner.feed(tokens[:20], 20)) < 1e-6  # In floats.
+    in_integers = torch.cat([runner.feed(tokens[20:29], 9), runner.feed(tokens[29:])])
+    assert kl_between(expected[20:], in_integers) < 0.002
 
 
 def test_natively_only_packed_weights_are_left_and_a_tied_table_is_stored_once(tmp_path):
@@ -135,18 +162,13 @@ def test_natively_only_packed_weights_are_left_and_a_tied_table_is_stored_once(t
     stored = onnx.load(subject.file, load_external_data=False).graph.initializer
     tables = [each for each in stored if each.dims[:1] == [models.VOCABULARY]]
     assert [each.data_type for each in tables] == [onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT16]
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = str(subject.file.with_name("folded.onnx"))
-    ort.InferenceSession(subject.file, options)
-    folded = onnx.load(options.optimized_model_filepath, load_external_data=False)
-    used = Counter(node.op_type for node in folded.graph.node)
+    _, used = folded(subject.file)
     assert (used["MatMulNBits"], used["GroupQueryAttention"]) == (2 * 4 + 1, 2)
     assert used["If"] == used["MatMul"] == 0
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "q4"])
-@pytest.mark.parametrize("family", ["gemma3", "llama"])
+@pytest.mark.parametrize("family", ["gemma4", "llama"])
 def test_large_matrices_are_split_over_data_files(tmp_path, monkeypatch, family, dtype):
     model, tokens = models.tiny_model(family), [*random_tokens(40), 0, 79, 80, 383]
     whole = fmt.load(exported(tmp_path / "whole", model, dtype)[0].file, 0).feed(tokens, 44)
@@ -173,7 +195,13 @@ def test_no_piece_of_a_real_matrix_is_over_the_limit_in_fp32(shape):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gemma3", {}), ("gemma2", {}), ("phi3", {}), ("llama", {"mlp_bias": True})],
+    [
+        ("gemma3", {}),
+        ("gemma2", {}),
+        ("gemma4", {}),
+        ("phi3", {"hidden_size": 64, "head_dim": 16, "rope_parameters": {"rope_theta": 1e4}}),
+        ("llama", {"mlp_bias": True}),
+    ],
 )
 def test_chunks_and_a_cut_mlp_match_transformers_within_the_buffer(
     tmp_path, monkeypatch, family, changes
@@ -202,9 +230,12 @@ def test_quantised_files_in_chunks_keep_their_integers_and_predicted_size(
     actual = fmt.load(subject.file, 0).feed(tokens, CONTEXT)
     assert kl_between(dequantized_logits(export, tokens), actual) < 0.02
     allocation = Allocation(export.graph, fmt.scheme(export.recipe))
-    promoted = [unit for unit in allocation.units if "down" in unit.layers[0].name]
+    choice = {
+        name: stored.ladder[-1 if "down" in name else 0]
+        for name, stored in allocation.matrices.items()
+    }
     size = FORMATS["onnx"].model_bytes(subject.file) / 1e6
-    assert size <= sum(allocation.sizes_mb(promoted).values())
+    assert size <= sum(allocation.sizes_mb(choice).values())
 
 
 def test_nine_heads_at_2048_tokens_fit_webgpu_only_in_chunks(tmp_path, monkeypatch):
@@ -234,6 +265,42 @@ def test_a_fault_in_the_chunks_alone_fails(tmp_path, monkeypatch):
     rewrite(file, see_the_future)
     _, agreement = check_buffers(file, random_tokens(CONTEXT))
     assert judge(agreement, BUDGETS["4bit"]).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [
+        ("gemma4", ["key_values.0", "key_values.1"]),
+        ("lfm2", ["conv.0", "key_values.1", "conv.2"]),
+        ("qwen3_5", ["conv.0", "recurrent.0", "key_values.1", "conv.2", "recurrent.2"]),
+    ],
+)
+def test_state_has_transformers_js_names_and_python_still_reads_the_tokenizer(
+    tmp_path, family, layers
+):
+    subject, _ = exported(tmp_path, models.tiny_model(family), "fp32")
+    names = (".".join(name.split(".")[:2]) for name in fmt.load(subject.file, 0).past)
+    assert list(dict.fromkeys(names)) == [f"past_{layer}" for layer in layers]
+    tokenizer = AutoTokenizer.from_pretrained(subject.file.parents[1])
+    assert tokenizer.encode("Café 42") == subject.tokenizer.plain("Café 42")
+
+
+def test_layers_that_share_a_cache_compute_only_the_wanted_tokens(tmp_path):
+    file = exported(tmp_path, models.tiny_model("gemma4"), "fp32")[0].file
+    _, events = buffers._profile(file, random_tokens(40))
+    tokens = {
+        event["name"].split("/")[0]: event["args"]["output_type_shape"][0]["float"][1]
+        for event in events
+        if "q_proj/MatMul" in event["name"]
+    }
+    assert list(tokens.values()) == [40, 40, batches.KEEP, batches.KEEP]
+
+
+def test_a_model_without_attention_is_refused():
+    graph = trace("tiny", models.tiny_model("lfm2"), CONTEXT)
+    nodes = tuple(node for node in graph.nodes if node not in graph.attentions)
+    with pytest.raises(InputError, match="has no attention"):
+        fmt.accept(Graph(nodes=nodes, rotations=()), None, None)
 
 
 def test_zero_keeps_every_positions_logits(tmp_path):

@@ -2,31 +2,47 @@
 
 import json
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import onnx
 import psutil
 import pytest
+import torch
 
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
 from edgeproof.errors import EdgeproofError, RunnerError
-from edgeproof.formats.onnx import batches, data, javascript, matrix, runtime, widen
+from edgeproof.formats.onnx import attention, batches, data, javascript, matrix, model_type, runtime
 from edgeproof.formats.onnx import format as fmt
+from edgeproof.formats.onnx.external import messages
 from edgeproof.formats.onnx.server import serving
 from tests import models
 from tests.formats.test_onnx import TOOLS, exported, rewrite, shrink_buffers
 from tests.jobs import random_tokens
 
-DTYPES = {"gemma2": "fp32", "gemma": "q4f16", "mistral": "q8", "qwen3": "fp32"}
+DTYPES = {
+    "gemma3": "q4",
+    "gemma2": "fp32",
+    "gemma4": "q4",
+    "gemma3n": "q4f16",
+    "cohere2": "q4",
+    "lfm2": "q8",
+    "qwen3_5": "fp32",
+    "phi3": "q4",
+    "ministral3": "fp32",
+    "gpt2": "fp32",
+}
+"""Between them, these families have every kind of node."""
 
 
 def verdicts(evidence, budget="4bit"):
@@ -51,13 +67,13 @@ def subject(tmp_path):
     return exported(tmp_path, models.tiny_model("gemma3"), "fp32")[0]
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
-def test_every_family_passes_in_node_and_chromium(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize("family", DTYPES)
+def test_every_kind_of_layer_passes_in_node_and_chromium(tmp_path, monkeypatch, family):
     monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 10_000)
     monkeypatch.setattr(data, "MAX_BYTES", 50_000)
-    if family in ("gemma3", "gemma2", "gemma", "llama"):
+    if family.startswith("gemma"):
         shrink_buffers(monkeypatch, 2048)
-    dtype = DTYPES.get(family, "q4")
+    dtype = DTYPES[family]
     evidence = fmt.check_runtime(exported(tmp_path, models.tiny_model(family), dtype)[0])
     checks = verdicts(evidence, "fp32" if dtype == "fp32" else "8bit")
     headroom = checks.pop("fp16 headroom")
@@ -80,7 +96,6 @@ def on_webgpu(subject, *steps):
 
 def test_webgpus_int8_kernels_agree_with_onnxruntime_within_the_buffer(tmp_path, monkeypatch):
     shrink_buffers(monkeypatch)
-    monkeypatch.setattr(widen, "MAX_WEIGHTS", 0)
     monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 128 * 128)
     shape = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
     subject, _ = exported(tmp_path, models.tiny_model(initializer_range=0.1, **shape))
@@ -93,10 +108,40 @@ def test_webgpus_int8_kernels_agree_with_onnxruntime_within_the_buffer(tmp_path,
     assert len(kinds) == 4
 
 
-def test_webgpu_agrees_on_widened_weights_and_capped_attention(tmp_path):
-    report, kl = on_webgpu(exported(tmp_path, models.tiny_model("gemma2"))[0], 36, 1)
-    assert kl < 0.001
-    assert not any("dot4I8Packed" in shader for shader in report.shaders)
+@pytest.mark.parametrize("family", ["gemma2", "gemma4", "qwen3_5"])
+def test_webgpu_agrees_on_capped_and_shared_attention_and_on_states(tmp_path, family):
+    _, kl = on_webgpu(exported(tmp_path, models.tiny_model(family), "fp32")[0], 36, 1)
+    assert kl < 1e-5
+
+
+def test_the_browser_takes_wasms_branch(tmp_path):
+    subject, _ = exported(tmp_path, models.tiny_model("llama"))
+    trial = trial_of(subject)
+
+    def spoil_the_other(graph):
+        for branch in messages(graph, onnx.GraphProto):
+            if [node.op_type for node in branch.node] == ["MatMulNBits"]:
+                branch.node.append(onnx.helper.make_node("Neg", branch.node[0].output, ["wrong"]))
+                branch.output[0].name = branch.node[1].output[0] = f"{branch.name}/wrong"
+
+    rewrite(subject.file, spoil_the_other)
+    assert kl_between(trial.logits["logits"], trial_of(subject).logits["logits"]) > 0.5
+    assert not failed(runtime.check_provider(subject, "wasm", trial))
+
+
+def test_transformers_js_loads_each_type_that_is_kept():
+    library = javascript.install(TOOLS) / "node_modules/@huggingface/transformers/src"
+    script = Path(__file__).with_name("model_types.mjs")
+    command = [javascript.find_node(), script, library, *sorted(model_type.LOADED)]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == ""
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+def test_a_state_that_takes_in_padding_fails(tmp_path, monkeypatch, family):
+    monkeypatch.setenv("EDGEPROOF_NODE", "none")
+    monkeypatch.setattr(attention.Sequence, "real", torch.tensor(1.0))
+    subject, _ = exported(tmp_path, models.tiny_model(family, pad_token_id=None), "fp32")
+    assert failed(fmt.check_runtime(subject), "fp32") == {"left-padded row KL"}
 
 
 def test_webgpu_has_only_its_default_limits(subject):

@@ -1,11 +1,13 @@
 """Rotary embeddings and fused attention over a growing cache, for left-padded batches too."""
 
 import math
+from functools import cached_property
 
 import torch
 
-from edgeproof.formats.onnx.builder import BUFFER_VALUES, Builder
+from edgeproof.formats.onnx.builder import BUFFER_VALUES, END
 from edgeproof.formats.onnx.plain import MASKED, Plain
+from edgeproof.formats.onnx.state import State
 from edgeproof.graph import nodes as n
 
 LIVE_SCORES = 4
@@ -24,8 +26,10 @@ class Sequence:
     takes such a step in chunks.
     """
 
-    def __init__(self, b: Builder, graph: n.Graph, tokens: str, mask: str, context: int) -> None:
-        self.b, self.graph = b, graph
+    def __init__(self, state: State, tokens: str, mask: str, context: int) -> None:
+        """`tokens` are those at the end of `mask`."""
+        b, graph = state.b, state.graph
+        self.b, self.graph, self.state, self.mask = b, graph, state, mask
         padding = b.op("Sub", torch.tensor(1.0), b.cast(mask, torch.float32))
         self.padding = b.op("Unsqueeze", padding, [1, 2])
         batch, self.new = b.op("Shape", tokens, end=1), b.op("Shape", tokens, start=1)
@@ -37,6 +41,7 @@ class Sequence:
         self.queries = b.op("Add", steps, b.op("Sub", total, self.new))
         self.positions = b.op("Unsqueeze", b.cast(self.queries, torch.float32), [1])
         self.tables: dict[tuple[int, torch.dtype], list[str]] = {}
+        self.scales: dict[object, str] = {}
         self.biases: dict[torch.dtype, str] = {}
         self.masks: dict[tuple[int | None, float | None, torch.dtype], str] = {}
         self.long: str | None = None
@@ -48,24 +53,58 @@ class Sequence:
         # A long step uses no shared bias or mask, which might not fit either.
         self.whole = b.op("Where", self.long, [1], self.new) if self.long else self.new
 
+    @cached_property
+    def real(self) -> str:
+        """1 for a token and 0 for padding, [batch, new tokens, 1]."""
+        return self.b.op("Unsqueeze", self.b.cast(self._new(self.mask), torch.float32), [2])
+
+    @cached_property
+    def counted(self) -> str:
+        """Each new token's position in its row, without the padding, [batch, new tokens]."""
+        b = self.b
+        return b.op("Max", b.op("Sub", self._new(b.op("CumSum", self.mask, 1)), 1), 0)
+
+    def factors(self, node: n.ScaleByPosition, dtype: torch.dtype) -> str:
+        """[batch, new tokens, 1]."""
+        b, key = self.b, (node.starts, node.factors, dtype)
+        if key not in self.scales:
+            past = b.op("GreaterOrEqual", b.op("Unsqueeze", self.counted, [2]), list(node.starts))
+            step = b.op("Sub", b.op("ReduceSum", b.cast(past, torch.int64), [2]), 1)
+            self.scales[key] = b.op("Gather", torch.tensor(node.factors, dtype=dtype), step)
+        return self.scales[key]
+
     def rope(self, node: n.Rope, x: str, dtype: torch.dtype) -> str:
         rotation, key = self.graph.rotations[node.rotation], (node.rotation, dtype)
         if key not in self.tables:
             self.tables[key] = self._table(rotation, dtype)
-        interleaved = int(rotation.interleaved)
-        return self.b.op(
-            "RotaryEmbedding", x, self.rows, *self.tables[key], interleaved=interleaved
+        settings, turned = {"interleaved": int(rotation.interleaved)}, 2 * len(rotation.frequencies)
+        if turned < node.shape[-1]:
+            settings |= {"num_heads": node.shape[0], "rotary_embedding_dim": turned}
+        return self.b.op("RotaryEmbedding", x, self.rows, *self.tables[key], **settings)
+
+    def attend_to_shared(self, node: n.Attention, q: str, dtype: torch.dtype) -> str:
+        """In plain operators, since the fused one would copy the cache, or need WebGPU's flash."""
+        b, plain = self.b, Plain(self.b, node, self.graph.input_shape(node, 1)[0], dtype)
+        cache, stored = self.state.whole[self.graph.cache_owner(node)]
+        keys, values = cache if stored == dtype else (b.cast(x, dtype) for x in cache)
+        q, mask = plain.split_heads(q), self._mask(plain)
+        if not self.long:
+            return plain.attend(q, keys, values, mask)
+        y = b.name("If")
+        b.choose(
+            self.long,
+            lambda: [plain.attend_in_chunks(q, keys, values, self.padding, self.chunk)],
+            lambda: [plain.attend(q, keys, values, mask)],
+            [y],
+            dtype,
         )
+        return y
 
     def attend(self, node: n.Attention, q: str, k: str, v: str, dtype: torch.dtype) -> str:
-        b, layer = self.b, self.graph.attentions.index(node)
-        heads, size = self.graph.input_shape(node, 1)
-        past, present = [], []
-        for kind in ("key", "value"):
-            before = ("batch_size", heads, "past_sequence_length", size)
-            after = ("batch_size", heads, "total_sequence_length", size)
-            past.append(b.input(f"past_key_values.{layer}.{kind}", dtype, *before))
-            present.append(b.output(f"present.{layer}.{kind}", dtype, *after))
+        b, heads = self.b, self.graph.input_shape(node, 1)[0]
+        caches = (self.state.cache(node, kind, dtype) for kind in ("key", "value"))
+        past, present = map(list, zip(*caches, strict=True))
+        self.state.whole[node] = present, dtype
         plain = Plain(b, node, heads, dtype)
         # On WebGPU, GroupQueryAttention ignores `softcap` without a word.
         hiding = self._mask(plain) if node.cap else self._bias(dtype)
@@ -92,6 +131,9 @@ class Sequence:
         ways = (lambda: in_chunks(names[:2]), lambda: whole(names[2:]))
         b.choose(self.long, *ways, [y, *present], dtype)
         return y
+
+    def _new(self, rows: str) -> str:
+        return self.b.op("Slice", rows, self.b.op("Neg", self.new), [END], [1])
 
     def _fused(self, plain: Plain, inputs: list[str], bias: str, present: list[str]) -> str:
         # A sink that takes no weight changes nothing, but keeps WebGPU off its flash kernel, which

@@ -11,13 +11,17 @@ from torch import Tensor
 from edgeproof.formats.onnx.data import TYPES, DataFiles
 
 CONTRIB = {
+    "CausalConvWithState",
     "FastGelu",
     "GroupQueryAttention",
+    "LinearAttention",
+    "MatMulIntegerToFloat",
     "MatMulNBits",
     "RotaryEmbedding",
     "SkipSimplifiedLayerNormalization",
 }
 END = 2**31 - 1
+SMALL_VALUES = 8
 BUFFER_VALUES = 2**25
 """The fp32 values in 128 MiB, which is the largest buffer that every WebGPU adapter can bind."""
 
@@ -31,6 +35,8 @@ class Builder:
         self.initializers: list[TensorProto] = []
         self.inputs: list[ValueInfoProto] = []
         self.outputs: list[ValueInfoProto] = []
+        self.small: dict[tuple[torch.dtype, str], str] = {}
+        """The names of scalars and short lists, which are stored once."""
         self.scope = "inputs"
         """What new values are named after, so that a runtime's error points at a layer."""
         self.serial = count()
@@ -41,8 +47,17 @@ class Builder:
     def value(self, operand: Operand) -> str:
         if isinstance(operand, str):
             return operand
-        self.initializers.append(self.data.add(self.name("constant"), torch.as_tensor(operand)))
-        return str(self.initializers[-1].name)
+        tensor = torch.as_tensor(operand)
+        if tensor.numel() > SMALL_VALUES:
+            return self._store(self.name("constant"), tensor)
+        key = (tensor.dtype, str(tensor.tolist()))
+        if key not in self.small:
+            self.small[key] = self._store(f"constant_{len(self.small)}", tensor)
+        return self.small[key]
+
+    def _store(self, name: str, tensor: Tensor) -> str:
+        self.initializers.append(self.data.add(name, tensor))
+        return name
 
     def node(self, op: str, inputs: Sequence[Operand], outputs: list[str], **settings: Any) -> None:
         domain = "com.microsoft" if op in CONTRIB else ""

@@ -13,6 +13,7 @@ ALIGNMENT = 64
 TYPES = {
     torch.float32: TensorProto.FLOAT,
     torch.float16: TensorProto.FLOAT16,
+    torch.bool: TensorProto.BOOL,
     torch.uint8: TensorProto.UINT8,
     torch.int32: TensorProto.INT32,
     torch.int64: TensorProto.INT64,

@@ -7,14 +7,23 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from edgeproof.formats.onnx import matrix, wide, widen
+from edgeproof.formats.onnx import elementwise, matrix, recurrent, tables, wasm, wide
 from edgeproof.formats.onnx.attention import Sequence
 from edgeproof.formats.onnx.builder import BUFFER_VALUES, END, Builder
+from edgeproof.formats.onnx.state import State
 from edgeproof.graph import nodes as n
 from edgeproof.quantize.rounding import Quantized, stack
 from edgeproof.quantize.store import EMBEDDING, Weights
 
-ACTIVATIONS = {"gelu": "Gelu", "gelu_tanh": "FastGelu", "tanh": "Tanh"}
+PLACED = n.Attention | n.Rope | n.ScaleByPosition
+"""The nodes that can be in the tail and need their tokens' positions."""
+
+
+def tail_start(graph: n.Graph) -> int:
+    """From this node on nothing adds to a state, so only the wanted tokens need computing."""
+    owners = {graph.cache_owner(node) for node in graph.attentions}
+    last = [node for node in graph.mixers if node in owners or node not in graph.attentions][-1]
+    return graph.nodes.index(last) + 1
 
 
 class Decoder:
@@ -26,26 +35,30 @@ class Decoder:
         self.tokens = b.input("input_ids", torch.int64, "batch_size", "sequence_length")
         mask = b.input("attention_mask", torch.int64, "batch_size", "total_sequence_length")
         self.keep = b.input("num_logits_to_keep", torch.int64)
-        self.sequence = Sequence(b, graph, self.tokens, mask, context)
+        self.mask, self.context = mask, context
+        head = self.stored(graph.head)
+        switched = isinstance(head, Quantized) and not half and wasm.fits(graph)
+        self.state = State(b, graph, switched)
+        self.sequence = Sequence(self.state, self.tokens, mask, context)
+        self.tail_start = tail_start(graph)
+        self.tail = {node.name for node in graph.nodes[self.tail_start :]}
         self.widest = BUFFER_VALUES // context
-        self.mlps = wide.wide_mlps(graph, self.widest)
+        self.mlps = wide.wide_mlps(graph, self.tail_start, self.widest)
         self.inner = set[n.Node]().union(*self.mlps.values())
         self.values: dict[str, dict[torch.dtype, str]] = {}
-        self.tail = {node.name for node in graph.nodes[graph.tail_start :]}
         b.scope = graph.head.name
-        self.head = matrix.store(b, self.stored(graph.head), self.dtype(graph.head))
-        quantised = isinstance(self.head[0], matrix.Packed)
-        self.slow = widen.lacks_kernel(b) if quantised and not half and widen.fits(graph) else None
+        self.head = matrix.store(b, head, self.dtype(graph.head))
 
     def build(self) -> None:
         b, graph = self.b, self.graph
         for index, node in enumerate(graph.nodes):
             b.scope = node.name
-            if index == graph.tail_start:
+            if index == self.tail_start:
                 self.drop_unwanted_tokens(graph.live_at(index))
             # It may have been fused into an earlier node, or be left to a later one.
             if node.name not in self.values and node not in self.inner:
                 self.put(node, self.translate(node))
+        self.state.close()
         b.output("logits", torch.float32, "batch_size", "kept_length", graph.vocabulary)
         b.outputs.insert(0, b.outputs.pop())
         b.node("Identity", [self.get(graph.nodes[-1].name, torch.float32)], ["logits"])
@@ -70,43 +83,51 @@ class Decoder:
         for name in live:
             node = self.graph.by_name[name]
             self.put(node, self.b.op("Slice", self.get(name, self.dtype(node)), start, [END], [1]))
+        self.tokens = self.b.op("Slice", self.tokens, start, [END], [1])
+        if any(isinstance(self.graph.by_name[name], PLACED) for name in self.tail):
+            self.sequence = Sequence(self.state, self.tokens, self.mask, self.context)
 
     def translate(self, node: n.Node) -> str:
-        b, dtype = self.b, self.dtype(node)
-        if isinstance(node, n.Embed):
+        b, sequence, dtype = self.b, self.sequence, self.dtype(node)
+        if isinstance(node, n.Embed | n.EmbedPosition):
             return b.cast(self.embed(node), dtype)
         if isinstance(node, n.Linear) and node in self.mlps:
             return self.wide_mlp(node)
-        x, *others = (self.get(name, dtype) for name in node.inputs)
+        if isinstance(node, n.Attention) and self.graph.cache_owner(node) is not node:
+            return sequence.attend_to_shared(node, self.get(node.inputs[0], dtype), dtype)
+        x, *_ = inputs = [self.get(name, dtype) for name in node.inputs]
         match node:
             case n.Linear():
                 return self.linear(node, x)
             case n.Norm():
                 return self.biased(node, self.norm(node, x))
             case n.Rope():
-                return self.sequence.rope(node, x, dtype)
+                return sequence.rope(node, x, dtype)
+            case n.ScaleByPosition():
+                return b.op("Mul", x, sequence.factors(node, dtype))
             case n.Attention():
-                return self.sequence.attend(node, x, others[0], others[1], dtype)
-            case n.Activation():
-                return self.activate(node, x)
-            case n.Add():
-                return self.add(node, x, others[0])
-            case n.Mul():
-                return b.op("Mul", x, others[0])
-            case n.Scale():
-                return b.op("Mul", x, torch.tensor(node.factor, dtype=dtype))
-            case n.Reshape():
-                return x
-            case n.Slice():
-                x = b.op("Reshape", x, [0, 0, *self.graph.input_shape(node)])
-                part = b.op("Slice", x, [node.start], [node.start + node.shape[-1]], [-1])
-                return b.op("Reshape", part, [0, 0, math.prod(node.shape)])
+                return sequence.attend(node, x, inputs[1], inputs[2], dtype)
+            case n.Convolve():
+                weight = self.weights.tensor(node.weight)
+                return self.biased(node, recurrent.convolve(sequence, node, x, weight))
+            case n.DeltaRule():
+                return recurrent.delta_rule(sequence, node, inputs)
+            case n.Add() if norm := self.norm_after(node):
+                return self.add_and_norm(norm, x, inputs[1])
+            case _:
+                return elementwise.translate(b, self.graph, node, inputs, dtype)
 
-    def embed(self, node: n.Embed) -> str:
-        if self.graph.tied:
-            return matrix.look_up(self.b, self.tokens, self.head)
-        table = self.weights.matrix(EMBEDDING) or self.weights.tensor(node.weight)
-        return matrix.look_up(self.b, self.tokens, matrix.store(self.b, table, self.dtype(node)))
+    def embed(self, node: n.Embed | n.EmbedPosition) -> str:
+        b, graph, ids, dtype = self.b, self.graph, self.tokens, self.dtype(node)
+        if isinstance(node, n.EmbedPosition):
+            rows = self.weights.tensor(node.weight)[node.offset :]
+            return tables.look_up(b, self.sequence.counted, rows, dtype)
+        if node is graph.embedding and graph.tied:
+            return tables.in_head(b, ids, self.head)
+        if node.rows < graph.vocabulary:
+            ids = b.op("Where", b.op("Less", ids, node.rows), ids, 0)
+        stored = self.weights.matrix(EMBEDDING if node is graph.embedding else node.name)
+        return tables.look_up(b, ids, stored or self.weights.tensor(node.weight), dtype)
 
     def linear(self, node: n.Linear, x: str) -> str:
         """Quantised layers that read one value, such as q, k and v, are multiplied as one."""
@@ -159,15 +180,10 @@ class Decoder:
             case n.Slice():
                 y = self.columns(node, 0, slice(node.start + span.start, node.start + span.stop))
             case n.Activation():
-                y = self.activate(node, self.columns(node, 0, span))
+                y = elementwise.activate(b, node, self.columns(node, 0, span))
             case _:
                 y = b.op("Mul", self.columns(node, 0, span), self.columns(node, 1, span))
         return y if dtype == self.dtype(reader) else b.cast(y, self.dtype(reader))
-
-    def activate(self, node: n.Activation, x: str) -> str:
-        if node.kind == "silu":
-            return self.b.op("Mul", x, self.b.op("Sigmoid", x))
-        return self.b.op(ACTIVATIONS[node.kind], x)
 
     def product(self, x: str, stored: Quantized | Tensor, dtype: torch.dtype) -> str:
         b = self.b
@@ -177,40 +193,43 @@ class Decoder:
         return b.concat([self.multiply(x, piece) for piece in matrix.store(b, stored, dtype)], 2)
 
     def multiply(self, x: str, piece: matrix.Packed | matrix.Floats) -> str:
-        if self.slow and isinstance(piece, matrix.Packed):
-            return widen.multiply_either_way(self.b, self.slow, x, piece)
+        if self.state.switch and isinstance(piece, matrix.Packed):
+            return self.state.switch.multiply(x, piece, self.tokens)
         return matrix.multiply(self.b, x, piece)
 
     def alike(self, one: n.Node, other: n.Node) -> bool:
         """Whether two nodes work on the same tokens in the same precision, and so can be fused."""
         return all((one.name in names) == (other.name in names) for names in (self.tail, self.half))
 
-    def add(self, node: n.Add, x: str, y: str) -> str:
-        for reader in self.graph.readers(node.name):
-            plain = isinstance(reader, n.Norm) and not reader.centred and len(reader.shape) == 1
-            if isinstance(reader, n.Norm) and plain and self.alike(reader, node):
-                normed, total = self.b.name("SkipNorm"), self.b.name("Add")
-                self.b.node(
-                    "SkipSimplifiedLayerNormalization",
-                    [x, y, self.gain(reader)],
-                    [normed, "", "", total],
-                    epsilon=reader.eps,
-                )
-                self.put(reader, self.biased(reader, normed))
-                return total
-        return self.b.op("Add", x, y)
+    def norm_after(self, node: n.Add) -> n.Norm | None:
+        """One that the sum can be fused with."""
+        if not self.graph.input_shape(node) == self.graph.input_shape(node, 1) == node.shape[:1]:
+            return None
+        norms = (each for each in self.graph.readers(node.name) if isinstance(each, n.Norm))
+        return next((each for each in norms if not each.centred and self.alike(each, node)), None)
+
+    def add_and_norm(self, norm: n.Norm, x: str, y: str) -> str:
+        normed, total = self.b.name("SkipNorm"), self.b.name("Add")
+        self.b.node(
+            "SkipSimplifiedLayerNormalization",
+            [x, y, self.gain(norm)],
+            [normed, "", "", total],
+            epsilon=norm.eps,
+        )
+        self.put(norm, self.biased(norm, normed))
+        return total
 
     def norm(self, node: n.Norm, x: str) -> str:
         op = "LayerNormalization" if node.centred else "SimplifiedLayerNormalization"
-        if len(node.shape) > 1:
-            x = self.b.op("Reshape", x, [0, 0, *node.shape])
+        x = elementwise.split(self.b, x, node.shape)
         y = self.b.op(op, x, self.gain(node), axis=-1, epsilon=node.eps, stash_type=1)
-        return self.b.op("Reshape", y, [0, 0, math.prod(node.shape)]) if len(node.shape) > 1 else y
+        return elementwise.flatten(self.b, y, node.shape)
 
     def gain(self, node: n.Norm) -> Tensor:
-        return (self.weights.tensor(node.weight).float() + node.offset).to(self.dtype(node))
+        weight = self.weights.tensor(node.weight) if node.weight else torch.zeros(node.shape[-1])
+        return (weight.float() + node.offset).to(self.dtype(node))
 
-    def biased(self, node: n.Linear | n.Norm, y: str) -> str:
+    def biased(self, node: n.Linear | n.Norm | n.Convolve, y: str) -> str:
         if not node.bias:
             return y
         bias = self.weights.tensor(node.bias).to(self.dtype(node))

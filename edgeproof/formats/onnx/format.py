@@ -10,11 +10,12 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.interface import Export
-from edgeproof.formats.onnx import runtime
+from edgeproof.formats.onnx import runtime, wasm
 from edgeproof.formats.onnx.builder import Builder
 from edgeproof.formats.onnx.data import DataFiles
 from edgeproof.formats.onnx.decoder import Decoder
 from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of, merge_config
+from edgeproof.formats.onnx.model_type import loadable
 from edgeproof.formats.onnx.precision import half_nodes
 from edgeproof.formats.onnx.runner import OnnxRunner
 from edgeproof.graph.nodes import Graph
@@ -25,7 +26,17 @@ IR_VERSION = 10
 
 
 def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
+    if not graph.attentions:
+        raise InputError(
+            "Transformers.js reads a text's length from an attention's cache, and this model has "
+            "no attention. Use an ExecuTorch recipe."
+        )
     for node in graph.attentions:
+        if graph.input_shape(node, 1) != graph.input_shape(node, 2):
+            raise InputError(
+                f"ONNX's fused attention takes keys and values of one size, and those of "
+                f"{node.name} differ. Use an ExecuTorch recipe."
+            )
         if node.shape[-1] % 8:
             raise InputError(
                 f"ONNX's fused attention takes heads whose size is a multiple of 8, and this "
@@ -35,8 +46,9 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
 
 def scheme(recipe: Recipe) -> Scheme:
     high = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
-    low = Layout(bits=4, groups=(recipe.group_size or 32,), scale_type="float16")
-    return Scheme(low=low if recipe.bits == 4 else high, high=high, table=high, bytes_per_node=2400)
+    low = Layout(bits=4, groups=(recipe.group_size or 32,), scale_type="float16", signed=True)
+    low = low if recipe.bits == 4 else high
+    return Scheme(low=low, high=high, table=high, lookup=low, bytes_per_node=2400)
 
 
 def write(export: Export, folder: Path) -> None:
@@ -45,7 +57,8 @@ def write(export: Export, folder: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))
     half = half_nodes(export) if export.recipe.half else set()
-    Decoder(b, export.graph, export.weights, half, export.context).build()
+    decoder = Decoder(b, export.graph, export.weights, half, export.context)
+    decoder.build()
     model = helper.make_model(
         helper.make_graph(b.nodes, "decoder", b.inputs, b.outputs, b.initializers),
         opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
@@ -54,8 +67,9 @@ def write(export: Export, folder: Path) -> None:
     )
     helper.set_model_props(model, {"context_length": str(export.context)})
     onnx.save(model, file)
-    config = read_json(folder / "config.json")
-    ours = {SECTION: {"dtype": dtype, DATA_FILES: {file.name: b.data.count}}}
+    config = loadable(read_json(folder / "config.json"), export.graph)
+    devices = wasm.overrides(switch.size) if (switch := decoder.state.switch) else {}
+    ours = {SECTION: {"dtype": dtype, DATA_FILES: {file.name: b.data.count}} | devices}
     write_json(folder / "config.json", merge_config(config, config | ours))
 
 

@@ -58,6 +58,7 @@ def _mentions_fp16(graph: onnx.GraphProto) -> bool:
         if node.op_type == "Cast"
         else stored & set(node.input)
         for node in graph.node
+        if node.op_type != "Gather"  # It only copies, such as a table's scales.
     )
 
 

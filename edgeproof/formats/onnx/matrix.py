@@ -1,4 +1,4 @@
-"""Store a matrix, multiply by it and look up its rows."""
+"""Store a matrix and multiply by it."""
 
 import math
 from collections.abc import Iterator
@@ -92,31 +92,3 @@ def multiply(b: Builder, x: Operand, piece: Packed | Floats) -> str:
         block_size=piece.block,
         accuracy_level=INT8_ACTIVATIONS,
     )
-
-
-def look_up(b: Builder, tokens: str, table: list[Packed | Floats]) -> str:
-    """The tokens' rows in fp32, [batch, tokens, width]. Only those rows are expanded.
-
-    GatherBlockQuantized would do this, but the default WASM build lacks it.
-    """
-    ids, step = b.op("Reshape", tokens, [-1]), table[0].rows
-    which = b.op("Div", ids, step)
-    within = b.op("Sub", ids, b.op("Mul", which, step))
-    # The last piece takes its ids as they are, so that one beyond the vocabulary is an error.
-    indices = [within] * (len(table) - 1)
-    indices.append(b.op("Max", b.op("Sub", ids, step * (len(table) - 1)), 0))
-    packed = [piece for piece in table if isinstance(piece, Packed)]
-
-    def gather(pieces: list[str], axes: list[int]) -> str:
-        rows = b.op("Gather", pieces[0], indices[0])
-        for at in range(1, len(pieces)):
-            later = b.op("Unsqueeze", b.op("GreaterOrEqual", which, at), axes)
-            rows = b.op("Where", later, b.op("Gather", pieces[at], indices[at]), rows)
-        return b.cast(rows, torch.float32)
-
-    rows = gather([piece.values for piece in table], [1, 2] if packed else [1])
-    if packed:
-        scales = gather([piece.scales for piece in packed], [1])
-        signed = b.op("Sub", rows, torch.tensor(128.0))  # [ids, blocks, block]
-        rows = b.op("Mul", signed, b.op("Unsqueeze", scales, [2]))
-    return b.op("Reshape", rows, b.op("Concat", b.op("Shape", tokens), [table[0].width], axis=0))

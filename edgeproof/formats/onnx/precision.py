@@ -35,7 +35,7 @@ class Peaks(Evaluator):
             inputs = [inputs[0][:, ::8]]  # Every position's logits would be gigabytes.
         y = super().apply(node, inputs, positions)
         self.note(node, y, *(x for x in inputs if x.is_floating_point()))
-        if isinstance(node, n.Norm):
+        if isinstance(node, n.Norm) and node.weight:
             self.note(node, self.weight(node.weight))
         if isinstance(node, n.Attention):  # A kernel may hold scores before it scales them.
             q, k = (x.transpose(1, 2) for x in inputs[:2])
@@ -65,4 +65,12 @@ def half_nodes(export: Export) -> set[str]:
     peaks = Peaks(export.graph, export.weights)
     for tokens in samples(export.tokenizer, export.graph.vocabulary, min(TOKENS, export.context)):
         peaks.run(torch.tensor([tokens]))
-    return {name for name, peak in peaks.peaks.items() if peak * MARGIN <= FP16_MAX}
+    safe = {name for name, peak in peaks.peaks.items() if peak * MARGIN <= FP16_MAX}
+    return safe - {node.name for node in export.graph.nodes if _needs_fp32(node)}
+
+
+def _needs_fp32(node: n.Node) -> bool:
+    """A state adds up its rounding errors, and the others meet values too small for fp16."""
+    if isinstance(node, n.Activation):
+        return node.kind in ("softplus", "square", "sqrt", "rsqrt")
+    return isinstance(node, n.Convolve | n.DeltaRule | n.Mean | n.Div | n.Clamp)

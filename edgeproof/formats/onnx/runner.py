@@ -12,6 +12,7 @@ from torch import Tensor
 from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import RunnerError
 from edgeproof.formats.onnx.folder import declared_context, folder_of, stop_ids
+from edgeproof.formats.onnx.wasm import DIMENSION
 
 CACHE_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 PAST = "past_key_values"
@@ -40,8 +41,8 @@ class OnnxRunner:
         self.file = file
         self.session = session or open_session(file, session_options())
         self.inputs = {each.name: each for each in self.session.get_inputs()}
-        self.past = [name for name in self.inputs if name.startswith(PAST)]
-        if "input_ids" not in self.inputs or not self.past:
+        self.past = [name for name in self.inputs if name.startswith("past_")]
+        if "input_ids" not in self.inputs or not any(PAST in name for name in self.past):
             raise RunnerError(
                 f"{file.name} is not a decoder with a cache: it needs the inputs input_ids and "
                 f"{PAST}.N.key/value. Export it for text generation with past."
@@ -60,7 +61,7 @@ class OnnxRunner:
 
     def step(self, tokens: Any, mask: Any, keep: int) -> Tensor:
         """Append [batch, new] tokens under a [batch, all] mask. Returns [batch, keep, logits]."""
-        present = [name.replace(PAST, "present") for name in self.past]
+        present = [name.replace(PAST, "present").replace("past", "present") for name in self.past]
         logits, *cache = self.run(["logits", *present], tokens, mask, keep)
         self.cache = dict(zip(self.past, cache, strict=True))
         self.position += tokens.shape[1]
@@ -86,8 +87,13 @@ class OnnxRunner:
             ) from None
 
     def _empty(self, name: str, batch: int) -> Any:
-        _, heads, _, size = self.inputs[name].shape
-        if not isinstance(size, int):  # Newer onnxruntime-genai builders leave it symbolic.
+        shape, dtype = self.inputs[name].shape, CACHE_TYPES[self.inputs[name].type]
+        if not name.startswith(PAST):  # The state of a convolution or a recurrence.
+            return np.zeros((batch, *shape[1:]), dtype)
+        _, heads, _, size = shape
+        if size == DIMENSION:
+            size = 0
+        elif not isinstance(size, int):  # Newer onnxruntime-genai builders leave it symbolic.
             described = read_json(folder_of(self.file) / "genai_config.json")
             size = described["model"]["decoder"]["head_size"]
-        return np.zeros((batch, heads, 0, size), CACHE_TYPES[self.inputs[name].type])
+        return np.zeros((batch, heads, 0, size), dtype)

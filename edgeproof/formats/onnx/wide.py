@@ -8,20 +8,21 @@ COLUMNS = 128
 """WebGPU's int8 kernels take widths that are a multiple of this."""
 
 
-def wide_mlps(graph: n.Graph, widest: int) -> dict[n.Linear, set[n.Node]]:
+def wide_mlps(graph: n.Graph, stop: int, widest: int) -> dict[n.Linear, set[n.Node]]:
     """Each one's last layer, with the nodes before it whose columns can be computed apart."""
 
     def behind(name: str) -> set[n.Node]:
         node = graph.by_name[name]
         if isinstance(node, n.Linear):
             return {node}
-        if isinstance(node, n.Activation | n.Mul | n.Slice) and len(graph.input_shape(node)) == 1:
+        shapes = {graph.by_name[each].shape for each in node.inputs if each in graph.by_name}
+        if isinstance(node, n.Activation | n.Mul | n.Slice) and list(map(len, shapes)) == [1]:
             before = [behind(each) for each in node.inputs]
             return {node}.union(*before) if all(before) else set()
         return set()
 
     found = {}
-    for last in graph.nodes[: graph.tail_start]:
+    for last in graph.nodes[:stop]:
         if isinstance(last, n.Linear):
             inner = behind(last.inputs[0])
             readers = {reader for node in inner for reader in graph.readers(node.name)}

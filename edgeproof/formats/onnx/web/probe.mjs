@@ -69,7 +69,8 @@ async function probe({ pipeline, DynamicCache, Tensor }, name, request, cpuClock
         past_key_values: new DynamicCache(past),
       });
       for (const [key, value] of Object.entries(outputs)) {
-        if (key.startsWith("present")) past[key.replace("present", "past_key_values")] = value;
+        const name = key.replace("present.", "past_key_values.").replace("present_", "past_");
+        if (name !== key) past[name] = value;
       }
       const { data, dims } = outputs.logits.to("float32");
       logits.push(base64(data.slice(-kept * dims.at(-1))));
