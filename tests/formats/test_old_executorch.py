@@ -46,12 +46,25 @@ def wheels(tmp_path_factory):
     return folders
 
 
+def written(folder, family="gemma3", cache_bits=32):
+    model, file = tiny_model(family).requires_grad_(False), folder / f"{family}-{cache_bits}.pte"
+    graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, folder)
+    write_pte(file, graph, weights, 128, 128, 2, [1], cache_bits=cache_bits)
+    return file
+
+
+@pytest.fixture(scope="module")
+def layers(tmp_path_factory):
+    """Files that between them have every kind of layer and cache."""
+    folder = tmp_path_factory.mktemp("layers")
+    families = ("gemma2", "cohere2", "gemma3n", "qwen3_5", "ministral3", "gpt2")
+    return [*(written(folder, family) for family in families), written(folder, "gemma2", 8)]
+
+
 @pytest.mark.parametrize("version", [OLDEST, LAST_THAT_FREES])
-def test_every_recipe_gives_the_logits_that_were_checked(tiny, wheels, version):
-    jobs = [("gemma3", {"base": recipe}) for recipe in RECIPES]
-    jobs += [(family, {"base": "xnnpack-fp32"}) for family in ("gemma2", "cohere2", "qwen2")]
-    folders = [lowered(tiny(name), keys | {"calibration_tokens": 1024}) for name, keys in jobs]
-    files = [folder / "model.pte" for folder in folders]
+def test_every_recipe_and_layer_gives_the_logits_that_were_checked(tiny, wheels, layers, version):
+    folders = [lowered(tiny(), {"base": name, "calibration_tokens": 1024}) for name in RECIPES]
+    files = [*(folder / "model.pte" for folder in folders), *layers]
     done, result = run_in(wheels[version], files, folders[0] / "tokenizer.json")
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     wheel, found = json.loads(result.read_text())
@@ -72,8 +85,6 @@ def test_a_constant_inside_a_delegate_crashes_there_and_fails_its_check(
         return self._packed(torch.atleast_1d(torch.as_tensor(values)))
 
     monkeypatch.setattr(Subgraph, "constant", inside)
-    model, file = tiny_model().requires_grad_(False), tmp_path / "model.pte"
-    weights = Weights(model.get_parameter, tmp_path)
-    write_pte(file, trace("tiny", model, 128), weights, 128, 128, 2, [1])
+    file = written(tmp_path)
     assert run_in(wheels[LAST_THAT_FREES], [file], tiny() / "tokenizer.json")[0].returncode < 0
     assert "(Add, Minimum, Multiply, Subtract) read constants" in check_constants(file).detail
