@@ -2,7 +2,7 @@
 BIN := .venv/bin
 UV := .tools/uv/bin/uv
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/uv/bin:$(CURDIR)/.tools/seaweedfs/bin:$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/uv/bin:$(CURDIR)/.tools/seaweedfs/bin:$(PATH):$(CURDIR)/.tools/ollama/bin
 # Many images set this. Every process would then compile torch and Prefect again, for 20 seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -14,7 +14,7 @@ $(UV):
 	python3 -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
-.venv/installed: pyproject.toml | $(UV)
+.venv/installed: pyproject.toml setup.py $(wildcard infra/llama/*) | $(UV)
 	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv
 	$(UV) pip install --quiet --python .venv --editable '.[all]' --group dev
 	touch $@

@@ -1,12 +1,14 @@
 # Build from the repository's root: docker build -f infra/Dockerfile -t edgeproof .
 FROM python:3.11-slim-trixie
 
-# ONNX artifacts are checked in Node.js and in a browser.
+# ONNX artifacts are checked in Node.js and in a browser. llama.cpp is compiled for the CPU that
+# builds the image.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends chromium nodejs npm \
+    && apt-get install --yes --no-install-recommends chromium g++ nodejs npm \
     && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md LICENSE /source/
+COPY pyproject.toml setup.py README.md LICENSE /source/
+COPY infra/llama /source/infra/llama
 COPY edgeproof /source/edgeproof
 COPY flows /source/flows
 COPY tasks /source/tasks

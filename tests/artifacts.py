@@ -21,6 +21,8 @@ MODEL_FILES = {
     "onnx-q8": "onnx/model_quantized.onnx",
     "onnx-q4": "onnx/model_q4.onnx",
     "onnx-q4f16": "onnx/model_q4f16.onnx",
+    "gguf-q8": "tiny-Q8_0.gguf",
+    "gguf-q4": "tiny-Q4_0.gguf",
     "awq": "model.safetensors",
     "awq-gemm": "model.safetensors",
 }
@@ -96,12 +98,14 @@ def artifact(folder, recipe="xnnpack-8da8w", weights=0, build=0, size=4096, **ch
     if model.suffix == ".onnx":
         model.with_suffix(".onnx_data").write_bytes(noise.randbytes(size))
         config["transformers.js_config"] = {"use_external_data_format": {model.name: 1}}
+    if model.suffix == ".gguf":
+        (folder / "Modelfile").write_text(f"FROM ./{model.name}\n")
     (folder / "config.json").write_text(json.dumps(config))
     for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_text(json.dumps({"file": name}))
     (folder / "LICENSE").write_text("The source's licence.\n")
     described = manifest(recipe, weights=weights, **changes)
-    size_mb = sum(path.stat().st_size for path in model.parent.glob("model*")) / 1e6
+    size_mb = sum(path.stat().st_size for path in model.parent.glob(f"{model.name}*")) / 1e6
     described = described.but(metrics=described.metrics | {"size_mb": size_mb})
     write_card(folder, described)
     files = {

@@ -24,6 +24,8 @@ class Export:
     tokenizer: Tokenizer
     recipe: Recipe
     context: int
+    name: str = "model"
+    """The job's, for a format whose files carry it."""
 
 
 @dataclass(frozen=True)

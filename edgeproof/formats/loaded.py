@@ -24,10 +24,11 @@ def open_artifact(path: Path) -> tuple[Runner, Tokenizer]:
     traits, file = locate(path)
     traits.check_installed()
     folder = traits.folder_of(file)
-    if not (folder / "tokenizer.json").is_file():
+    held = traits.held_tokenizer(file)
+    if not held and not (folder / "tokenizer.json").is_file():
         raise InputError(f"{folder} has no tokenizer.json. Copy the model's beside {file.name}.")
     context = read_manifest(folder).context if (folder / MANIFEST).is_file() else DEFAULT_CONTEXT
-    return formats.get(traits.name).load(file, context), Tokenizer(folder)
+    return formats.get(traits.name).load(file, context), held or Tokenizer(folder)
 
 
 class LoadedModel:

@@ -19,7 +19,9 @@ def locate(path: Path) -> tuple[Traits, Path]:
         if files and traits.claims(files[0]):
             break
     else:
-        raise InputError(f"{path} is not a .pte, .pt2, .onnx or AWQ model, nor a folder with one.")
+        raise InputError(
+            f"{path} is not a .pte, .pt2, .onnx, .gguf or AWQ model, nor a folder with one."
+        )
     if len(files) > 1 and (path / MANIFEST).is_file():  # It is that of the default variant.
         listed = read_manifest(path).files
         files = [file for file in files if file.relative_to(path).as_posix() in listed] or files

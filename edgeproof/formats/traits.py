@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgeproof.errors import InputError
+
+if TYPE_CHECKING:
+    from edgeproof.checkpoint.tokenizer import Tokenizer
 
 SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "additional_chat_templates/*")
 
@@ -31,6 +34,12 @@ class Traits:
     """Whether some layers of a 4-bit file can have 8."""
     declares_context = False
     """Whether the context of a file from elsewhere is read from the file."""
+    least_table_bits: float | None = None
+    """What its tables can shrink to, if that is under `table_bits`."""
+    named_files = False
+    """Whether its files carry the model's name."""
+    variant_files: tuple[str, ...] = ()
+    """The files in which variants differ. A folder that they share has the first one's."""
 
     def check_installed(self) -> None:
         for package in self.needs:
@@ -47,6 +56,13 @@ class Traits:
         """What is allowed in a recipe of this format, and may keep its file from running."""
         return []
 
+    def check_window(self, source: "Tokenizer", window: int) -> None:
+        """Raise an InputError if its runtime would ignore a window that the context goes past."""
+
+    def held_tokenizer(self, file: Path) -> "Tokenizer | None":
+        """The tokenizer inside a model file, if the format keeps it there."""
+        return None
+
     def missing_runtimes(self) -> set[str]:
         """The programs that its checks would use, and that this machine lacks."""
         return set()
@@ -58,6 +74,10 @@ class Traits:
     def table_bits(self, bits: int) -> float:
         """For each weight of a quantised file's embedding and head, scales included."""
         return 8.1
+
+    def usual_bits(self, bits: int, width: int) -> tuple[float, float] | None:
+        """For the blocks and the tables when a recipe sets no limit, if the format has its own."""
+        return None
 
     def claims(self, file: Path) -> bool:
         """Whether a file that matches `pattern` is of this format."""
@@ -90,7 +110,7 @@ class Traits:
 
     def merge_config(self, published: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         """The config.json of a folder that variants share."""
-        return new
+        return published
 
     def serve_chat(self, file: Path, tools: Path, system: str | None) -> None:
         raise InputError(

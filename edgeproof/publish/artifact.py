@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from edgeproof.errors import PublishError
 from edgeproof.formats import FORMATS
+from edgeproof.formats.traits import Traits
 from edgeproof.publish.card import CARD
 from edgeproof.publish.layout import INDEX, Blob, Index, Release, Stored, Version, stays_inside
 from edgeproof.publish.places import slot_of
@@ -27,6 +28,10 @@ class Artifact:
     @property
     def recipe(self) -> str:
         return str(self.manifest.recipe["name"])
+
+    @property
+    def traits(self) -> Traits:
+        return FORMATS[self.manifest.recipe["format"]]
 
     @property
     def slot(self) -> str:

@@ -1,10 +1,8 @@
 """Put one release together from one artifact, or from several variants of one model."""
 
 import json
-from functools import reduce
 
 from edgeproof.checkpoint.files import LEGAL_FILE
-from edgeproof.formats import FORMATS
 from edgeproof.publish.artifact import Artifact, content_of
 from edgeproof.publish.card import CARD, overview
 from edgeproof.publish.layout import ORIGINALS, Blob
@@ -21,7 +19,8 @@ def belong_together(one: Artifact, other: Artifact) -> bool:
     """Whether they are variants of the same weights, with the same tokenizer."""
     if ALONE in (one.slot, other.slot) or one.slot == other.slot:
         return False
-    both = {name for name in one.blobs if name in other.blobs and not _may_differ(name)}
+    own = {*one.traits.variant_files, *other.traits.variant_files}
+    both = {name for name in (one.blobs.keys() - own) & other.blobs.keys() if not _may_differ(name)}
     return source_key(one) == source_key(other) and all(
         one.blobs[name].file == other.blobs[name].file for name in both
     )
@@ -50,9 +49,10 @@ def compose(artifacts: list[Artifact], store: Store, owner_has_card: bool) -> di
 
 
 def _shared_files(artifacts: list[Artifact], store: Store) -> dict[str, Blob]:
-    configs = [json.loads(content_of(each.blobs[CONFIG], store)) for each in artifacts]
-    merge = FORMATS[artifacts[0].manifest.recipe["format"]].merge_config
-    config = json.dumps(reduce(merge, configs), indent=2, ensure_ascii=False) + "\n"
+    merged, *later = (json.loads(content_of(each.blobs[CONFIG], store)) for each in artifacts)
+    for artifact, its_own in zip(artifacts[1:], later, strict=True):
+        merged = artifact.traits.merge_config(merged, its_own)
+    config = json.dumps(merged, indent=2, ensure_ascii=False) + "\n"
     cards = {f"{ORIGINALS}/{each.recipe}/{CARD}": each.manifest for each in artifacts}
     shared = {CONFIG: Blob.of(config.encode()), CARD: Blob.of(overview(cards))}
     manifest = artifacts[0].manifest

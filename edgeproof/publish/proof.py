@@ -43,13 +43,15 @@ def _unlisted(manifest: Manifest, folder: Path) -> Iterator[str]:
     def names(paths: Iterable[Path]) -> set[str]:
         return {path.relative_to(folder).as_posix() for path in paths}
 
-    if not names(FORMATS[manifest.recipe["format"]].model_files(folder)) & manifest.files.keys():
+    models = names(FORMATS[manifest.recipe["format"]].model_files(folder))
+    if not models & manifest.files.keys():
         yield "it lists no model file"
     needed = {*ALWAYS, *names(path for pattern in IF_PRESENT for path in folder.glob(pattern))}
     if missing := sorted(needed - manifest.files.keys()):
         yield f"it does not list {', '.join(missing)}"
     # Shards and data files count towards the size that was checked, wherever they are now.
-    listed = sum(file.size for name, file in manifest.files.items() if Path(name).match("model*"))
+    parts = (name for name in manifest.files if name in models or Path(name).match("model*"))
+    listed = sum(manifest.files[name].size for name in parts)
     if not (checked := round((manifest.metrics.get("size_mb") or 0) * 1e6)):
         yield "it gives no size for the model"
     elif listed < checked:

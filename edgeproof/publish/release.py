@@ -52,7 +52,7 @@ class Published(Record):
     artifacts: tuple[Listed, ...]
     """What the place holds now."""
     removed: tuple[str, ...] = ()
-    """Recipes that had to go, since ONNX dtypes in one place must come from the same weights."""
+    """Recipes that had to go, since the variants in one place must come from the same weights."""
     edits: tuple[str, ...] = ()
     """Where the hand edits that were replaced are kept."""
     manifests: tuple[Manifest, ...] = Field(default=(), exclude=True, repr=False)
@@ -130,7 +130,7 @@ def publish(folder: Path, target: Target, force: bool = False) -> Published:
     places = {place_of(target, a.manifest.name, a.manifest.recipe) for a in artifacts}
     if len(places) > 1:
         raise PublishError(
-            f"{folder} holds several ONNX dtypes, which go to one place. "
+            f"{folder} holds several ONNX dtypes or GGUF types, which go to one place. "
             f"Take {{recipe}} out of {target.to}."
         )
     store = _open(places.pop(), target)

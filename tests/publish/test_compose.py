@@ -1,4 +1,4 @@
-"""Several ONNX dtypes in one place."""
+"""Several ONNX dtypes or GGUF types in one place."""
 
 import hashlib
 import json
@@ -40,6 +40,22 @@ def test_dtypes_share_one_folder_and_keep_their_manifests(site, make):
     assert manifest["recipe"]["name"] == "onnx-q8"
     for name, file in manifest["files"].items():
         assert hashlib.sha256(files[name]).hexdigest() == file["sha256"]
+
+
+def test_gguf_types_share_a_place_and_the_first_keeps_the_modelfile(site, make):
+    (location,) = {publish(make(each), site.target).location for each in ("gguf-q4", "gguf-q8")}
+    files = site.files(location)
+    assert files.keys() >= {"tiny-Q4_0.gguf", "tiny-Q8_0.gguf"}
+    assert files["Modelfile"] == b"FROM ./tiny-Q4_0.gguf\n"
+    assert files["manifests/gguf-q8/Modelfile"] == b"FROM ./tiny-Q8_0.gguf\n"
+
+
+def test_gguf_and_onnx_share_the_root_of_a_repo(hub, make):
+    for recipe in ("gguf-q4", "onnx-q4", "gguf-q8"):
+        files = hub.files(publish(make(recipe), hub.target).location)
+    assert files.keys() >= {"tiny-Q4_0.gguf", "tiny-Q8_0.gguf", "onnx/model_q4.onnx"}
+    assert "transformers.js_config" in json.loads(files["config.json"])
+    assert (b"llama-cli" in files["README.md"], b"pipeline(" in files["README.md"]) == (True, True)
 
 
 def test_one_dtype_is_replaced_and_rolled_back_alone(site, make):

@@ -1,0 +1,1 @@
+"""GGUF, for llama.cpp and the apps that are built on it."""

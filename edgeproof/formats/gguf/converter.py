@@ -1,0 +1,115 @@
+"""llama.cpp's converter, given our tensors in place of a checkpoint's files."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from edgeproof_llama import conversion, gguf
+from torch import Tensor
+
+from edgeproof.checkpoint.files import read_json, write_json
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.formats.gguf.vocabulary import mend, write_for_converter
+
+OTHER_RECIPES = "Choose a recipe of another format."
+Tensors = Mapping[str, Callable[[], Tensor]]
+
+for talkative in ("hf-to-gguf", gguf.__name__):
+    logging.getLogger(talkative).setLevel(logging.ERROR)
+
+
+class Converter:
+    """The hooks that are put over one of its families' classes."""
+
+    source: Tokenizer
+    given: Tensors
+    gguf_writer: Any
+    hparams: dict[str, Any]
+    dir_model: Path
+    _SHARED_INPUT_MERGES = ()
+    """Matrices that read one input stay apart, since their types may differ."""
+
+    def index_local_tensors(self: Any, prefix: str) -> Tensors:
+        """It renames some tensors, and drops others."""
+        kept = {name: self.filter_tensors((name, make)) for name, make in self.given.items()}
+        self.given_as = {item[0]: name for name, item in kept.items() if item}
+        return dict(filter(None, kept.values()))
+
+    def get_vocab_base_pre(self, tokenizer: Any) -> str:
+        try:
+            return str(super().get_vocab_base_pre(tokenizer))  # type: ignore[misc]
+        except NotImplementedError:
+            return "default"
+
+    def set_vocab(self: Any) -> None:
+        written = dict(self.gguf_writer.kv_data[0])
+        try:
+            super().set_vocab()  # type: ignore[misc]
+        except (OSError, ValueError, TypeError, LookupError, AssertionError):
+            # A family's code expects the kind of tokenizer that its first model had.
+            self.gguf_writer.kv_data[0] = written
+            pieces = (self.dir_model / "tokenizer.model").exists()
+            (self._set_vocab_sentencepiece if pieces else self._set_vocab_gpt2)()
+        mend(self.gguf_writer, self.source, self.dir_model.name)
+
+    def set_gguf_parameters(self) -> None:
+        super().set_gguf_parameters()  # type: ignore[misc]
+        writer, kinds = self.gguf_writer, self.hparams.get("layer_types") or ()
+        key = gguf.Keys.Attention.SLIDING_WINDOW_PATTERN.format(arch=writer.arch)
+        if "sliding_attention" in kinds and key not in writer.kv_data[0]:
+            # Left out, it is taken to be that of the family's first model. Old runtimes read only
+            # a period.
+            sliding = [kind == "sliding_attention" for kind in kinds]
+            period = [*sliding, False].index(False) + 1
+            regular = sliding == [(layer + 1) % period != 0 for layer in range(len(kinds))]
+            writer.add_sliding_window_pattern(period if regular else sliding)
+
+
+@contextmanager
+def converting(source: Tokenizer, name: str, tensors: Tensors) -> Iterator[Callable[[], Any]]:
+    """Gives a maker of converters, each of which writes matrices in fp16."""
+    config = read_json(source.path.with_name("config.json"))
+    try:
+        family = conversion.get_model_class(config["architectures"][0])
+    except NotImplementedError:
+        raise InputError(
+            f"llama.cpp does not know {config['architectures'][0]}. {OTHER_RECIPES}"
+        ) from None
+    with TemporaryDirectory() as temporary:
+        (folder := Path(temporary) / name).mkdir()
+        write_json(folder / "config.json", _spelled_out(config))
+        write_for_converter(source, config["vocab_size"], folder)
+        arguments = (folder, gguf.LlamaFileType.MOSTLY_F16, folder)
+        try:
+            if "impl" in family.__annotations__:  # It only chooses among others.
+                family = type(family(*arguments).impl)
+            members = {"model_arch": family.model_arch, "source": source, "given": tensors}
+            # transformers has dropped the layers that draft further tokens.
+            members["no_mtp"] = family.supports_mtp_export
+            yield partial(
+                type(family.__name__, (Converter, family), members), *arguments, eager=True
+            )
+        except (EdgeproofError, OSError, MemoryError):
+            raise
+        except Exception as error:  # Each family's code raises its own kinds.
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(
+                f"llama.cpp's converter cannot take this {config['model_type']} model ({cause}). "
+                f"{OTHER_RECIPES}"
+            ) from None
+
+
+def _spelled_out(config: dict[str, Any]) -> dict[str, Any]:
+    """With keys that the converter reads from the Hub's configs, and transformers does not save."""
+    rope = config.get("rope_parameters") or {}
+    older = {"rotary_pct": rope.get("partial_rotary_factor", 1.0)}
+    older |= {"n_ctx": config["n_positions"]} if "n_positions" in config else {}
+    if rope.get("rope_type") == "yarn":
+        both = dict.fromkeys(("rope_parameters", "rope_scaling"), {"mscale_all_dim": 0.0} | rope)
+        config = config | both
+    return older | config

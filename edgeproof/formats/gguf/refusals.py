@@ -1,0 +1,53 @@
+"""What llama.cpp cannot run as it was trained, found without the weights."""
+
+from edgeproof_llama import gguf
+
+from edgeproof.checkpoint.files import read_json
+from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.errors import InputError, RunnerError
+from edgeproof.formats.gguf.converter import OTHER_RECIPES, converting
+from edgeproof.formats.gguf.library import Llama
+from edgeproof.formats.gguf.prompts import check_prompts
+from edgeproof.formats.gguf.vocabulary import vocabulary_file
+
+
+def refuse_unfit(source: Tokenizer) -> None:
+    _refuse_scale(read_json(source.path.with_name("config.json")))
+    with converting(source, "model", {}) as new_converter:
+        (converter := new_converter()).prepare_metadata(vocab_only=True)
+        with vocabulary_file(converter.gguf_writer) as file:
+            try:
+                fault = _fault(Llama(file), source)
+            except RunnerError as error:
+                fault = str(error)
+    if fault:
+        raise InputError(f"llama.cpp cannot use this model's tokenizer: {fault}. {OTHER_RECIPES}")
+
+
+def refuse_lost_window(source: Tokenizer, window: int) -> None:
+    with converting(source, "model", {}) as new_converter:
+        (converter := new_converter()).set_gguf_parameters()
+    writer = converter.gguf_writer
+    if gguf.Keys.Attention.SLIDING_WINDOW.format(arch=writer.arch) not in writer.kv_data[0]:
+        raise InputError(
+            f"llama.cpp runs this family without its sliding window of {window} tokens. "
+            f"Set context to {window} or less, or choose a recipe of another format."
+        )
+
+
+def _refuse_scale(config: dict[str, int]) -> None:
+    """The file has no key for it."""
+    if not (scalar := config.get("query_pre_attn_scalar")):
+        return
+    if scalar not in (config["head_dim"], config["hidden_size"] // config["num_attention_heads"]):
+        raise InputError(
+            f"query_pre_attn_scalar is {scalar}, and llama.cpp always takes the head's size, "
+            f"{config['head_dim']}. {OTHER_RECIPES}"
+        )
+
+
+def _fault(llama: Llama, source: Tokenizer) -> str | None:
+    if missing := [token for token in source.stop_ids if token not in llama.stop_ids]:
+        return f"a file has no room for the stop token {source.decode(missing[:1], special=True)}"
+    failed = (each for each in check_prompts(llama, source) if each.status == "failed")
+    return next((each.detail for each in failed), None)

@@ -1,0 +1,60 @@
+"""The tokenizer and template inside a file, so that one from anywhere needs nothing beside it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders
+
+from edgeproof.checkpoint.tokenizer import Message, Tokenizer, Tools, render, user
+from edgeproof.errors import InputError, RunnerError
+from edgeproof.formats.gguf.library import Llama
+
+
+class HeldTokenizer(Tokenizer):
+    """llama.cpp encodes and renders. The backend only decodes."""
+
+    def __init__(self, file: Path) -> None:
+        self.path, self.llama = file, Llama(file)
+        llama = self.llama
+        vocabulary = {llama.text_of(token): token for token in range(llama.size)}
+        self.backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        self.backend.add_special_tokens([t for t, i in vocabulary.items() if llama.is_control(i)])
+        self.backend.decoder = _decoder(llama)
+        self.special, self.stop_ids, self.template = {}, llama.stop_ids, llama.template
+        self.templates = {"default": self.template} if self.template else {}
+        framed = llama.encode("a", framed=True)[:1]
+        self.prefix = framed if framed != llama.encode("a")[:1] else []
+        self.bos_id = next(iter(self.prefix), None)
+
+    def encode(self, text: str) -> list[int]:
+        return self.llama.encode(text)
+
+    def render(self, messages: Sequence[Message], answer: bool = True, tools: Tools = None) -> str:
+        if not self.template:
+            return super().render(messages, answer, tools)
+        try:
+            text = self.llama.render(messages, answer, tools, self.thinks)
+        except RunnerError as error:
+            raise InputError(f"The chat template rejected a conversation: {error}") from None
+        return "".join(map(self.llama.text_of, self.prefix)) + text
+
+    @cached_property
+    def thinks(self) -> bool:
+        """llama.cpp always sets enable_thinking. This is what the template does without it."""
+        question = [user("a")]
+        with suppress(InputError):
+            told = (f"{{% set enable_thinking = false %}}\n{self.template}", self.template or "")
+            ends = {"bos_token": "", "eos_token": ""}
+            return len({render(each, question, True, None, ends) for each in told}) > 1
+        return True
+
+
+def _decoder(llama: Llama) -> decoders.Decoder:
+    spaced = "".join(map(llama.text_of, llama.encode("a b")))
+    if "▁" not in spaced:
+        return decoders.ByteLevel()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence(steps + [decoders.Strip(" ", 1)] * spaced.startswith("▁"))

@@ -1,0 +1,62 @@
+import re
+from collections.abc import Mapping
+from glob import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from edgeproof.formats.traits import Traits
+
+if TYPE_CHECKING:
+    from edgeproof.checkpoint.tokenizer import Tokenizer
+
+MODELFILE = "Modelfile"
+TYPES = {4: "Q4_0", 8: "Q8_0", 16: "F16"}
+"""As in llama.cpp's own mixtures, a file is named for the narrowest type that it may hold."""
+SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
+
+
+class Gguf(Traits):
+    name = package = library = "gguf"
+    pattern = "*.gguf"
+    bits = tuple(TYPES)
+    needs = ("edgeproof-llama",)
+    least_table_bits = 4.5
+    named_files = True
+    variant_files = (MODELFILE,)
+
+    def check_recipe(self, recipe: Mapping[str, Any]) -> None:
+        if recipe["format"] == self.name and recipe["group_size"] not in (None, 32):
+            raise ValueError("group_size: GGUF's block types fix it. Remove the key.")
+
+    def check_window(self, source: "Tokenizer", window: int) -> None:
+        from edgeproof.formats.gguf.refusals import refuse_lost_window
+
+        refuse_lost_window(source, window)
+
+    def held_tokenizer(self, file: Path) -> "Tokenizer":
+        from edgeproof.formats.gguf.tokenizer import HeldTokenizer
+
+        return HeldTokenizer(file)
+
+    def loaded_bytes(self, bits: int) -> float:
+        return 2 if bits == 16 else 1.3  # Layers are repacked, beside the mapped file.
+
+    def table_bits(self, bits: int) -> float:
+        return 8.5
+
+    def usual_bits(self, bits: int, width: int) -> tuple[float, float]:
+        """At 4 bits, about those of llama-quantize's Q4_K_M."""
+        return (8.5, 8.5) if bits == 8 else (5.55, 8.5) if width % 256 else (4.85, 6.6)
+
+    def model_files(self, folder: Path) -> list[Path]:
+        """Without vision towers and importance matrices, which repos keep beside their models."""
+        files = super().model_files(folder)
+        return [file for file in files if not re.search(r"mmproj|imatrix\.gguf$", file.name)]
+
+    def weight_files(self, file: Path) -> list[Path]:
+        if not (shard := SHARD.search(file.name)):
+            return [file]
+        return sorted(file.parent.glob(f"{escape(file.name[: shard.start()])}-?????{shard[1]}"))
+
+    def variant(self, recipe: Mapping[str, Any]) -> str:
+        return TYPES[recipe["bits"]]
