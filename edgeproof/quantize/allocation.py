@@ -187,7 +187,7 @@ class Allocation:
             if isinstance(node, Norm):
                 count += width
             elif isinstance(node, EmbedPosition):
-                count += width * getattr(node, "rows", 0)
+                count += width * node.rows
             elif isinstance(node, Linear) and node.name not in stored:
                 count += width * self.graph.input_shape(node)[0]
         if self.scheme.rotated:

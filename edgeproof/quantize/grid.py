@@ -60,7 +60,7 @@ def on_grid(weight: Tensor, layout: Layout) -> Quantized | None:
     """The matrix as the layout holds it, if that loses only what 16-bit floats do."""
     if layout.block or not layout.fits(weight.shape[1]) or not _read(weight[:FIRST], layout):
         return None
-    matrix, count = Quantized.empty(weight.shape, layout), rows_at_once(weight)
+    matrix, count = Quantized.empty(weight, layout), rows_at_once(weight) // 8
     for start in range(0, len(weight), count):
         if not (part := _read(weight[start : start + count], layout)):
             return None
@@ -71,20 +71,17 @@ def on_grid(weight: Tensor, layout: Layout) -> Quantized | None:
 def _read(weight: Tensor, layout: Layout) -> Quantized | None:
     groups = weight.float().unflatten(1, (-1, layout.group_for(weight.shape[1])))
     (low, high), peak = limits(layout.bits), farthest(groups)
-    best = storable(peak.abs(), layout)
-    least = torch.full_like(peak, torch.inf)
-    # The integer that a group's largest weight has. A narrower grid lies within a wider one.
-    for level in sorted({*range(1, min(-low, 16) + 1), *range(high - 3, 1 - low)}, reverse=True):
-        step = (peak if layout.signed else -peak.abs()) / -level
-        values = (groups / step[..., None]).nan_to_num().round()
-        fitted = (groups * values).sum(-1) / values.square().sum(-1).clamp(min=1)
-        for scales in (storable(step, layout), storable(fitted, layout)):
-            steps = scales.float()[..., None]
-            miss = (to_integers(groups, steps, layout.bits) * steps - groups).abs()
-            near = (miss <= TOLERANCE * groups.abs()).all(-1)
-            error = miss.sum(-1).masked_fill(~near, torch.inf)
-            best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
-    if least.isinf().any():
+    # The integer that a group's largest weight may have. A narrower grid lies within a wider one.
+    levels = sorted({*range(1, min(-low, 16) + 1), *range(high - 3, 1 - low)}, reverse=True)
+    steps = (-peak if layout.signed else peak.abs()) / torch.tensor(levels)[:, None, None]
+    values = (groups / steps[..., None]).nan_to_num().round()  # [levels, rows, groups, group]
+    fitted = (groups * values).sum(-1) / values.square().sum(-1).clamp(min=1)
+    tried = storable(torch.stack((steps, fitted), 1).flatten(0, 1), layout)
+    steps = tried.float()[..., None]
+    miss = (to_integers(groups, steps, layout.bits) * steps - groups).abs()
+    near = (miss <= TOLERANCE * groups.abs()).all(-1)
+    if not near.any(0).all():
         return None
+    best = tried.gather(0, miss.sum(-1).masked_fill(~near, torch.inf).argmin(0, keepdim=True))[0]
     values = to_integers(groups, best.float()[..., None], layout.bits)
     return Quantized(values.flatten(1).to(torch.int8), best, layout.bits)

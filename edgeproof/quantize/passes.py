@@ -98,7 +98,7 @@ class Passes:
         assert head
         assert self.scheme.head
         layout, count = remainder_layout(self.scheme.head), rows_at_once(table)
-        remainder = Quantized.empty(table.shape, layout)
+        remainder = Quantized.empty(table, layout)
         for start in range(0, len(table), count):
             part = slice(start, start + count)
             rows = table[part] if gain is None else rotate(table[part] / gain)

@@ -23,12 +23,12 @@ class Quantized:
     bits: int
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], layout: Layout) -> "Quantized":
+    def empty(cls, weight: Tensor, layout: Layout) -> "Quantized":
         """To be filled part by part, since joining parts would hold a large table twice."""
-        rows, width = shape
+        rows, width = weight.shape
         dtype = torch.float32 if layout.block else getattr(torch, layout.scale_type)
-        scales = torch.empty(rows, width // layout.group_for(width), dtype=dtype)
-        return cls(torch.empty(shape, dtype=torch.int8), scales, layout.bits)
+        scales = weight.new_empty(rows, width // layout.group_for(width), dtype=dtype)
+        return cls(weight.new_empty(rows, width, dtype=torch.int8), scales, layout.bits)
 
     def place(self, start: int, part: "Quantized") -> None:
         rows = slice(start, start + len(part.values))
@@ -140,7 +140,7 @@ def round_to(weight: Tensor, layout: Layout, importance: Tensor | None = None) -
         values = to_integers(groups, scales.float()[..., None], layout.bits)
         return Quantized(values.flatten(1).to(torch.int8), scales, layout.bits)
 
-    matrix, count = Quantized.empty(weight.shape, layout), rows_at_once(weight)
+    matrix, count = Quantized.empty(weight, layout), rows_at_once(weight)
     for start in range(0, len(weight), count):
         matrix.place(start, round_rows(weight[start : start + count]))
     return matrix
