@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_MAPPING,
@@ -39,9 +40,11 @@ def text_class(whole: Any) -> Any | None:
     text = type(whole.get_text_config())
     if text in MODEL_FOR_CAUSAL_LM_MAPPING:
         return MODEL_FOR_CAUSAL_LM_MAPPING[text]
-    listed = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(whole), None)
-    if listed and listed.config_class is text:
-        return listed
+    # Some are listed under the whole model's type, which names their package.
+    if (package := text.__module__.split(".")[-2]) in CONFIG_MAPPING:
+        listed = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[package], None)
+        if listed and listed.config_class is text:
+            return listed
     if type(whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and text in MODEL_MAPPING:
         return None if text is type(whole) else _with_head(MODEL_MAPPING[text], text)
     return None

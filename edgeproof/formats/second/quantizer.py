@@ -1,5 +1,6 @@
 """Quantise a model that has no graph, by what hooks see of its linear layers."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edgeproof.checks.divergence import kl_between
+from edgeproof.checks.divergence import compare, summary
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
 from edgeproof.errors import InputError
@@ -25,6 +26,7 @@ from edgeproof.records.manifest import Layer, Quantization
 NARROWEST, WIDEST = 16, 4096
 """A narrower layer stays in fp32. GPTQ takes a wider one, such as all experts', in parts."""
 HESSIAN_BYTES, MARGIN, BITS_A_ROUND, SENSITIVITY_ROWS = 2**30, 0.7, 0.75, 6
+MOST_BITS = 9
 
 Linears = dict[str, nn.Linear]
 
@@ -46,13 +48,14 @@ def quantize_layers(
     ceiling = _ceiling(recipe, _bits(choices | low) / count, count, sum(sizes.values()))
     costs = _costs(model, fitting, low, split(rows)[0]) if low and rows is not None else {}
 
-    aim = MARGIN * (recipe.max_kl or BUDGETS[recipe.budget].max_kl or 0)
+    gates = BUDGETS[recipe.budget]
+    aim = MARGIN * (recipe.max_kl or gates.max_kl or 0)
     usual = ceiling if recipe.bits_per_weight or recipe.max_size else DEFAULT_BITS_PER_WEIGHT
     allowed = 0 if recipe.max_kl else usual
     while True:
         chosen = _within(choices, low, costs, min(allowed, ceiling) * count)
-        kl = None if rows is None else _held_out(model, layers, chosen, split(rows)[1])
-        if kl is None or kl <= aim or not costs or allowed >= ceiling:
+        kl, top1 = (None, 1) if rows is None else _held_out(model, layers, chosen, split(rows)[1])
+        if not costs or allowed >= ceiling or ((kl or 0) <= aim and top1 >= (gates.min_top1 or 0)):
             break
         allowed = max(allowed, _bits(chosen) / count) + BITS_A_ROUND
     if recipe.max_kl and kl is not None and not kl <= recipe.max_kl:
@@ -131,14 +134,17 @@ def _bits(matrices: dict[str, Quantized]) -> float:
 
 def _ceiling(recipe: Recipe, least: float, count: int, fixed_mb: float) -> float:
     """The most bits for each weight that the recipe allows."""
-    room = (recipe.max_size - fixed_mb) * 8e6 / count if recipe.max_size else 16
-    for key, value in (("bits_per_weight", recipe.bits_per_weight or 16), ("max_size", room)):
-        if value < least:
+    room = (recipe.max_size - fixed_mb) * 8e6 / count if recipe.max_size else MOST_BITS
+    for key, value in (
+        ("bits_per_weight", recipe.bits_per_weight or MOST_BITS),
+        ("max_size", room),
+    ):
+        if getattr(recipe, key) and value < least:
             raise InputError(
                 f"{key}: {getattr(recipe, key):g} cannot be met. At its smallest the model takes "
                 f"{least:.3g} bits a weight, and {fixed_mb + least * count / 8e6:.4g} MB."
             )
-    return min(room, recipe.bits_per_weight or 16)
+    return min(room, recipe.bits_per_weight or MOST_BITS)
 
 
 def _low(
@@ -213,15 +219,21 @@ def _within(
     return chosen
 
 
-def _held_out(model: Any, layers: Linears, chosen: dict[str, Quantized], rows: Tensor) -> float:
+def _held_out(
+    model: Any, layers: Linears, chosen: dict[str, Quantized], rows: Tensor
+) -> tuple[float, float]:
+    """The KL, and top-1 agreement taken two standard errors low."""
+
     def rounded(name: str, module: nn.Linear, args: Any, y: Tensor) -> Tensor:
         return F.linear(round_activations(args[0]), chosen[name].dequantize(), module.bias)
 
-    kls = []
+    scores = []
     for some in rows.split(2):
         expected = _logits(model, some).flatten(0, 1)
         with ExitStack() as hooks:
             for name, layer in layers.items():
                 hooks.enter_context(layer.register_forward_hook(partial(rounded, name)))
-            kls.append(kl_between(expected, _logits(model, some).flatten(0, 1)))
-    return sum(kls) / len(kls)
+            pairs = zip(expected, _logits(model, some).flatten(0, 1), strict=True)
+        scores += [compare(p, q, 0, None) for p, q in pairs]
+    kl, top1 = (summary(scores)[key] for key in ("kl", "top1"))
+    return kl, top1 - 2 * math.sqrt(top1 * (1 - top1) / len(scores))

@@ -13,6 +13,7 @@ from edgeproof.formats.second.cache import Layers
 from edgeproof.formats.second.refusal import Unexportable, agree, blaming, first_to_differ
 
 STEPS = (5, 1, 1, 14, 1)
+UNCACHED = "does not work with a cache of a fixed size"
 
 
 class Step(nn.Module):
@@ -26,9 +27,9 @@ class Step(nn.Module):
         self.model, self.context = model, context
         self.start = torch.tensor(0)
         arguments = inspect.signature(model.forward).parameters
-        self.may_give_positions, self.gives_positions = "position_ids" in arguments, False
+        self.gives_positions = False
         self.options = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
-        with blaming(model, "does not work with a cache of a fixed size"):
+        with blaming(model, UNCACHED):
             self.layers = Layers(model.config, context, self.store)
             self._logits(torch.zeros(1, 1, dtype=torch.int64), self.layers)
         self.state_size = len(self.layers.vector())
@@ -75,27 +76,29 @@ class Step(nn.Module):
         """The model's own logits after the sample, with no cache."""
         return self.model(input_ids=self.sample(), use_cache=False).logits[:, -1:]
 
+    def stepwise(self) -> Any:
+        """Its logits after the sample, fed in steps."""
+        (tokens, _, *state), start = self.inputs(sum(STEPS)), 0
+        for part in tokens.split(1 if state else list(STEPS), 1):
+            output = self(part, torch.tensor([start]), *state)
+            logits, *state = output if state else (output,)
+            start += part.shape[1]
+        return logits
+
     def confirm(self) -> None:
         """Refuse a model whose steps do not give the logits of the whole text."""
-        tokens, _, *empty = self.inputs(sum(STEPS))
-
-        def stepwise() -> Any:
-            start, state = 0, empty
-            for part in tokens.split(1 if state else list(STEPS), 1):
-                output = self(part, torch.tensor([start]), *state)
-                logits, *state = output if state else (output,)
-                start += part.shape[1]
-            return logits
-
-        with blaming(self.model, "does not work with a cache of a fixed size"):
-            expected = self.whole()
-            if agree(stepwise(), expected):
-                return
-            # Most models count from their cache, and some from an offset. Others must be told.
-            self.gives_positions = self.may_give_positions
-            if not agree(stepwise(), expected):
-                layer = first_to_differ(self.model, self.whole, stepwise)
+        with blaming(self.model, UNCACHED):
+            if not agree(self.stepwise(), self.whole()) and not self._agrees_given_positions():
+                layer = first_to_differ(self.model, self.whole, self.stepwise)
                 raise Unexportable(f"{layer} gives other values in steps than for a whole text")
+
+    def _agrees_given_positions(self) -> bool:
+        """Most models count from their cache, some with an offset. Others must be told."""
+        if "position_ids" in inspect.signature(self.model.forward).parameters:
+            self.gives_positions = True
+            with blaming(self.model, UNCACHED):
+                self.gives_positions = agree(self.stepwise(), self.whole())
+        return self.gives_positions
 
     def export(self, most: int, positions: bool = False) -> ExportedProgram:
         """For steps of up to `most` tokens. With `positions`, it takes one for each token."""
@@ -103,8 +106,13 @@ class Step(nn.Module):
         length = Dim("length", min=1, max=most) if most > 1 else Dim.STATIC
         inputs = (tokens, torch.arange(tokens.shape[1]) if positions else first, *state)
         shapes = ({1: length}, {0: length if positions else Dim.STATIC}, *(None for _ in state))
-        with blaming(self.model, "cannot be recorded by torch.export"):
-            return torch.export.export(self, inputs, dynamic_shapes=shapes)
+        try:
+            with blaming(self.model, "cannot be recorded by torch.export"):
+                return torch.export.export(self, inputs, dynamic_shapes=shapes)
+        except Unexportable:  # It may count positions in a way that needs a plain number.
+            if self.gives_positions or not self._agrees_given_positions():
+                raise
+        return self.export(most, positions)
 
     def _logits(self, tokens: Tensor, layers: Layers) -> Any:
         options: dict[str, Any] = {"cache": layers, "use_cache": True, **self.options}
