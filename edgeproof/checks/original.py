@@ -7,11 +7,22 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from edgeproof.errors import RunnerError
 
 STEP = 256
+
+
+def _recurrent(cache: DynamicCache) -> bool:
+    return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in cache.layers)
+
+
+def _step(module: Any, tokens: Tensor, cache: DynamicCache, **options: Any) -> Any:
+    if _recurrent(cache):  # Not all of these count positions from their cache.
+        options["position_ids"] = cache.get_seq_length() + torch.arange(tokens.shape[1])[None]
+    return module(tokens, cache=cache, use_cache=True, **options)
 
 
 class TransformersRunner:
@@ -27,10 +38,10 @@ class TransformersRunner:
     @torch.inference_mode()
     def feed(self, tokens: Sequence[int], keep: int = 1) -> Tensor:
         try:
-            output = self.model(torch.tensor([tokens]), cache=self.cache, logits_to_keep=keep)
+            output = _step(self.model, torch.tensor([tokens]), self.cache, logits_to_keep=keep)
         except (RuntimeError, IndexError) as error:
             raise RunnerError(f"transformers rejected a step: {error}") from None
-        logits: Tensor = output.logits[0].float()
+        logits: Tensor = output.logits[0, -keep:].float()
         return logits
 
 
@@ -43,15 +54,24 @@ class _States(BaseModelOutputWithPast):
 
 def _body(model: Any) -> Any:
     """The module whose output the head reads."""
-    return getattr(model.base_model, "decoder", model.base_model)
+    base = model.model if model.base_model is model else model.base_model
+    return getattr(base, "decoder", base)
 
 
 @torch.inference_mode()
 def final_states(model: Any, tokens: Sequence[int]) -> Tensor:
     """What the head reads at each position: [tokens, width], far smaller than the logits."""
-    cache = DynamicCache(config=model.config)
-    steps = torch.tensor([tokens]).split(STEP, 1)
-    return torch.cat([_body(model)(step, cache=cache).last_hidden_state[0] for step in steps])
+
+    def states(tokens: Sequence[int], size: int) -> Tensor:
+        cache, steps = DynamicCache(config=model.config), torch.tensor([tokens]).split(size, 1)
+        return torch.cat([_step(_body(model), x, cache).last_hidden_state[0] for x in steps])
+
+    if len(tokens) > STEP and _recurrent(DynamicCache(config=model.config)):
+        # transformers' Mamba starts each step of several tokens from an empty state.
+        whole, halves = states(tokens[:6], 6), states(tokens[:6], 3)
+        if (whole - halves).abs().max() > 1e-3 * whole.abs().max():
+            return states(tokens, len(tokens))
+    return states(tokens, STEP)
 
 
 @torch.inference_mode()

@@ -9,7 +9,7 @@ import edgeproof
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
-from edgeproof.checks.original import TransformersRunner, final_states
+from edgeproof.checks.original import STEP, TransformersRunner, final_states, logits_of
 from edgeproof.checks.parity import check_parity
 from edgeproof.checks.probes import passage
 from edgeproof.checks.reference import Reference, write_reference
@@ -27,7 +27,7 @@ from edgeproof.graph.nodes import Attention
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.store import Weights
 from edgeproof.records.evidence import Measurement
-from tests.jobs import build
+from tests.jobs import build, random_tokens
 from tests.models import END_OF_TURN, EOS, FAMILIES, WINDOW, save, tiny_model
 
 STOPS = [EOS, END_OF_TURN]
@@ -180,6 +180,15 @@ def test_the_stock_runner_is_given_more_than_the_shipped_text_of_a_long_context(
     file = bare(tmp_path, model, context=shipped + 100)
     failed = failures(check_stock_runner(Subject(file, 2 * shipped, tokenizer, model, tmp_path)))
     assert list(failed) == ["TextLLMRunner takes a long prompt"]
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt2", "mamba", "opt"])
+def test_the_reference_holds_the_originals_logits_past_one_step(family):
+    model, tokens = tiny_model(family), random_tokens(STEP + 20)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0]
+    actual = logits_of(model, final_states(model, tokens))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 def test_state_leaking_between_conversations(reference, tiny):
