@@ -12,13 +12,15 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_all_that_the_tests_install_has_a_wheel_for_apple_silicon():
-    command = ["uv", "pip", "compile", "pyproject.toml", "--extra=all", "--group=dev"]
+    command = ["uv", "pip", "compile", "-", "--group=dev"]
     command += [f"--python={sys.executable}", "--python-version=3.13"]
     command += ["--python-platform=aarch64-apple-darwin", "--only-binary=:all:"]
     command += ["--no-binary=antlr4-python3-runtime"]  # Pure Python, which has only a source.
-    command += ["--no-binary=edgeproof", "--no-binary=edgeproof-llama"]  # Both are in this repo.
+    command += ["--no-binary=edgeproof-llama"]  # It is compiled for the machine.
     environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, input="-e .[all]", cwd=ROOT, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     names = {line.partition("==")[0] for line in done.stdout.splitlines()}
     assert names >= {"executorch", "onnxruntime", "compressed-tensors", "ray", "playwright"}

@@ -12,7 +12,6 @@ from typing import Any
 
 from edgeproof_llama import gguf
 
-from edgeproof.checkpoint.files import write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer, user, write_settings
 from edgeproof.checks.probes import passage
 from edgeproof.checks.token_ids import UNUSUAL, Texts, rendered
@@ -38,7 +37,7 @@ def write_for_converter(source: Tokenizer, rows: int, folder: Path) -> None:
             "Choose an ONNX, AWQ or pt2 recipe."
         )
     file["added_tokens"] = [each for each in file["added_tokens"] if each["id"] < rows]
-    write_json(folder / "tokenizer.json", file)
+    (folder / "tokenizer.json").write_text(json.dumps(file))
     if file["model"]["byte_fallback"]:
         (folder / "tokenizer.model").write_bytes(sentencepiece_model(file, rows))
     added = {
