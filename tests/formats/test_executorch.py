@@ -309,6 +309,8 @@ def test_the_file_computes_what_the_quantiser_simulated(tmp_path, family, change
             torch.tensor([tokens]), stop=graph.nodes.index(graph.head)
         )[0]
         exact, top = model.lm_head(hidden), actual.topk(32).indices
+        if cap := getattr(model.config, "final_logit_softcapping", None):
+            exact = cap * torch.tanh(exact / cap)
         miss = (actual - exact).abs()
         assert miss.gather(1, top).median() < 0.5 * miss.median()
     # A tied table that was stored twice would overrun the quantiser's count.
