@@ -287,7 +287,7 @@ def test_state_has_transformers_js_names_and_python_still_reads_the_tokenizer(
 
 def test_layers_that_share_a_cache_compute_only_the_wanted_tokens(tmp_path):
     file = exported(tmp_path, models.tiny_model("gemma4"), "fp32")[0].file
-    _, events = buffers._profile(file, random_tokens(40))
+    events = buffers._profile(file, random_tokens(40))
     tokens = {
         event["name"].split("/")[0]: event["args"]["output_type_shape"][0]["float"][1]
         for event in events

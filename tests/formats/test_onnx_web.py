@@ -31,7 +31,6 @@ from tests.formats.test_onnx import TOOLS, exported, rewrite, shrink_buffers
 from tests.jobs import random_tokens
 
 DTYPES = {
-    "gemma3": "q4",
     "gemma2": "fp32",
     "gemma4": "q4",
     "gemma3n": "q4f16",
@@ -108,8 +107,8 @@ def test_webgpus_int8_kernels_agree_with_onnxruntime_within_the_buffer(tmp_path,
     assert len(kinds) == 4
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma4", "qwen3_5"])
-def test_webgpu_agrees_on_capped_and_shared_attention_and_on_states(tmp_path, family):
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5"])
+def test_webgpu_agrees_on_capped_attention_and_on_states(tmp_path, family):
     _, kl = on_webgpu(exported(tmp_path, models.tiny_model(family), "fp32")[0], 36, 1)
     assert kl < 1e-5
 

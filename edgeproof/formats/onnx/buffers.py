@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx
 import onnxruntime as ort
-from torch import Tensor
 
 from edgeproof.checks.divergence import kl_between
 from edgeproof.formats.onnx.batches import KEEP
@@ -28,7 +27,7 @@ def check_buffers(file: Path, tokens: list[int]) -> list[Measurement]:
     plain = _plain_attentions(file)
     halvings = max(0, math.ceil(math.log2(len(tokens) / FIRST_TOKENS)))
     for length in (len(tokens) >> times for times in range(halvings, -1, -1)):
-        logits, events = _profile(file, tokens[:length])
+        events = _profile(file, tokens[:length])
         size, name = max(each for event in events for each in _buffers(event, plain))
         if size > GIVE_UP_MIB * 2**20:
             break
@@ -39,7 +38,11 @@ def check_buffers(file: Path, tokens: list[int]) -> list[Measurement]:
         limit="max_buffer_mib",
         detail=f"a prompt of {length} tokens needs {size / 2**20:.4g} MiB in {name}",
     )
+    # Not the profile's logits. Below the default level, onnxruntime may leave a Cast before an fp16
+    # MatMulNBits' scales, and then packs its weights wrongly.
     runner = OnnxRunner(file, 0)
+    logits = runner.feed(tokens[:length], KEEP)
+    runner.reset()
     for start in range(0, length - KEEP, STEP):
         runner.feed(tokens[start : min(start + STEP, length - KEEP)])
     expected = runner.feed(tokens[length - KEEP : length], KEEP)
@@ -52,16 +55,16 @@ def check_buffers(file: Path, tokens: list[int]) -> list[Measurement]:
     return [largest, agreement]
 
 
-def _profile(file: Path, tokens: list[int]) -> tuple[Tensor, list[dict[str, Any]]]:
+def _profile(file: Path, tokens: list[int]) -> list[dict[str, Any]]:
     with TemporaryDirectory(prefix="edgeproof-") as scratch:
         options = session_options()
         # Higher levels fuse what only a CPU would.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
         session = open_session(file, options)
-        logits = OnnxRunner(file, 0, session).feed(tokens, KEEP)
+        OnnxRunner(file, 0, session).feed(tokens, KEEP)
         events = json.loads(Path(session.end_profiling()).read_bytes())
-    return logits, [event for event in events if event["name"].endswith("_kernel_time")]
+    return [event for event in events if event["name"].endswith("_kernel_time")]
 
 
 def _buffers(event: dict[str, Any], plain: set[str]) -> Iterator[tuple[int, str]]:
