@@ -17,14 +17,18 @@ METHODS: dict[str, dict[str, Any]] = {
     "search+gptq": {"methods": ["search", "gptq"], **ALL_4_BITS},
     "search+awq+gptq": ALL_4_BITS,
     "default": {},
+    "tune": {"methods": ["search", "awq", "gptq", "tune"]},
+    "rotate": {"methods": ["search", "awq", "rotate", "gptq"]},
+    "rotate+tune": {"methods": ["search", "awq", "rotate", "gptq", "tune"]},
 }
+ANY_FORMAT = [label for label in METHODS if "rotate" not in label]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--recipe", default="xnnpack-8da4w")
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=ANY_FORMAT)
     parser.add_argument("--text", type=Path, help="other prose to score on")
     parser.add_argument(
         "--peer", type=Path, metavar="WORK", help="add llm-compressor's AWQ, built in this folder"

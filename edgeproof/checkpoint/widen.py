@@ -19,7 +19,7 @@ def widen_on_use(model: Any) -> None:
         if type(module) is nn.Linear:
             module.forward = partial(_linear, module.forward)  # type: ignore[method-assign]
         elif _is_token_table(module):
-            module.forward = partial(_embedding, module)  # type: ignore[method-assign]
+            module.forward = partial(_embedding, module)
         else:
             # Experts are stacked matrices, and those that are not transposed go through F.linear.
             if experts := getattr(module, "is_transposed", None) is False:

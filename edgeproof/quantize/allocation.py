@@ -90,7 +90,7 @@ class Allocation:
         float_bits = 32 if scheme.float_type == "float32" else 16
         bits = {BLOCKS: self.block_bits(choice)}
         for name, table in self.tables.items():
-            size = table.rows * table.width * float_bits
+            size: float = table.rows * table.width * float_bits
             size = table.bits(choice[name]) if table.ladder else size
             if scheme.head and name == graph.head.name:
                 size += table.bits(remainder_layout(scheme.head))

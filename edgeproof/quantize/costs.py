@@ -62,4 +62,5 @@ def costs_of(
 
 def _hessian(x: Tensor, unit: Unit) -> Tensor:
     parts = x.chunk(math.ceil(TOKENS_A_COLUMN * unit.width / len(x)), 1)
-    return torch.block_diag(*(part.T @ part / len(x) for part in parts))
+    hessian: Tensor = torch.block_diag(*(part.T @ part / len(x) for part in parts))
+    return hessian

@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.config.recipe import Recipe
 from edgeproof.process.count import OnCount
 from edgeproof.quantize.allocation import Allocation, Choice, Costs, remainder_layout
 from edgeproof.quantize.basis import Bases
 from edgeproof.quantize.calibration import split
 from edgeproof.quantize.costs import costs_of
+from edgeproof.quantize.gptq import Factor, gptq
 from edgeproof.quantize.grid import KEPT
 from edgeproof.quantize.outputs import Coupling
 from edgeproof.quantize.rotation import rotate
-from edgeproof.quantize.rounding import Quantized, round_to, rows_at_once
+from edgeproof.quantize.rounding import Quantized, round_to
 from edgeproof.quantize.sensitivity import Sensitivity
 from edgeproof.quantize.sequential import Sequential
 from edgeproof.quantize.simulate import simulate
@@ -66,16 +68,18 @@ class Passes:
                 weight = self.weights.source(self.allocation.matrices[name].weight)
                 self.weights.put_matrix(name, round_to(weight, layout))
                 methods[name] = "rounding"
+        factor = None
         if self.rows and units:
             fitter = Sequential(self.bases, self.couplings, *self.rows)
             for done, unit in enumerate(units):
                 self.count(done, len(units))
                 method = fitter.quantize(unit, choice)
                 methods |= {layer.name: method for layer in unit.layers}
+            factor = fitter.head_factor
             if "tune" in self.bases.methods:
                 self.targets = fitter.original_inputs(self.allocation.head)
         if self.scheme.head:
-            self._store_remainder()
+            self._store_remainder(factor)
         return {name: methods[name] for name in choice}
 
     def tune(self, choice: Choice, kl: float, recipe: Recipe) -> Tuning | None:
@@ -92,15 +96,18 @@ class Passes:
         planned = tuner.planned_steps(rows)
         return Tuning(steps=steps, planned_steps=planned, kl_before=kl, kl_after=after)
 
-    def _store_remainder(self) -> None:
+    def _store_remainder(self, factor: Factor | None) -> None:
+        """Plain rounding would undo how GPTQ shaped the head's error."""
         name, table = self.graph.head.name, self.weights.source(self.graph.head.weight)
         head, gain = self.weights.matrix(name), self.weights.gain(name)
         assert head
         assert self.scheme.head
-        layout, count = remainder_layout(self.scheme.head), rows_at_once(table)
+        layout, count = remainder_layout(self.scheme.head), 2 * ROWS
         remainder = Quantized.empty(table, layout)
         for start in range(0, len(table), count):
             part = slice(start, start + count)
             rows = table[part] if gain is None else rotate(table[part] / gain)
-            remainder.place(start, round_to(rows - head.rows(part).dequantize(), layout))
+            left = rows - head.rows(part).dequantize()
+            fitted = gptq(left, factor, layout, search=False) if factor else round_to(left, layout)
+            remainder.place(start, fitted)
         self.weights.put_matrix(REMAINDER, remainder)

@@ -34,12 +34,14 @@ class Fit:
     matrices: list[Quantized]
     basis: Basis
     method: str
+    factor: Factor | None = None
 
 
 def token_shares(x: Tensor) -> Tensor:
     """Huge tokens, such as BOS, are scaled down. Not so for the head, which no norm follows."""
     length = x.norm(dim=-1, keepdim=True).clamp(min=1e-12)
-    return (2 * length.median() / length).clamp(max=1)
+    shares: Tensor = (2 * length.median() / length).clamp(max=1)
+    return shares
 
 
 def unit_weight(unit: Unit, weights: Weights) -> Tensor:
@@ -73,6 +75,7 @@ class Sequential:
         batches = [held[:BATCH], *rows.split(BATCH)]
         self.streams = [({"tokens": batch}, {"tokens": batch}) for batch in batches]
         self.position, self.count = 0, rows.numel()
+        self.head_factor: Factor | None = None
 
     def quantize(self, unit: Unit, choice: Choice) -> str:
         """Store the unit's integers, and return the method that won. Call in the graph's order."""
@@ -92,7 +95,9 @@ class Sequential:
             self.weights.put_matrix(layer.name, matrix)
             if best.basis.rotated:
                 self.weights.put_gain(layer.name, 1 / best.basis.scale)
-            if layer is not self.graph.head:
+            if layer is self.graph.head:
+                self.head_factor = best.factor
+            else:
                 self.quantized.current[layer.name] = (best.basis, matrix.dequantize())
         return best.method
 
@@ -159,7 +164,7 @@ class Sequential:
                 matrices.append(round_rows(rows))
         unused = {"tune": True, "awq": not basis.fold, "rotate": not basis.rotated}
         used = [method for method in self.methods if not unused.get(method)]
-        return Fit(matrices, basis, "+".join(used) or "search")
+        return Fit(matrices, basis, "+".join(used) or "search", factor)
 
     def _round(
         self, rows: Tensor, layout: Layout, factor: Factor | None, energy: Tensor | None
