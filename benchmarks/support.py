@@ -3,7 +3,7 @@
     python -m benchmarks.support FOLDER [TYPE ...]
 
 FOLDER keeps each type's result. A later run traces every type again, which is quick, and lowers
-only those that have no passing result on their route. With no types, the table is written.
+only those that have no passing result on their route. Each run writes the table again.
 """
 
 import gc
@@ -42,7 +42,9 @@ STEPS = ((0, 5), (5, 6), (6, 47), (47, 48), (48, 49), (47, 60), (6, 9), (9, 128)
 """From and to. Three go back, and each time other tokens follow."""
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 TABLE = re.compile(r"(?<=<!-- support -->\n).*(?=<!-- /support -->)", re.DOTALL)
-Kind = Literal["direct", "second route", "refused", "wrong logits", "crashed", "not built"]
+Kind = Literal[
+    "direct", "second route", "refused", "wrong logits", "crashed", "not built", "not measured"
+]
 PASSED: tuple[Kind, ...] = ("direct", "second route")
 
 
@@ -154,10 +156,11 @@ def table(results: dict[str, Result]) -> str:
     lines = [
         f"Of the {len(results)} types in transformers {transformers.__version__}, {built} build "
         f"tiny. {passed} of those convert ({passed / built:.0%}), and {counts['crashed']} crash.",
+        *[f"{n} are not measured, and count as built." for n in [counts["not measured"]] if n],
         f"The largest KL of any step is {worst:.1g}.",
         "\n| result | count | types |\n|---|---|---|",
     ]
-    for kind in (*PASSED, "wrong logits", "crashed", "not built"):
+    for kind in (*PASSED, "wrong logits", "crashed", "not built", "not measured"):
         if names := [f"`{name}`" for name, each in results.items() if each.kind == kind]:
             label = "could not be built tiny" if kind == "not built" else kind
             lines.append(f"| {label} | {len(names)} | {', '.join(names)} |")
@@ -174,14 +177,17 @@ def main(folder: Path, asked: list[str]) -> None:
         convert("mixtral", None)
     gc.freeze()
     folder.mkdir(parents=True, exist_ok=True)
-    halves = {name: text_type(name) for name in asked or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
-    results = {}
-    for name in dict.fromkeys(halves.values()):
-        results[name] = result = measure(name, folder)
+    for name in dict.fromkeys(map(text_type, asked or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
+        result = measure(name, folder)
         print(name, result.kind, result.reason or result.kl, sep="\t", flush=True)
-    if not asked:
-        text = table({name: results[half] for name, half in halves.items()})
-        PAGE.write_text(TABLE.sub(lambda _: text, PAGE.read_text()))
+    write_table(folder)
+
+
+def write_table(folder: Path) -> None:
+    paths = {name: folder / f"{text_type(name)}.json" for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    unknown = Result(kind="not measured")
+    text = table({name: Result.read(p) if p.exists() else unknown for name, p in paths.items()})
+    PAGE.write_text(TABLE.sub(lambda _: text, PAGE.read_text()))
 
 
 if __name__ == "__main__":

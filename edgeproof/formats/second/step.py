@@ -51,6 +51,8 @@ class Step(nn.Module):
     def store(self, name: str, new: Tensor) -> Tensor:
         """`new` is [1, heads, S, size]. Each head is kept as a batch of its own."""
         _, heads, count, size = new.shape
+        if not count:  # ExecuTorch's operator would abort.
+            raise ValueError("The model dropped the step's tokens.")
         if not size:  # Latent attention may keep keys alone.
             return new.new_zeros(1, heads, self.context, 0)
         if name not in self._buffers:
