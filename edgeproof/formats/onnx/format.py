@@ -46,7 +46,7 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
 
 def scheme(recipe: Recipe) -> Scheme:
     high = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
-    low = Layout(bits=4, groups=(recipe.group_size or 32,), scale_type="float16", signed=True)
+    low = Layout(bits=4, groups=(int(recipe.group_size or 32),), scale_type="float16", signed=True)
     low = low if recipe.bits == 4 else high
     return Scheme(low=low, high=high, table=high, lookup=low, bytes_per_node=2400)
 
