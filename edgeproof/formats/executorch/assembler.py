@@ -96,7 +96,7 @@ class Assembler:
         # A view must hold every element. `empty` sets a size and leaves the memory as it is.
         return self.call("empty.out", sizes, None, out=out)
 
-    def cut(self, x: Value, axis: int, start: Value | int, end: Value, most: int) -> Value:
+    def cut(self, x: Value, axis: int, start: Value | int, end: Value | int, most: int) -> Value:
         """A copy of up to `most` places along an axis."""
         out = self.tensor(*x.shape[:axis], most, *x.shape[axis + 1 :], dtype=x.dtype)
         return self.call("slice_copy.Tensor_out", x, axis, start, end, 1, out=out)

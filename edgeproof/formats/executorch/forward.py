@@ -56,7 +56,9 @@ class Forward:
                 states.open_chunk(start, end)
             ordinals = m.call("arange.start_out", start, end, 1, out=m.tensor(most))
             chunk = Chunk(start, m.number("sub", end, start), end, ordinals, reached)
-            fed = m.cut(source, 1, *(m.number("sub", at, origin) for at in (start, end)), most)
+            fed = m.cut(
+                source, 1, m.number("sub", start, origin), m.number("sub", end, origin), most
+            )
             self._chunk(chunk, fed, tail)
             if states:
                 states.close_chunk(end)
