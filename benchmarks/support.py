@@ -73,7 +73,7 @@ def convert(model_type: str, earlier: Result | None) -> Result:
                 given = given.but(plan=given.plan.but(job=job))
             compute.lower(given, folder / "lower")
         except (InputError, Unexportable) as error:
-            return Result(kind="refused", reason=re.sub(f"^{model_type}:? ", "", str(error)))
+            return Result(kind="refused", reason=re.sub(rf"^{model_type}:? (?!\()", "", str(error)))
         kl = _largest_kl(PteRunner(folder / "lower/model.pte", CONTEXT), model)
     return Result(kind=kind if kl <= (BUDGETS["fp32"].max_kl or 0) else "wrong logits", kl=kl)
 

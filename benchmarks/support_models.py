@@ -100,7 +100,7 @@ def _candidates(model_type: str, least: int) -> Iterator[tuple[Any, Any, dict[st
 
 def _shrunk(config: Any, unset: bool) -> dict[str, Any]:
     """With `unset`, the sizes that have no default are given too."""
-    settings = {"is_decoder": True} if hasattr(config, "is_decoder") else {}
+    settings: dict[str, Any] = {"is_decoder": True} if hasattr(config, "is_decoder") else {}
     values = config.to_dict()
     for name in (field.name for field in dataclasses.fields(config)):
         value = values.get(name)

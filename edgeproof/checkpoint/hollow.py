@@ -12,10 +12,10 @@ LARGE = 2**16
 
 def hollow(kind: Any, config: Any) -> Any:
     """Its matrices take no memory, and its buffers are as the model computes them in fp32."""
-    stock = torch.empty
+    stock: Any = torch.empty
 
     def empty(*size: Any, **options: Any) -> torch.Tensor:
-        shaped = stock(*size, **options | {"device": "meta"})
+        shaped: torch.Tensor = stock(*size, **options | {"device": "meta"})
         return shaped if shaped.numel() > LARGE else torch.zeros_like(shaped, device="cpu")
 
     with no_init_weights(), patch.object(torch, "empty", empty):

@@ -53,7 +53,7 @@ def text_class(whole: Any) -> Any | None:
 def _with_head(body: Any, text: Any) -> Any:
     """For the text halves that transformers has no language model of."""
 
-    class Headed(body.__base__, GenerationMixin):  # type: ignore[misc]
+    class Headed(body.__base__, GenerationMixin):
         config_class, base_model_prefix = text, "model"
         _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 

@@ -111,8 +111,9 @@ class Manifest(Record):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        route = self.route == "second" and "It took the second route, whose files are slower."
-        return tuple(filter(None, (route, self.quantization and self.quantization.note)))
+        route = "It took the second route, whose files are slower." * (self.route == "second")
+        note = self.quantization.note if self.quantization else None
+        return tuple(each for each in (route, note) if each)
 
 
 def read_manifest(folder: Path) -> Manifest:

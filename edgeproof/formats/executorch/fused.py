@@ -53,7 +53,8 @@ class FusedStep(Step):
 
     def _attend(self, stock: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(stock).bind(module, *args, **kwargs).arguments
-        q, k, v, mask = list(call.values())[1:5] if len(call) > 4 else [None] * 4
+        given: list[Any] = [*call.values(), None, None, None, None]
+        q, k, v, mask = given[1:5]
         fused = partial(self._fused, q, k, v, call.get("scaling"))
         if self.measuring and module not in self.kinds and self._fits(k, v, mask):
             self.kinds[module] = "masked" if mask.any() else "causal"

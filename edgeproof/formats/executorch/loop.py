@@ -79,8 +79,8 @@ def _adopt(m: Assembler, program: Any, named: Any) -> None:
         if "allocation_info" in value:
             value["allocation_info"]["memory_id"] += 1  # The assembler plans the first arena.
         if index := value.get("data_buffer_idx"):
-            data = _bytes(program.constant_buffer[index].storage)
-            value["data_buffer_idx"] = container.add_constant(data)
+            constant = _bytes(program.constant_buffer[index].storage)
+            value["data_buffer_idx"] = container.add_constant(constant)
     m.operators += [f"{each.name}.{each.overload}".removesuffix(".") for each in plan.operators]
     for delegate in plan.delegates:
         segment = container.add_segment(

@@ -197,13 +197,13 @@ def _costs(
         def weigh(gradient: Tensor) -> None:
             costs[name] += float((gradient * change).sum(-1).square().sum())
 
-        y.requires_grad_().register_hook(weigh)  # type: ignore[no-untyped-call]
+        y.requires_grad_().register_hook(weigh)
 
-    with torch.enable_grad(), _watching(layers, see):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), _watching(layers, see):
         for row in rows[:SENSITIVITY_ROWS].split(1):
             logits = _logits(model, row)[0]
             drawn = logits.detach().softmax(-1).multinomial(1, generator=generator)[:, 0]
-            F.cross_entropy(logits, drawn, reduction="sum").backward()  # type: ignore[no-untyped-call]
+            F.cross_entropy(logits, drawn, reduction="sum").backward()
     return costs
 
 
