@@ -105,7 +105,7 @@ def _same_text(whole: Tokenizer, trimmed: Tokenizer, old: list[int]) -> Iterator
 
     added = whole.backend.get_added_tokens_decoder()
     kept = (whole.backend.id_to_token(token) for token in old if token not in added)
-    lost = [text for text in kept if not made(trimmed, text) and made(whole, text)]
+    lost = [text for text in kept if text and not made(trimmed, text) and made(whole, text)]
     yield confirm(GATE, MADE, not lost, f"{len(lost)} are not, as {lost[:3]}")
 
     texts = Texts(whole.backend, rendered(whole)).all

@@ -137,7 +137,7 @@ class Arithmetic(TorchDispatchMode):
         elif op == "pow" and isinstance(args[1], int | float) and args[1] in POWERS:
             self._elementwise(each.unary(n.Activation, kind=POWERS[args[1]]), y, x)
         elif op == "clamp" and not any(isinstance(bound, Tensor) for bound in args[1:]):
-            low, high, *_ = *args[1:], None, None
+            low, high = [*args[1:], None, None][:2]
             self._elementwise(each.unary(n.Clamp, low=low, high=high), y, x)
         elif op == "mean" and not plain and len(args[1]) == 1:
             self._mean(y, x, args[1][0] % x.dim())
@@ -176,12 +176,11 @@ class Arithmetic(TorchDispatchMode):
             """[positions, *shape], over the whole context if it is made from positions."""
             if id(x) not in self.replays or id(x) in self.names:
                 return arrange(torch.as_tensor(x).expand(y.shape))
-            steps = (self._replay(x, first) for first in range(0, self.context, TOKENS))
-            spread = [arrange(step.expand(y.shape)) for step in steps]
-            if x.numel() > TOKENS:
+            if x.numel() != TOKENS:
                 raise Unsupported("uses a table computed from positions")
-            factors = torch.cat([step[(slice(None), *[0] * (step.dim() - 1))] for step in spread])
-            shape = spread[0].shape[1:]
+            steps = (self._replay(x, first) for first in range(0, self.context, TOKENS))
+            factors = torch.cat([step.flatten() for step in steps])
+            shape = arrange(y).shape[1:]
             return factors[: self.context].view(-1, *[1] * len(shape)).expand(-1, *shape)
 
         operands = [

@@ -137,7 +137,9 @@ def test_quantised_files_compute_with_the_quantisers_integers(tmp_path, family, 
     subject, export = exported(tmp_path, models.tiny_model(family), dtype)
     tokens, runner = random_tokens(40), fmt.load(subject.file, 0)
     actual = torch.cat([runner.feed(tokens[:39], 39), runner.feed(tokens[39:])])
-    assert kl_between(dequantized_logits(export, tokens), actual) < 0.006
+    # The runtime rounds activations to 8 bits. These two tiny models are at 0.0047 and 0.0041.
+    limit = 0.006 if family in ("qwen3_5", "phi3") else 0.004
+    assert kl_between(dequantized_logits(export, tokens), actual) < limit
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
 
 
 def scheme(recipe: Recipe) -> Scheme:
-    groups = (recipe.group_size,) if recipe.group_size else (32,)
+    groups = (int(recipe.group_size or 32),)
     if recipe.format == "awq-gemm":
         low = Layout(bits=4, groups=groups, scale_type="float16")
         return Scheme(low=low, high=None, table=None, float_type="bfloat16")
