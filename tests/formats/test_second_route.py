@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -87,7 +89,14 @@ def test_quantised_experts_run_in_chunks_under_phone_settings(tmp_path):
     route.write(source(small("granitemoe"), tmp_path, recipe), tmp_path)
     runner, model = PteRunner(tmp_path / "model.pte", 0), small("granitemoe")
     assert 1e-5 < largest_kl(runner, model, random_tokens(128), [1, 40, 3]) < 0.05
-    assert largest_kl_with_returns(runner, model, [1, 23, 1, 3]) < 0.05
+    other = PteRunner(tmp_path / "model.pte", 0)
+
+    def straight(tokens):
+        """The standard for returns is the file itself, since rounding may choose other experts."""
+        other.reset()
+        return SimpleNamespace(logits=other.feed(tokens[0].tolist())[None])
+
+    assert largest_kl_with_returns(runner, straight, [1, 23, 1, 3]) < 1e-4
     assert check_constants(tmp_path / "model.pte").status == "passed"
 
 
