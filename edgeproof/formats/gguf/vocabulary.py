@@ -132,13 +132,15 @@ def _set_ends(writer: Any, source: Tokenizer) -> None:
 def _choose_space(writer: Any, source: Tokenizer) -> None:
     """It puts a space after every special token and at the start, or in neither place."""
     faults = {}
-    if source.backend.encode("a", add_special_tokens=False).tokens[0].startswith("▁"):
+    word = source.backend.encode("a", add_special_tokens=False)
+    if word.tokens[0].startswith("▁"):
         texts = Texts(source.backend, rendered(source))
         for space in (True, False):
             writer.add_add_space_prefix(space)
             with vocabulary_file(writer) as file:
-                ids = list(map(Llama(file).encode, texts.all))
-            faults[space] = tuple(map(len, texts.differences(ids)))
+                start, *ids = map(Llama(file).encode, ["a", *texts.all])
+            # Chats decide, and then how a plain prompt starts.
+            faults[space] = (len(texts.differences(ids)[0]), start != word.ids)
     writer.add_add_space_prefix(min(faults, key=faults.__getitem__, default=False))
 
 
