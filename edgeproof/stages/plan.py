@@ -201,7 +201,7 @@ def _long_rope(checkpoint: Checkpoint, context: int) -> list[str]:
 
 
 def check_context(context: int, limit: int | None, checkpoint: Checkpoint) -> None:
-    if limit and context > limit:
+    if limit and 0 < limit < context:  # A config may give -1 for no limit.
         raise InputError(
             f"context: {context} is beyond the {limit} positions of {checkpoint.name}. "
             f"Set context to {limit} or less."
