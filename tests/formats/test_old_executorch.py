@@ -18,8 +18,9 @@ from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.formats.executorch.xnnpack import Subgraph
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.store import Weights
+from tests.formats.test_second_route import small
 from tests.jobs import lowered, random_tokens
-from tests.models import tiny_model
+from tests.models import save, tiny_model
 
 OLDEST, LAST_THAT_FREES = FORMATS["executorch"].oldest["executorch"], "1.5.1"
 RECIPES = [name for name, keys in built_in().items() if keys["format"] == "executorch"]
@@ -61,21 +62,30 @@ def layers(tmp_path_factory):
     return [*(written(folder, family) for family in families), written(folder, "gemma2", 8)]
 
 
-@pytest.mark.parametrize("version", [OLDEST, LAST_THAT_FREES])
-def test_every_recipe_and_layer_gives_the_logits_that_were_checked(tiny, wheels, layers, version):
-    folders = [lowered(tiny(), {"base": name, "calibration_tokens": 1024}) for name in RECIPES]
-    files = [*(folder / "model.pte" for folder in folders), *layers]
-    done, result = run_in(wheels[version], files, folders[0] / "tokenizer.json")
+def assert_same_in(installed, files, folder):
+    done, result = run_in(installed, files, folder / "tokenizer.json")
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     wheel, found = json.loads(result.read_text())
-    assert Path(wheel).parent == wheels[version]
+    assert Path(wheel).parent == installed
     for file, (logits, prompt_tokens) in zip(files, found, strict=True):
         runner = PteRunner(file, 128)
         for (start, tokens), old in zip(STEPS, logits, strict=True):
             runner.go_back(start)
             torch.testing.assert_close(torch.tensor(old), runner.feed(tokens)[0], atol=1e-3, rtol=0)
-        assert prompt_tokens == len(Tokenizer(tiny()).encode(PROMPT))
+        assert prompt_tokens == len(Tokenizer(folder).encode(PROMPT))
         assert check_constants(file).status == "passed"
+
+
+@pytest.mark.parametrize("version", [OLDEST, LAST_THAT_FREES])
+def test_every_recipe_and_layer_gives_the_logits_that_were_checked(tiny, wheels, layers, version):
+    folders = [lowered(tiny(), {"base": name, "calibration_tokens": 1024}) for name in RECIPES]
+    files = [*(folder / "model.pte" for folder in folders), *layers]
+    assert_same_in(wheels[version], files, folders[0])
+
+
+def test_a_file_of_the_second_route_runs_in_the_oldest_runtime(wheels, tmp_path):
+    folder = lowered(save(small("granitemoe"), tmp_path), {"base": "xnnpack-8da8w"})
+    assert_same_in(wheels[OLDEST], [folder / "model.pte"], folder)
 
 
 def test_a_constant_inside_a_delegate_crashes_there_and_fails_its_check(
