@@ -16,7 +16,7 @@ from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.turns import check_turns
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
-from edgeproof.formats.executorch import attention
+from edgeproof.formats.executorch.cache import Cache
 from edgeproof.formats.executorch.lower import write_pte
 from edgeproof.formats.executorch.ring import Ring
 from edgeproof.formats.executorch.runner import PteRunner
@@ -56,8 +56,14 @@ def failures(evidence, budget="4bit"):
 
 
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(FAMILIES)))
-def test_good_artifacts_pass(tiny, family, seed):
-    manifest = build(tiny(family, seed), "xnnpack-8da8w", context=128 + 37 * (seed % 8)).manifest
+def test_good_artifacts_pass(tmp_path, family, seed):
+    model = tiny_model(family, seed)
+    # Gemma 4 does not scale its scores. With random norms they are 4 to 6 times the others'.
+    for layer in model.model.layers if family == "gemma4" else ():
+        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+    manifest = build(
+        save(model, tmp_path / "tiny"), "xnnpack-8da8w", context=128 + 37 * (seed % 8)
+    ).manifest
     assert manifest.status == "passed", manifest.reason
     assert manifest.kl_by_position[-1][0] == manifest.context - 1
     statuses = {check.name: check.status for check in manifest.checks}
@@ -148,13 +154,16 @@ def reference(tiny, tmp_path):
 
 def test_ring_too_small_for_a_chunk(reference, tmp_path, monkeypatch):
     """A ring of one window that is written before it is read is right only token by token."""
-    read_then_write = attention._read_then_write
+    read_then_write = Cache.__init__
 
-    def write_then_read(*arguments):
-        read_then_write(*arguments)
-        return read_then_write(*arguments)
+    def write_then_read(cache, ring, new, bits):
+        read_then_write(cache, ring, new, bits)
+        if ring.wraps:
+            with ring.m.when(ring.masked):
+                held = ring.held_part(cache.parts[0])
+                ring.m.call("cat.out", [held, new], 1, out=cache.joined[0])
 
-    monkeypatch.setattr(attention, "_read_then_write", write_then_read)
+    monkeypatch.setattr(Cache, "__init__", write_then_read)
     model = tiny_model("mistral")
     runner = PteRunner(bare(tmp_path, model, context=256), 256)
     failed = failures(check_long_context(runner, reference(model)), "8bit")

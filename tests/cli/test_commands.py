@@ -25,6 +25,7 @@ KEYS = [
     "published",
     "scoring",
     "warnings",
+    "notes",
 ]
 
 

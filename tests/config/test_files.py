@@ -140,7 +140,7 @@ def test_every_shipped_file_is_valid():
     examples = [
         path for path in files("edgeproof.configs").iterdir() if path.name.endswith(".yaml")
     ]
-    assert len(examples) == 4
+    assert len(examples) == 7
     assert all(document.read(path, Pipeline).jobs() for path in examples)
 
 
