@@ -1,12 +1,11 @@
 """edgeproof beside optimum-executorch: `python -m benchmarks.executorch CHECKPOINT --work DIR`."""
 
 import argparse
-import json
-import statistics
-import subprocess
 import time
 from collections import defaultdict
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import torch
 
@@ -15,9 +14,12 @@ from benchmarks.peers import optimum_executorch
 from benchmarks.quality import KINDS, figures, print_head, print_row, spread
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.formats.executorch.stock import run_stock
+from edgeproof.formats.gguf.speed import measure
+from edgeproof.workspace import Entry
 
-PROMPT_TOKENS, NEW_TOKENS = 400, 64
-RECIPES = ("xnnpack-8da8w", "xnnpack-8da4w")
+PROMPT_TOKENS, NEW_TOKENS, CONTEXT = 400, 64, 2048
+EIGHT, FOUR, PEER = "xnnpack-8da8w", "xnnpack-8da4w", "optimum-executorch"
+Runs = dict[str, list[float]]
 
 
 def read_bandwidth() -> float:
@@ -30,113 +32,82 @@ def read_bandwidth() -> float:
     return array.nbytes / min(times)
 
 
-def llama_cpp(gguf: Path) -> tuple[float, float]:
-    """Prefill and decode tok/s from `llama-bench`, decoding at the same depth as the others."""
+def cost_of(entries: dict[str, Entry]) -> str:
+    seconds = {stage: entry.usage.seconds for stage, entry in entries.items()}
+    peak = max(entry.usage.peak_mb for entry in entries.values())
+    lowering = seconds["export"] + seconds["lower"]
+    return f"{sum(seconds.values()):.0f} s ({lowering:.0f} s lowering), {peak / 1e3:.1f} GB"
 
-    def speed(*options: object) -> float:
-        command = [
-            "llama-bench",
-            "-m",
-            gguf,
-            "-t",
-            torch.get_num_threads(),
-            "-r",
-            1,
-            "-o",
-            "json",
-            *options,
-        ]
-        done = subprocess.run(list(map(str, command)), capture_output=True, check=True)
-        return float(json.loads(done.stdout)[0]["avg_ts"])
 
-    return speed("-p", PROMPT_TOKENS, "-n", 0), speed(
-        "-p", 0, "-n", NEW_TOKENS, "-d", PROMPT_TOKENS
-    )
+def time_once(file: Path, tokenizer: Tokenizer, runs: Runs) -> None:
+    prompt = tokenizer.plain(KINDS["prose"].read_text(encoding="utf-8"))[:PROMPT_TOKENS]
+    if file.suffix == ".gguf":
+        found = measure(file, CONTEXT, torch.get_num_threads(), prompt, NEW_TOKENS)
+        runs["prefill"].append(found["prefill_tok_s"])
+        runs["decode"].append(found["decode_tok_s"])
+        runs["ram"].append(found["ram_mb"])
+        return
+    text = tokenizer.decode(prompt, special=True)
+    session = run_stock(file, tokenizer.path, [(text, NEW_TOKENS)] * 2)
+    runs["prefill"] += [reply.prefill_tok_s for reply in session.replies]
+    runs["decode"] += [reply.decode_tok_s for reply in session.replies]
+    runs["load"].append(session.load_seconds)
+    runs["ram"].append(session.ram_mb)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--work", type=Path, required=True, help="keeps the peer and its export")
-    parser.add_argument(
-        "--gguf", type=Path, nargs="*", default=[], help="the same model, for llama-bench on PATH"
-    )
+    parser.add_argument("--groups", action="store_true", help="add 4 bits in groups of 32")
+    parser.add_argument("--vocabulary", type=int, help="add 4 bits with this many tokens")
+    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="of the same model")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    files, conversions = {}, {}
-    for recipe in RECIPES:
-        entries = build(plan := plan_of(args.model, recipe), checks=False)
-        files[recipe] = entries["lower"].folder / "model.pte"
-        seconds = {stage: entry.usage.seconds for stage, entry in entries.items()}
-        peak = max(entry.usage.peak_mb for entry in entries.values())
-        lowering = seconds["export"] + seconds["lower"]
-        conversions[recipe] = (
-            f"{sum(seconds.values()):.0f} s ({lowering:.0f} s lowering), {peak / 1e3:.1f} GB"
-        )
-    files["optimum-executorch"], timing = optimum_executorch(plan.checkpoint.folder, args.work)
-    conversions["optimum-executorch"] = (
-        f"{timing.seconds:.0f} s ({timing.cpu_seconds:.0f} s CPU), {timing.peak_mb / 1e3:.1f} GB"
-    )
+    trimmed = f"{FOUR}, {args.vocabulary} tokens"
+    recipes: dict[str, Any] = {EIGHT: EIGHT, FOUR: FOUR}
+    if args.groups:
+        recipes[f"{FOUR}, groups"] = {"base": FOUR, "group_size": 32}
+    if args.vocabulary:
+        recipes[trimmed] = {"base": FOUR, "vocabulary": args.vocabulary}
+    files, costs = {}, {}
+    for name, recipe in recipes.items():
+        entries = build(plan_of(args.model, recipe), checks=False)
+        files[name], costs[name] = entries["lower"].folder / "model.pte", cost_of(entries)
+    source = plan_of(args.model, EIGHT).checkpoint.folder
+    files[PEER], timing = optimum_executorch(source, args.work)
+    costs[PEER] = f"{timing.seconds:.0f} s, {timing.peak_mb / 1e3:.1f} GB"
+    files |= {f"llama.cpp, {file.stem}": file for file in args.gguf}
 
-    tokenizer = Tokenizer(plan.checkpoint.folder)
-    prompt = tokenizer.decode(
-        tokenizer.plain(KINDS["prose"].read_text())[:PROMPT_TOKENS], special=True
-    )
-    runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    tokenizers = {n: Tokenizer(files[n].parent if n == trimmed else source) for n in files}
+    runs: dict[str, Runs] = {name: defaultdict(list) for name in files}
+    bandwidths = []
     for _ in range(args.rounds):
+        bandwidths.append(read_bandwidth())
         for name, file in files.items():
-            session = run_stock(file, tokenizer.path, [(prompt, NEW_TOKENS)] * 2)
-            runs[name]["prefill"] += [reply.prefill_tok_s for reply in session.replies]
-            runs[name]["decode"] += [reply.decode_tok_s for reply in session.replies]
-            runs[name]["load"].append(session.load_seconds)
-            runs[name]["memory"].append(session.ram_mb)
-        for gguf in args.gguf:
-            for kind, speed in zip(("prefill", "decode"), llama_cpp(gguf), strict=True):
-                runs[gguf.name][kind].append(speed)
+            time_once(file, tokenizers[name], runs[name])
 
-    def speeds(name: str) -> list[str]:
-        medians = {
-            kind: statistics.median(runs[name][kind])
-            / statistics.median(runs["optimum-executorch"][kind])
-            for kind in ("prefill", "decode")
-        }
-        return [f"{spread(runs[name][kind])}, {ratio:.2f}×" for kind, ratio in medians.items()]
-
-    print_head(
-        "",
-        "MB",
-        "prefill tok/s",
-        "decode tok/s",
-        "load s",
-        "memory MB",
-        "KL",
-        "top-1",
-        "conversion",
-    )
+    speeds = ("prefill", "decode")
+    print_head("", "MB", "KL", "top-1", *speeds, "load s", "RAM MB", "conversion")
     for name, file in files.items():
-        prose = figures(file, args.model, {"prose": KINDS["prose"]})["prose"]
-        costs = spread(runs[name]["load"], 1), spread(runs[name]["memory"])
-        quality = f"{prose['kl']:.3f}", f"{prose['top1']:.0%}"
+        quality, own = ["", ""], runs[name]
+        if name != trimmed:  # Its tokens differ. `benchmarks.vocabulary` has its loss.
+            prose = figures(file, args.model, {"prose": KINDS["prose"]})["prose"]
+            quality = [f"{prose['kl']:.3f}", f"{prose['top1']:.0%}"]
         print_row(
             name,
             f"{file.stat().st_size / 1e6:.0f}",
-            *speeds(name),
-            *costs,
             *quality,
-            conversions[name],
+            *(f"{spread(own[k])}, {median(own[k]) / median(runs[PEER][k]):.2f}×" for k in speeds),
+            f"{median(own['load']):.1f}" if own["load"] else "",
+            f"{median(own['ram']):.0f}",
+            costs.get(name, ""),
         )
-    for gguf in args.gguf:
-        print_row(
-            f"llama.cpp, {gguf.stem}",
-            f"{gguf.stat().st_size / 1e6:.0f}",
-            *speeds(gguf.name),
-            *[""] * 5,
-        )
-    bandwidth, size = read_bandwidth(), files[RECIPES[0]].stat().st_size
+    limit = median(bandwidths) / files[EIGHT].stat().st_size
     print(
-        f"\nMemory is read at {bandwidth / 1e9:.0f} GB/s, "
-        f"which limits {RECIPES[0]} to {bandwidth / size:.0f} tok/s."
+        f"\nMemory is read at {median(bandwidths) / 1e9:.0f} GB/s, which limits {EIGHT} to "
+        f"{limit:.0f} tok/s. It reaches {median(runs[EIGHT]['decode']) / limit:.0%} of that."
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -53,6 +54,12 @@ def optimum_executorch(checkpoint: Path, work: Path) -> tuple[Path, Timing]:
         out.with_name(f"{out.name}.json"), tools / "optimum-cli", *command, *options.split()
     )
     return out / "model.pte", timing
+
+
+def executorch_example(shape: str, work: Path) -> tuple[Path, Timing]:
+    file = work / f"{shape}-example.pte"
+    command = (sys.executable, "-m", "benchmarks.executorch_examples", shape, file)
+    return file, timed_once(file.with_suffix(".json"), *command)
 
 
 def llm_compressor(checkpoint: Path, calibration: Path, work: Path) -> tuple[Path, Timing]:

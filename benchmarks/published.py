@@ -1,22 +1,31 @@
 """Published shapes, converted and timed: `python -m benchmarks.published SHAPE... --work DIR`.
 
 The weights are random, so they are rotated and plainly rounded, with no calibration and no gates.
+Each is set beside ExecuTorch's own export of the same shape.
 """
 
 import argparse
+import time
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import psutil
+import torch
 
 from benchmarks.building import build, plan_of
-from benchmarks.peers import Timing
+from benchmarks.peers import Timing, executorch_example
 from benchmarks.quality import print_head, print_row, spread
 from benchmarks.random_models import SHAPES, write_random
+from edgeproof.formats.executorch.library import load_runtime
 from edgeproof.formats.executorch.stock import run_stock
 from edgeproof.records.base import fingerprint
 
 PROMPT, NEW_TOKENS = "the sea " * 16, 32
 """A token for each of its 128 bytes."""
+UNSTOCKED = "gemma4-e2b"
+"""The peer's file of this shape is not for the stock runner, so both are called directly."""
+Speeds = tuple[float, float]
 
 
 def convert(checkpoint: Path, group_size: str) -> tuple[Path, Timing]:
@@ -40,29 +49,55 @@ def _cpu_seconds() -> float:
     return float(sum(sum(process.cpu_times()[:4]) for process in processes))
 
 
+def in_stock_runner(file: Path, checkpoint: Path) -> Speeds:
+    (reply,) = run_stock(file, checkpoint / "tokenizer.json", [(PROMPT, NEW_TOKENS)]).replies
+    if reply.error:
+        raise SystemExit(f"{file}: {reply.error}")
+    return reply.prefill_tok_s, reply.decode_tok_s
+
+
+def called_directly(file: Path, checkpoint: Path) -> Speeds:
+    program = load_runtime().load_program(file)
+    ours, width = "forward" in program.method_names, SHAPES[checkpoint.name]["hidden_size"]
+    method = program.load_method("forward" if ours else "text_decoder")
+
+    def seconds(start: int, count: int) -> float:
+        tokens, positions = torch.arange(count)[None] + 1, torch.arange(count) + start
+        rest = (positions[:1],) if ours else (positions, torch.zeros(1, count, width))
+        started = time.perf_counter()
+        method.execute((tokens, *rest))
+        return time.perf_counter() - started
+
+    seconds(0, 1)
+    prefill = len(PROMPT) / seconds(0, len(PROMPT))
+    return prefill, NEW_TOKENS / sum(seconds(len(PROMPT) + at, 1) for at in range(NEW_TOKENS))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
-    parser.add_argument("--work", type=Path, required=True, help="keeps the weights")
-    parser.add_argument("--group-size", default="32")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the weights and the peers")
+    parser.add_argument("--group-sizes", nargs="+", default=["row", "32"])
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print_head("", "MB", "CPU s", "peak GB", "prefill tok/s", "decode tok/s", "RAM MB")
+    print_head("", "MB", "CPU s", "peak GB", "prefill tok/s", "decode tok/s")
     for shape in args.shapes:
         if not ((checkpoint := args.work.absolute() / shape) / "model.safetensors").exists():
             write_random(shape, checkpoint)
-        file, timing = convert(checkpoint, args.group_size)
-        session = run_stock(file, checkpoint / "tokenizer.json", [(PROMPT, NEW_TOKENS)] * 3)
-        if errors := {reply.error for reply in session.replies} - {None}:
-            raise SystemExit(f"{shape}: {errors}")
-        print_row(
-            shape,
-            f"{file.stat().st_size / 1e6:.0f}",
-            f"{timing.cpu_seconds:.0f}",
-            f"{timing.peak_mb / 1e3:.1f}",
-            spread([reply.prefill_tok_s for reply in session.replies]),
-            spread([reply.decode_tok_s for reply in session.replies], 1),
-            f"{session.ram_mb:.0f}",
-        )
+        files = {f"group_size: {size}": convert(checkpoint, size) for size in args.group_sizes}
+        files["ExecuTorch"] = executorch_example(shape, args.work)
+        run: Callable[..., Speeds] = called_directly if shape == UNSTOCKED else in_stock_runner
+        rounds = [[run(file, checkpoint) for file, _ in files.values()] for _ in range(args.rounds)]
+        speeds = torch.tensor(rounds).permute(1, 2, 0).tolist()  # [files, kinds, rounds]
+        for (name, (file, timing)), own in zip(files.items(), speeds, strict=True):
+            pairs = zip(own, speeds[-1], strict=True)
+            print_row(
+                f"{shape}, {name}",
+                f"{file.stat().st_size / 1e6:.0f}",
+                f"{timing.cpu_seconds:.0f}",
+                f"{timing.peak_mb / 1e3:.1f}",
+                *(f"{spread(one, 1)}, {median(one) / median(peer):.2f}×" for one, peer in pairs),
+            )
 
 
 if __name__ == "__main__":
