@@ -1,6 +1,6 @@
 """Time ONNX files against each other: python -m benchmarks.onnx_speed FILE... [--wasm]
 
-On one thread and in CPU time (natively, taking turns): figures that hold on a busy machine.
+Natively, on one thread and in CPU time, taking turns: figures that hold on a busy machine.
 """
 
 import argparse
@@ -46,23 +46,23 @@ def native(files: list[Path]) -> list[Figures]:
     ]
 
 
-def wasm(file: Path, prompt: int, decoded: int = DECODED) -> Figures:
-    """In Chromium on one thread."""
+def wasm(file: Path, prompt: int, decoded: int = DECODED, threads: int = 1) -> Figures:
+    """In Chromium, by the clock."""
     tokenizer = Tokenizer(folder_of(file))
     question = tokenizer.decode(tokenizer.encode(TEXT)[:prompt])
     request = javascript.Request(
         questions=(question,), tokens=decoded, stops=tuple(tokenizer.stop_ids)
     )
     try:
-        report = javascript.run(file, "wasm", request, TOOLS, threads=1)
+        report = javascript.run(file, "wasm", request, TOOLS, threads)
     except RunnerError as error:
         return {"WASM": f"fails: {error}"}
     (answer,) = report.answers
     return {
         "WASM": f"{len(answer.prompt)} tokens, then {tokenizer.decode(answer.answer)!r}",
-        "WASM load s": report.load_cpu_seconds,
-        "WASM first token s": answer.cpu_seconds[0],
-        "WASM decode tok/s": 1 / median(answer.cpu_seconds[1:]),
+        "WASM load s": report.load_seconds,
+        "WASM first token s": answer.seconds[0],
+        "WASM decode tok/s": 1 / median(answer.seconds[1:]),
     }
 
 
@@ -77,8 +77,10 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--wasm", action="store_true", help="in Chromium, not natively")
     parser.add_argument("--prompt", type=int, default=16, help="tokens, for --wasm")
+    parser.add_argument("--threads", type=int, default=1, help="for --wasm")
     args = parser.parse_args()
-    found = (wasm(file, args.prompt) for file in args.files) if args.wasm else native(args.files)
+    browsed = (wasm(file, args.prompt, threads=args.threads) for file in args.files)
+    found = browsed if args.wasm else native(args.files)
     for file, figures in zip(args.files, found, strict=True):
         show(file, figures)
 

@@ -55,14 +55,11 @@ class Answer(Record):
     answer: list[int]
     seconds: list[float]
     """For each token. The first includes the prompt."""
-    cpu_seconds: list[float]
-    """For each step of the model: of the process in Node, of the main thread in a browser."""
 
 
 class Report(Record):
     version: str
     load_seconds: float
-    load_cpu_seconds: float
     logits: list[list[str]]
     """For each batch and step, the last row's kept logits as base64 fp32."""
     prompts: list[list[int]]

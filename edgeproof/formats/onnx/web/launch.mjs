@@ -19,9 +19,8 @@ process.stdin.on("end", () => process.exit(1)).resume();
 async function inNode() {
   const transformers = await load("@huggingface/transformers/dist/transformers.node.mjs");
   transformers.env.allowRemoteModels = transformers.env.useFSCache = false;
-  const cpuClock = () => (process.cpuUsage().user + process.cpuUsage().system) / 1e6;
   writeFileSync(reportPath, ""); // From here on, a crash is the model's.
-  const report = await attempt(transformers, folder, request, cpuClock);
+  const report = await attempt(transformers, folder, request);
   return { version: process.versions.node, ...report };
 }
 
@@ -33,12 +32,6 @@ async function inBrowser() {
     const page = await session.newPage();
     page.on("console", (message) => console.error(message.text()));
     await page.goto(`${url}blank.html`);
-    const devtools = await page.context().newCDPSession(page);
-    await devtools.send("Performance.enable");
-    await page.exposeFunction("cpuClock", async () => {
-      const { metrics } = await devtools.send("Performance.getMetrics");
-      return metrics.find(({ name }) => name === "ThreadTime").value;
-    });
     // A string, since Playwright passes objects through a much slower serialiser.
     const report = await page.evaluate(
       async ([request, threads]) => {
@@ -46,7 +39,7 @@ async function inBrowser() {
         const { attempt } = await import("/probe.mjs");
         const { leastDevice } = await import("/webgpu.mjs");
         const gpu = request.options.device === "webgpu" ? leastDevice() : {};
-        const report = await attempt(library(threads), "model", request, cpuClock);
+        const report = await attempt(library(threads), "model", request);
         return JSON.stringify({ ...report, ...gpu });
       },
       [request, threads],

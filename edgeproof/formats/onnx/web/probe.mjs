@@ -1,9 +1,9 @@
 // Use a model as an app would, in Node or a browser, and report what happened. Python judges it.
 
 // What the model throws becomes `error`.
-export async function attempt(transformers, name, request, cpuClock) {
+export async function attempt(transformers, name, request) {
   try {
-    return await probe(transformers, name, request, cpuClock);
+    return await probe(transformers, name, request);
   } catch (error) {
     const text = String(error?.message ?? error).split("\n")[0];
     if (text.startsWith("no available backend")) throw error; // onnxruntime itself did not start.
@@ -11,21 +11,11 @@ export async function attempt(transformers, name, request, cpuClock) {
   }
 }
 
-// `cpuClock` resolves to the CPU seconds used so far, which a busy machine does not inflate.
-async function probe({ pipeline, DynamicCache, Tensor }, name, request, cpuClock) {
-  const [started, cpuStarted] = [performance.now(), await cpuClock()];
+async function probe({ pipeline, DynamicCache, Tensor }, name, request) {
+  const started = performance.now();
   const generate = await pipeline("text-generation", name, request.options);
   const report = { load_seconds: (performance.now() - started) / 1000 };
-  report.load_cpu_seconds = (await cpuClock()) - cpuStarted;
   const { model } = generate;
-  const forward = model.forward.bind(model);
-  let cpu_seconds = [];
-  model.forward = async (inputs) => {
-    const before = await cpuClock();
-    const outputs = await forward(inputs);
-    cpu_seconds.push((await cpuClock()) - before);
-    return outputs;
-  };
 
   const integers = (rows) =>
     new Tensor("int64", BigInt64Array.from(rows.flat(), BigInt), [rows.length, rows[0].length]);
@@ -34,7 +24,6 @@ async function probe({ pipeline, DynamicCache, Tensor }, name, request, cpuClock
   async function call(prompt, most, steer = () => {}) {
     const puts = [];
     const times = [];
-    cpu_seconds = [];
     const streamer = {
       put(rows) {
         puts.push(rows[0].map(Number));
@@ -50,7 +39,7 @@ async function probe({ pipeline, DynamicCache, Tensor }, name, request, cpuClock
       logits_processor: [processor],
     });
     const seconds = times.slice(1).map((time, index) => (time - times[index]) / 1000);
-    return { prompt: puts[0], answer: puts.slice(1).flat(), seconds, cpu_seconds };
+    return { prompt: puts[0], answer: puts.slice(1).flat(), seconds };
   }
 
   // The last row's logits at the end of each of `steps`, through the cache.
