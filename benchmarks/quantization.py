@@ -8,46 +8,50 @@ from benchmarks.building import build, plan_of
 from benchmarks.peers import llm_compressor
 from benchmarks.quality import KINDS, figures, print_head, print_row
 from edgeproof import formats
+from edgeproof.config.recipe import built_in
 
-ALL_4_BITS = {"bits_per_weight": 4.5}
-METHODS: dict[str, dict[str, Any]] = {
-    "rounding": {"methods": [], **ALL_4_BITS},
-    "search": {"methods": ["search"], **ALL_4_BITS},
-    "awq": {"methods": ["awq"], **ALL_4_BITS},
-    "search+gptq": {"methods": ["search", "gptq"], **ALL_4_BITS},
-    "search+awq+gptq": ALL_4_BITS,
-    "default": {},
-    "tune": {"methods": ["search", "awq", "gptq", "tune"]},
-    "rotate": {"methods": ["search", "awq", "rotate", "gptq"]},
-    "rotate+tune": {"methods": ["search", "awq", "rotate", "gptq", "tune"]},
-}
-ANY_FORMAT = [label for label in METHODS if "rotate" not in label]
+PLAIN = ("rounding", "awq", "search+gptq", "search+awq+gptq")
+"""These keep every layer at 4 bits."""
+
+
+def recipe_of(base: str, label: str) -> dict[str, Any]:
+    if label in PLAIN:
+        methods = [] if label == "rounding" else label.split("+")
+        return {"base": base, "methods": methods, "bits_per_weight": 4.5}
+    usual = built_in()[base].get("methods", [])
+    changes = {
+        "default": {},
+        "groups": {"group_size": 32},
+        "unrotated": {"methods": [method for method in usual if method != "rotate"]},
+        "tune": {"methods": [*usual, "tune"]},
+    }
+    return {"base": base, **changes[label]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--recipe", default="xnnpack-8da4w")
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=ANY_FORMAT)
-    parser.add_argument("--text", type=Path, help="other prose to score on")
+    labels = (*PLAIN, "default", "groups", "unrotated", "tune")
+    parser.add_argument("--methods", nargs="*", choices=labels, default=[*PLAIN, "default"])
+    parser.add_argument("--text", type=Path, help="another text to score on")
     parser.add_argument(
         "--peer", type=Path, metavar="WORK", help="add llm-compressor's AWQ, built in this folder"
     )
     args = parser.parse_args()
-    texts = KINDS | ({"prose": args.text} if args.text else {})
+    texts = KINDS | ({args.text.stem: args.text} if args.text else {})
+    kinds = [kind for kind in texts if kind != "prose"]
 
     def report(label: str, folder: Path, name: str, seconds: float) -> None:
         found = figures(folder, args.model, texts)
         prose, size = found["prose"], formats.FORMATS[name].model_bytes(folder) / 1e6
-        others = (f"{found[kind]['kl']:.3f}" for kind in ("languages", "code"))
+        others = (f"{found[kind]['kl']:.3f}" for kind in kinds)
         kl = f"{prose['kl']:.3f} ± {prose['kl_error']:.3f}"
         print_row(label, f"{size:.0f}", kl, f"{prose['top1']:.0%}", *others, f"{seconds:.0f} s")
 
-    print_head(
-        "method", "MB", "KL, prose", "top-1", "KL, languages", "KL, code", "calibrate and quantise"
-    )
+    print_head("method", "MB", "KL, prose", "top-1", *kinds, "calibrate and quantise")
     for label in args.methods:
-        plan = plan_of(args.model, {"base": args.recipe, **METHODS[label]})
+        plan = plan_of(args.model, recipe_of(args.recipe, label))
         entries = build(plan, checks=False)
         seconds = sum(entries[stage].usage.seconds for stage in ("calibrate", "quantize"))
         report(label, entries["lower"].folder, plan.job.recipe.format, seconds)

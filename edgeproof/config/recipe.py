@@ -91,7 +91,10 @@ class Recipe(FormatKeys):
         # An empty key keeps the base's value, and a mistyped one is still reported.
         own = {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
         del own["base"]
-        return {"name": name, **built_in()[name], **own}
+        base = dict(built_in()[name])
+        if str(own.get("format", base["format"])).strip().lower() != base["format"]:
+            base["methods"] = [each for each in base.get("methods", ()) if each != "rotate"]
+        return {"name": name, **base, **own}
 
     @field_validator("format")
     @classmethod

@@ -34,7 +34,9 @@ def keep_grids(
     scheme, kept = allocation.scheme, Choice()
     grids = sorted((*scheme.for_grids, *scheme.ladder), key=lambda layout: layout.bits)
     choices = [([layer.name for layer in unit.layers], grids) for unit in allocation.units]
-    choices += [([name], list(table.ladder)) for name, table in allocation.tables.items()]
+    for name, table in allocation.tables.items():
+        two_stages = scheme.head and name == allocation.graph.head.name
+        choices.append(([name], [*table.ladder, *(scheme.for_grids if two_stages else ())]))
     for names, layouts in choices:  # A unit's layers share their input's scales, so all or none.
         for layout in layouts:
             sources = (weights.source(allocation.matrices[name].weight) for name in names)

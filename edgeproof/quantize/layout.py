@@ -23,14 +23,19 @@ class Layout(Record):
     """The scales of this many weights are 8-bit multiples of one number of `scale_type`."""
 
     def fits(self, width: int) -> bool:
-        return any(width % (self.block or size) == 0 for size in self.groups or (width,))
+        return any(width % (self.block or size) == 0 for size in self._divisors)
+
+    @property
+    def _divisors(self) -> tuple[int, ...]:
+        """Even a whole row is packed in blocks, below 8 bits."""
+        return self.groups or (32 if self.bits < 8 else 1,)
 
     def group_for(self, width: int) -> int:
         if not self.fits(width):
             others = [str(size) for size in (32, 64, 128) if width % size == 0]
             advice = f"Use {' or '.join(others)}." if others else "Use an 8-bit or fp32 recipe."
             raise InputError(
-                f"group_size: {self.groups[-1]} does not divide this model's width, "
+                f"group_size: {self._divisors[-1]} does not divide this model's width, "
                 f"{width}. {advice}"
             )
         return next(size for size in self.groups or (width,) if width % size == 0)

@@ -191,3 +191,9 @@ def test_a_job_with_paths_crosses_to_a_stage_as_json(tmp_path):
     (job,) = jobs(tmp_path, text + "targets: out/{model}\n")
     assert job.recipe.calibration == tmp_path / "rows.txt"
     assert Job.model_validate_json(job.model_dump_json()) == job
+
+
+def test_a_recipe_that_changes_its_bases_format_inherits_no_rotation():
+    keys = {"base": "xnnpack-8da4w", "format": "ONNX", "head_bits": 8}
+    assert Recipe.model_validate(keys).methods == ("search", "awq", "gptq")
+    assert "rotate" in Recipe.model_validate(keys | {"format": "ExecuTorch"}).methods
