@@ -27,6 +27,8 @@ from edgeproof.quantize.store import Weights
 from edgeproof.quantize.units import Unit
 
 BATCH = 8
+JUDGED_ROWS = 256
+"""So many of a layer's rows stand for the rest."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,8 @@ class Sequential:
         energy = None if factor else basis.energy(moments)
         del moments
         if factor and pull is not None:
-            weight = basis.weights(weight) + factor.solve(basis.inputs(pull))
+            change = factor.solve(basis.inputs(pull))
+            weight = basis.weights(weight) + self._trust(unit, weight, basis, change) * change
 
         matrices, sizes = [], [layer.shape[0] for layer in unit.layers]
         for layer, layout, rows in zip(unit.layers, layouts, weight.split(sizes), strict=True):
@@ -166,6 +169,14 @@ class Sequential:
         used = [method for method in self.methods if not unused.get(method)]
         return Fit(matrices, basis, "+".join(used) or "search", factor)
 
+    def _trust(self, unit: Unit, weight: Tensor, basis: Basis, change: Tensor) -> float:
+        """The share of a correction that does most good on held-out text. The rest is overfit."""
+        exact, rounded = self._inputs(unit, *self.streams[0])
+        rows = slice(None, None, len(weight) // JUDGED_ROWS + 1)
+        wanted = linear(exact - rounded, weight[rows].float().contiguous())
+        given = linear(basis.inputs(rounded), change[rows].contiguous())
+        return float(((wanted * given).sum() / (given.square().sum() + 1e-30)).clamp(0, 1))
+
     def _round(
         self, rows: Tensor, layout: Layout, factor: Factor | None, energy: Tensor | None
     ) -> Quantized:
@@ -177,10 +188,10 @@ class Sequential:
         return round_to(rows, layout, importance if search else None)
 
     def _error(self, fit: Fit, sources: list[Tensor], exact: Tensor, rounded: Tensor) -> float:
-        """On held-out text. Some hundreds of a layer's rows stand for the rest."""
+        """On held-out text."""
         x, total = activations(fit.basis.inputs(rounded), self.scheme), 0.0
         for matrix, weight in zip(fit.matrices, sources, strict=True):
-            step = len(weight) // 256 + 1
+            step = len(weight) // JUDGED_ROWS + 1
             rows = slice(None, None, step)
             miss = multiply(x, matrix.rows(rows)) - linear(exact, weight[rows].float().contiguous())
             total += step * float(miss.square().sum())
