@@ -29,8 +29,7 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
 def scheme(recipe: Recipe) -> Scheme:
     rows, narrow_rows, rotated = Layout(bits=8), Layout(bits=4), "rotate" in recipe.methods
     grouped = Layout(bits=4, groups=(32,), scale_type="bfloat16")
-    # One scale a row takes half the time, and is close enough once outliers are spread.
-    size = recipe.group_size or ("row" if rotated else 32)
+    size = recipe.scale_group
     low = narrow_rows if size == "row" else grouped.but(groups=(size,))
     return Scheme(
         low=low if recipe.bits == 4 else rows,
