@@ -48,7 +48,8 @@ class Recipe(FormatKeys):
     max_size: float | None = Field(default=None, gt=0)
     """In MB."""
     calibration: LocalPath | None = None
-    calibration_tokens: int = Field(8192, ge=512, le=2**20)
+    calibration_tokens: int | None = Field(default=None, ge=512, le=2**20)
+    """Unset, a job's plan chooses by the model's size."""
     ring_cache: bool = False
     """Sliding layers keep one window alone, and the file refuses to go back past it."""
     route: Annotated[Literal["auto", "direct", "second"], AnyCase] = "auto"

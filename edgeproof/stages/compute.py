@@ -135,6 +135,7 @@ def answers(given: StageInput, folder: Path) -> None:
 def calibrate(given: StageInput, folder: Path) -> None:
     recipe, tokenizer = given.plan.job.recipe, Tokenizer(given.inputs["export"] / "source")
     model = _load(given, generating=not recipe.calibration)
+    assert recipe.calibration_tokens
     with on_device(model, given.plan.job.device):
         rows = calibration_rows(
             model, tokenizer, recipe.calibration, recipe.calibration_tokens, recipe.seed

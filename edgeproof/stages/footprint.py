@@ -15,6 +15,15 @@ TOKEN_BYTES = 700
 """What the runner's tokenizer takes for each token of its vocabulary."""
 STATE_COPIES = 4
 """A recurrent layer's state, and its snapshots."""
+FEWEST_TOKENS, TOKENS_A_COLUMN, CALIBRATION_WORK = 8192, 16, 2.7e12
+"""The work is tokens times the blocks' weights: under five minutes of two cores."""
+
+
+def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
+    """A fit to few tokens for each column learns their noise, so a small model takes more."""
+    shape = Shape(checkpoint)
+    wanted = min(TOKENS_A_COLUMN * shape.inner, CALIBRATION_WORK / max(shape.blocks, 1))
+    return recipe.calibration_tokens or FEWEST_TOKENS * max(1, int(wanted / FEWEST_TOKENS))
 
 
 def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
@@ -29,10 +38,9 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
         shape.stored + logits + (0 if recipe.quantized else artifact),
     ]
     if recipe.calibrated:
-        streams = 4 * recipe.calibration_tokens * (3 * shape.inner + 6 * shape.width)
-        stages.append(
-            shape.stored + widened + shape.cache_per_token * min(recipe.calibration_tokens, 12_288)
-        )
+        tokens = calibration_tokens(checkpoint, recipe)
+        streams = 4 * tokens * (3 * shape.inner + 6 * shape.width)
+        stages.append(shape.stored + widened + shape.cache_per_token * min(tokens, 12_288))
         stages.append(shape.stored + streams + 20 * shape.inner**2 + logits)
     return int(LIBRARIES_BYTES + max(stages))
 

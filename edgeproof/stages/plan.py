@@ -13,7 +13,7 @@ from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.outcome import Outcome
-from edgeproof.stages.footprint import disk_bytes, peak_memory
+from edgeproof.stages.footprint import calibration_tokens, disk_bytes, peak_memory
 from edgeproof.stages.keys import code, versions
 from edgeproof.stages.route import choose_route
 from edgeproof.workspace import Workspace
@@ -48,7 +48,8 @@ def plan_job(
     job: Job, checkpoint: Checkpoint, workspace: Workspace, artifact: str | None = None
 ) -> JobPlan:
     """With the digest of an `artifact` that exists already, only its checks are planned."""
-    recipe, context, traits = job.recipe, _context(job, checkpoint), FORMATS[job.recipe.format]
+    recipe = job.recipe.but(calibration_tokens=calibration_tokens(checkpoint, job.recipe))
+    job, context, traits = job.but(recipe=recipe), _context(job, checkpoint), FORMATS[recipe.format]
     loader = code("checkpoint", "stages/compute.py")
     source = fingerprint(checkpoint.key, versions(), loader, _long_rope(checkpoint, context))
     package = f"formats/{traits.package}"

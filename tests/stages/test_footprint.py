@@ -1,12 +1,13 @@
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 
 import edgeproof
 from edgeproof.formats import FORMATS
 from edgeproof.graph.trace import trace
-from edgeproof.stages.footprint import device_mb, file_mb
+from edgeproof.stages.footprint import calibration_tokens, device_mb, file_mb
 from edgeproof.stages.shape import Shape
 from tests.jobs import lowered, planned
 from tests.models import save, tiny_model
@@ -40,6 +41,21 @@ def test_weights_and_cache_are_counted_from_the_config(tiny, family):
     graph = trace("tiny", model, 128)
     owners = {graph.cache_owner(node) for node in graph.attentions}
     assert shape.cache_per_token == sum(8 * math.prod(graph.input_shape(n, 1)) for n in owners)
+
+
+@pytest.mark.parametrize(
+    ("inner", "layers", "tokens"), [(128, 2, 8192), (1536, 30, 24_576), (1536, 90, 8192)]
+)
+def test_a_model_takes_the_tokens_that_its_width_needs_and_its_size_allows(
+    tiny, monkeypatch, inner, layers, tokens
+):
+    plan = planned(tiny(), "xnnpack-8da4w")
+    assert plan.job.recipe.calibration_tokens == 8192
+    shape = SimpleNamespace(inner=inner, blocks=layers * 3.5e6)
+    monkeypatch.setattr("edgeproof.stages.footprint.Shape", lambda checkpoint: shape)
+    unset, given = (plan.job.recipe.but(calibration_tokens=each) for each in (None, 512))
+    assert calibration_tokens(plan.checkpoint, unset) == tokens
+    assert calibration_tokens(plan.checkpoint, given) == 512
 
 
 def test_ram_grows_by_the_cache_unless_that_is_a_ring(tiny):
