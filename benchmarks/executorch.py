@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--work", type=Path, required=True, help="keeps the peer and its export")
-    parser.add_argument("--groups", action="store_true", help="add 4 bits in groups of 32")
+    parser.add_argument("--rows", action="store_true", help="add 4 bits with one scale a row")
     parser.add_argument("--vocabulary", type=int, help="add 4 bits with this many tokens")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="of the same model")
     parser.add_argument("--rounds", type=int, default=5)
@@ -67,8 +67,8 @@ def main() -> None:
 
     trimmed = f"{FOUR}, {args.vocabulary} tokens"
     recipes: dict[str, Any] = {EIGHT: EIGHT, FOUR: FOUR}
-    if args.groups:
-        recipes[f"{FOUR}, groups"] = {"base": FOUR, "group_size": 32}
+    if args.rows:
+        recipes[f"{FOUR}, rows"] = {"base": FOUR, "group_size": "row"}
     if args.vocabulary:
         recipes[trimmed] = {"base": FOUR, "vocabulary": args.vocabulary}
     files, costs = {}, {}

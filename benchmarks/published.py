@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--work", type=Path, required=True, help="keeps the weights and the peers")
-    parser.add_argument("--group-sizes", nargs="+", default=["row", "32"])
+    parser.add_argument("--group-sizes", nargs="+", default=["32", "row"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print_head("", "MB", "CPU s", "peak GB", "prefill tok/s", "decode tok/s")

@@ -21,7 +21,7 @@ def recipe_of(base: str, label: str) -> dict[str, Any]:
     usual = built_in()[base].get("methods", [])
     changes = {
         "default": {},
-        "groups": {"group_size": 32},
+        "rows": {"group_size": "row"},
         "unrotated": {"methods": [method for method in usual if method != "rotate"]},
         "tune": {"methods": [*usual, "tune"]},
     }
@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--recipe", default="xnnpack-8da4w")
-    labels = (*PLAIN, "default", "groups", "unrotated", "tune")
+    labels = (*PLAIN, "default", "rows", "unrotated", "tune")
     parser.add_argument("--methods", nargs="*", choices=labels, default=[*PLAIN, "default"])
     parser.add_argument("--text", type=Path, help="another text to score on")
     parser.add_argument(

@@ -69,11 +69,6 @@ class Recipe(FormatKeys):
         return self.bits == 4 or bool(self.methods)
 
     @property
-    def scale_group(self) -> int | Literal["row"]:
-        """One scale a row takes half the time, and is close enough once outliers are spread."""
-        return self.group_size or ("row" if "rotate" in self.methods else 32)
-
-    @property
     def reads_text(self) -> bool:
         return self.calibrated or bool(self.vocabulary)
 

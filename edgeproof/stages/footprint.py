@@ -80,7 +80,7 @@ def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int) -> float:
 
 def check_size(checkpoint: Checkpoint, recipe: Recipe) -> None:
     shape, traits = Shape(checkpoint, recipe.vocabulary), FORMATS[recipe.format]
-    group = recipe.scale_group
+    group = recipe.group_size or 32
     least = file_mb(checkpoint, recipe, 4 + (16 / group if isinstance(group, int) else 0))
     if bits := traits.least_table_bits:
         least -= shape.tables * (traits.table_bits(recipe.bits) - bits) / 8e6

@@ -286,6 +286,8 @@ def test_a_ring_cache_needs_no_more_memory_for_a_longer_context(tmp_path):
     [
         *product(["gemma3", "llama", "qwen2"], [{"base": "xnnpack-8da8w"}, {"head_bits": 4}]),
         ("gemma3", {"head_bits": 8}),
+        ("llama", {"group_size": "row"}),
+        ("qwen2", {"methods": ["search", "awq", "gptq"]}),
         *product(["gemma3n", "gemma4", "gpt2", *STATEFUL], [{"methods": []}]),
     ],
 )

@@ -223,17 +223,6 @@ def test_a_two_stage_head_keeps_a_grid_of_groups(tmp_path):
     assert torch.equal(Weights(model.get_parameter, tmp_path).matrix("lm_head").dequantize(), head)
 
 
-def test_rotated_layers_have_one_scale_a_row_unless_groups_are_named(tmp_path):
-    def groups(**keys):
-        model = tiny_model("qwen2", num_hidden_layers=1)
-        keys |= {"base": "xnnpack-8da4w", "bits_per_weight": 4.5}
-        layers = quantize(tmp_path, model, FEW, **keys).layers
-        return {each.group_size for each in layers if each.name.endswith("up_proj")}
-
-    assert groups() == {64}
-    assert groups(group_size=32) == groups(methods=["search"]) == {32}
-
-
 def test_a_grid_is_not_seen_where_there_is_none_nor_kept_past_a_limit(tmp_path):
     model = tiny_model("qwen2", num_hidden_layers=1).bfloat16().float()
     assert quantize(tmp_path, model, FEW, methods=[]).note is None

@@ -29,7 +29,7 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
 def scheme(recipe: Recipe) -> Scheme:
     rows, narrow_rows, rotated = Layout(bits=8), Layout(bits=4), "rotate" in recipe.methods
     grouped = Layout(bits=4, groups=(32,), scale_type="bfloat16")
-    size = recipe.scale_group
+    size = recipe.group_size or 32
     low = narrow_rows if size == "row" else grouped.but(groups=(size,))
     return Scheme(
         low=low if recipe.bits == 4 else rows,
@@ -38,6 +38,7 @@ def scheme(recipe: Recipe) -> Scheme:
         fused=False,
         table=rows,
         lookup=grouped if recipe.bits == 4 else None,
+        # One scale a row takes half the time, and is close enough once outliers are spread.
         head=(narrow_rows if rotated else grouped) if recipe.head_bits == 4 else None,
         rotated=rotated,
         int8_activations=True,

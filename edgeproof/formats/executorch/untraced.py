@@ -37,8 +37,7 @@ def accept(source: Untraced) -> None:
 
 def quantize(source: Untraced, rows: Tensor | None) -> Quantization:
     make_plain(source.model)
-    unrotated = scheme(source.recipe.but(methods=()))
-    return quantize_layers(source.model, source.weights, unrotated, source.recipe, rows)
+    return quantize_layers(source.model, source.weights, scheme(source.recipe), source.recipe, rows)
 
 
 def write(source: Untraced, folder: Path) -> None:
