@@ -190,9 +190,8 @@ class Allocation:
                 count += width * node.rows
             elif isinstance(node, Linear) and node.name not in stored:
                 count += width * self.graph.input_shape(node)[0]
-        if self.scheme.rotated:
-            count += BLOCK**2 + sum(unit.width + ROTATION_ROOM for unit in (*self.units, self.head))
-        return count
+        turned = self.units * self.scheme.rotated + [self.head] * self.scheme.rotated_head
+        return count + BLOCK**2 * bool(turned) + sum(unit.width + ROTATION_ROOM for unit in turned)
 
 
 def _fitting(ladder: tuple[Layout, ...], width: int) -> tuple[Layout, ...]:

@@ -56,7 +56,7 @@ class Bases:
         """`moments` is the Hessian, which is overwritten and factored, or else its diagonal."""
         is_head, hessian = self.graph.head in unit.layers, moments.dim() == 2
         energy = moments.diagonal() if hessian else moments
-        if self.scheme.rotated:
+        if self.scheme.rotated_head if is_head else self.scheme.rotated:
             reach = TIED_REACH if is_head and self.graph.tied else REACH
             basis = Basis(balance(weight, energy, reach), rotated=True)
             if not hessian:

@@ -67,6 +67,8 @@ class Scheme(Record):
     """A cheaper layout for the head. A remainder serves its top logits and a tied embedding."""
     rotated: bool = False
     """The runtime multiplies each layer's input by a gain and a Hadamard matrix."""
+    rotated_head: bool = False
+    """It does so for the head, whose input may have outliers that no tied table can absorb."""
     int8_activations: bool = False
     activation_group: int | None = None
     """They are rounded symmetrically in groups of this many. Unset, in one range for a token."""

@@ -61,7 +61,8 @@ class Passes:
         self.weights.clear(but=methods)
         units = self.units if self.rows and self.bases.methods else []
         if self.rows and self.bases.methods and head in choice and head not in methods:
-            units = units + [self.allocation.head] * (choice[head].bits < 8 or self.scheme.rotated)
+            is_fitted = choice[head].bits < 8 or self.scheme.rotated_head
+            units = units + [self.allocation.head] * is_fitted
         fitted = {layer.name for unit in units for layer in unit.layers}
         for name, layout in choice.items():
             if name not in fitted and name not in methods:

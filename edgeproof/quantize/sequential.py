@@ -166,7 +166,7 @@ class Sequential:
             else:
                 matrices.append(round_rows(rows))
         unused = {"tune": True, "awq": not basis.fold, "rotate": not basis.rotated}
-        used = [method for method in self.methods if not unused.get(method)]
+        used = [each for each in dict.fromkeys((*self.methods, "rotate")) if not unused.get(each)]
         return Fit(matrices, basis, "+".join(used) or "search", factor)
 
     def _trust(self, unit: Unit, weight: Tensor, basis: Basis, change: Tensor) -> float:

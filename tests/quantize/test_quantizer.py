@@ -144,6 +144,19 @@ def test_a_rotation_spreads_outliers_that_spoil_a_rows_scale(tmp_path):
     assert rotated.held_out_kl < 0.8 * plain.held_out_kl
 
 
+def test_a_head_survives_outliers_in_its_input_at_8_bits(tmp_path):
+    """As in the trained GPT-2, whose last norm has a few columns hundreds of times the rest."""
+    model = tiny_model("gpt2", tie_word_embeddings=False)
+    model.transformer.ln_f.bias[3] = 200
+    model.lm_head.weight[:, 3] *= 0.01
+    plain, default = (
+        quantize(tmp_path, model, FEW, base="xnnpack-8da8w", methods=methods)
+        for methods in (["search"], None)
+    )
+    assert default.held_out_kl < 0.2 * plain.held_out_kl
+    assert default.layers[-1].method == "rotate"
+
+
 def test_rows_make_up_for_each_other_where_their_outputs_act_together():
     torch.manual_seed(0)
     weight, gradients = torch.randn(64, 64), torch.randn(500, 6) @ torch.randn(6, 64)

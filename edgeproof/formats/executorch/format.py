@@ -41,6 +41,7 @@ def scheme(recipe: Recipe) -> Scheme:
         # One scale a row takes half the time, and is close enough once outliers are spread.
         head=(narrow_rows if rotated else grouped) if recipe.head_bits == 4 else None,
         rotated=rotated,
+        rotated_head=rotated or "awq" in recipe.methods,
         int8_activations=True,
         bytes_per_node=1500,
     )
