@@ -19,7 +19,7 @@ def recipe_of(base: str, label: str) -> dict[str, Any]:
         methods = [] if label == "rounding" else label.split("+")
         return {"base": base, "methods": methods, "bits_per_weight": 4.5}
     usual = built_in()[base].get("methods", [])
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "default": {},
         "rows": {"group_size": "row"},
         "unrotated": {"methods": [method for method in usual if method != "rotate"]},
