@@ -21,9 +21,11 @@ FEWEST_TOKENS, TOKENS_A_COLUMN, CALIBRATION_WORK = 8192, 16, 2.7e12
 
 def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
     """A fit to few tokens for each column learns their noise, so a small model takes more."""
+    if recipe.calibration_tokens:
+        return recipe.calibration_tokens
     shape = Shape(checkpoint)
     wanted = min(TOKENS_A_COLUMN * shape.inner, CALIBRATION_WORK / max(shape.blocks, 1))
-    return recipe.calibration_tokens or FEWEST_TOKENS * max(1, int(wanted / FEWEST_TOKENS))
+    return FEWEST_TOKENS * max(1, int(wanted / FEWEST_TOKENS))
 
 
 def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
