@@ -1,5 +1,7 @@
 """What llama.cpp cannot run as it was trained, found without the weights."""
 
+from typing import Any
+
 from edgeproof_llama import gguf
 
 from edgeproof.checkpoint.files import read_json
@@ -12,7 +14,12 @@ from edgeproof.formats.gguf.vocabulary import vocabulary_file
 
 
 def refuse_unfit(source: Tokenizer) -> None:
-    _refuse_scale(read_json(source.path.with_name("config.json")))
+    _refuse_scale(config := read_json(source.path.with_name("config.json")))
+    for key, value in _fixed(config).items():
+        if config[key] != value:
+            raise InputError(
+                f"{key} is {config[key]}, and llama.cpp would take {value}. {OTHER_RECIPES}"
+            )
     with converting(source, "model", {}) as new_converter:
         (converter := new_converter()).prepare_metadata(vocab_only=True)
         with vocabulary_file(converter.gguf_writer) as file:
@@ -44,6 +51,22 @@ def _refuse_scale(config: dict[str, int]) -> None:
             f"query_pre_attn_scalar is {scalar}, and llama.cpp always takes the head's size, "
             f"{config['head_dim']}. {OTHER_RECIPES}"
         )
+
+
+def _fixed(config: dict[str, Any]) -> dict[str, object]:
+    """What llama.cpp's code for a family assumes, whatever the file says."""
+    if config["model_type"].startswith(("qwen3_5", "qwen3_next")):
+        return {"linear_value_head_dim": config["linear_key_head_dim"]}
+    if config["model_type"] != "gemma3n_text":
+        return {}
+    layers = config["num_hidden_layers"]
+    return {
+        "laurel_rank": 64,
+        "hidden_size_per_layer_input": 256,
+        "altup_active_idx": 0,
+        "num_kv_shared_layers": max(layers - 20, 0),
+        "activation_sparsity_pattern": [0.95 if at < 10 else 0.0 for at in range(layers)],
+    }
 
 
 def _fault(llama: Llama, source: Tokenizer) -> str | None:

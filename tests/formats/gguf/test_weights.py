@@ -145,6 +145,20 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(tiny, tmp_path):
         FORMATS["gguf"].check_window(mistral.tokenizer, WINDOW)
 
 
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gemma3n", "laurel_rank", 32),
+        ("gemma3n", "activation_sparsity_pattern", [0.95, 0.0]),
+        ("qwen3_5", "linear_value_head_dim", 16),
+    ],
+)
+def test_a_size_that_llama_cpp_ignores_is_refused(family, key, value, tmp_path):
+    export = exported(source_of(family, tmp_path, **{key: value}), tmp_path / "work")
+    with pytest.raises(InputError, match=rf"{key} is .*, and llama\.cpp would take"):
+        target.accept(export.graph, export.tokenizer, export.recipe)
+
+
 def test_a_group_size_is_refused():
     with pytest.raises(ValueError, match="block types fix it"):
         Recipe.model_validate({"base": "gguf-q4", "group_size": 64})
