@@ -24,24 +24,34 @@ class Shape:
         """`vocabulary` is how many tokens are kept, if not all."""
         config = checkpoint.text_config()
         self.stored = sum(checkpoint.full.weights.values())
-        wide = (config.get("dtype") or config.get("torch_dtype")) == "float32"
-        self.parameters = self.stored / (4 if wide else 2)
-        if checkpoint.base:
-            self.stored += int(4 * self.parameters)  # An adapter is merged in fp32.
         # Google's multimodal Gemma 3 configs leave the vocabulary and the heads to the defaults.
         whole, self.width = config.get("vocab_size", 262_208), config.get("hidden_size", 0)
         self.layers = [_block(config, at) for at in range(config.get("num_hidden_layers", 0))]
         self.inner = max((layer.inner for layer in self.layers), default=0)
         self.cache_per_token = 4 * sum(layer.cached for layer in self.layers)
         per_layer = len(self.layers) * (config.get("hidden_size_per_layer_input") or 0)
-        # The files may hold a vision tower too, and a layer may have no gate.
-        room = self.parameters - whole * (self.width + per_layer)
-        self.blocks = min(sum(layer.weights for layer in self.layers), room)
+        blocks = sum(layer.weights for layer in self.layers)
+        tables = whole * (self.width + per_layer)
+        self.parameters = self.stored / _bytes_a_weight(
+            config, self.stored / (blocks + tables or 1)
+        )
+        if checkpoint.base:
+            self.stored += int(4 * self.parameters)  # An adapter is merged in fp32.
+        # The files may hold a vision tower too, and a config may not say that a layer has no gate.
+        room = self.parameters - tables
+        self.blocks = min(blocks, room)
         tied = config.get("tie_word_embeddings", room < self.blocks + whole * self.width)
         self.vocabulary = min(whole, vocabulary or whole)
         self.tables = self.vocabulary * self.width * (1 if tied else 2)
         self.lookups = self.vocabulary * per_layer
         """The weights of the embeddings that each layer has for itself."""
+
+
+def _bytes_a_weight(config: dict[str, Any], apparent: float) -> int:
+    """Old configs do not name their type."""
+    if named := config.get("dtype") or config.get("torch_dtype"):
+        return 4 if named == "float32" else 2
+    return 4 if apparent > 3 else 2
 
 
 def _block(config: dict[str, Any], index: int) -> Block:
@@ -58,7 +68,8 @@ def _block(config: dict[str, Any], index: int) -> Block:
     inner = config.get("intermediate_size") or config.get("block_ff_dim") or 4 * width
     inner *= 2 if shares and config.get("use_double_wide_mlp") else 1
     experts = max(config.get(key) or 0 for key in EXPERTS)
-    rest = 3 * width * (experts * (config.get("moe_intermediate_size") or inner) or inner)
+    matrices = 2 if "activation_function" in config else 3  # Only families with no gate say so.
+    rest = matrices * width * (experts * (config.get("moe_intermediate_size") or inner) or inner)
     rest += 3 * width * (config.get("hidden_size_per_layer_input") or 0)
     if kind == "conv":
         return Block(rest + 4 * width**2, inner, state=width * config.get("conv_L_cache", 0))

@@ -3,6 +3,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import edgeproof
 from edgeproof.formats import FORMATS
@@ -11,6 +12,7 @@ from edgeproof.stages.footprint import calibration_tokens, device_mb, file_mb
 from edgeproof.stages.shape import Shape
 from tests.jobs import lowered, planned
 from tests.models import save, tiny_model
+from tests.vocabularies import checkpoint_of
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,19 @@ def test_weights_and_cache_are_counted_from_the_config(tiny, family):
     graph = trace("tiny", model, 128)
     owners = {graph.cache_owner(node) for node in graph.attentions}
     assert shape.cache_per_token == sum(8 * math.prod(graph.input_shape(n, 1)) for n in owners)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_weights_are_counted_when_the_config_names_no_type(family, dtype, tmp_path):
+    sizes = {"max_position_embeddings": 64, "intermediate_size": 256, "num_key_value_heads": 4}
+    model = tiny_model(family, **sizes).to(dtype)
+    config = json.loads((save(model, tmp_path) / "config.json").read_text())
+    del config["dtype"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shape = Shape(checkpoint_of(tmp_path))
+    assert shape.parameters == pytest.approx(model.num_parameters(), rel=0.03)
+    assert shape.blocks + shape.tables == pytest.approx(model.num_parameters(), rel=0.06)
 
 
 @pytest.mark.parametrize(
