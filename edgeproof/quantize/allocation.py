@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
-from edgeproof.errors import InputError
 from edgeproof.graph.nodes import EmbedPosition, Graph, Linear, Norm
 from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.quantize.limits import check_room
 from edgeproof.quantize.rotation import BLOCK
 from edgeproof.quantize.store import table_name
 from edgeproof.quantize.units import Unit, units_of
@@ -101,19 +101,9 @@ class Allocation:
 
     def ceiling(self, recipe: Recipe) -> Ceiling:
         """What the recipe does not let any choice exceed."""
-        least, sizes = self.block_bits(self.smallest), self.sizes_mb(self.smallest)
-        bits, smallest = (recipe.bits_per_weight or math.inf) * self.weights, sum(sizes.values())
-        if bits < least:
-            raise InputError(
-                f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. "
-                f"With every layer at 4 bits, scales bring it to {least / self.weights:.3g}."
-            )
-        if recipe.max_size and recipe.max_size < smallest:
-            parts = ", ".join(f"{name} {size:.3g}" for name, size in sizes.items())
-            raise InputError(
-                f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits "
-                f"the model takes {smallest * 1.001:.4g} MB ({parts})."
-            )
+        least = self.smallest
+        check_room(recipe, self.block_bits(least) / self.weights, self.sizes_mb(least))
+        bits = (recipe.bits_per_weight or math.inf) * self.weights
         return Ceiling(bits, recipe.max_size or math.inf)
 
     def usual(self) -> Ceiling:

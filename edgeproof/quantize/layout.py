@@ -32,11 +32,15 @@ class Layout(Record):
 
     def group_for(self, width: int) -> int:
         if not self.fits(width):
-            others = [str(size) for size in (32, 64, 128) if width % size == 0]
-            advice = f"Use {' or '.join(others)}." if others else "Use an 8-bit or fp32 recipe."
+            if others := [str(each) for each in (32, 64, 128) if width % each == 0]:
+                raise InputError(
+                    f"group_size: {self._divisors[-1]} does not divide this model's width, "
+                    f"{width}. Use {' or '.join(others)}."
+                )
+            other = "an 8-bit or fp32 recipe" if self.bits < 8 else "an unquantised recipe"
             raise InputError(
-                f"group_size: {self._divisors[-1]} does not divide this model's width, "
-                f"{width}. {advice}"
+                f"{self.bits}-bit weights are stored in blocks, and no size of block divides "
+                f"this model's width, {width}. Use {other}."
             )
         return next(size for size in self.groups or (width,) if width % size == 0)
 

@@ -5,22 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from edgeproof.config.gates import BUDGETS
 from edgeproof.config.recipe import Recipe
-from edgeproof.errors import InputError
 from edgeproof.graph.nodes import Graph
 from edgeproof.process.count import OnCount
 from edgeproof.quantize.allocation import Allocation, Ceiling
 from edgeproof.quantize.basis import Bases
 from edgeproof.quantize.grid import keep_grids
 from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.limits import allowed_share, check_kl
 from edgeproof.quantize.passes import Passes
 from edgeproof.quantize.simulate import simulate
 from edgeproof.quantize.store import Weights
 from edgeproof.records.manifest import Layer, Quantization
 
-MARGIN = 0.7
-"""The search aims this far below a limit, since the gates use other text than calibration does."""
 OVERSHOOT = 0.85
 """Each round of the search fits every layer again, so it widens a little more than it needs."""
 
@@ -50,7 +47,8 @@ def quantize_model(
         methods = passes.fit(choice)
         if not passes.rows:
             break
-        kl, share = _held_out(allocation, weights, recipe, passes.rows[1])
+        found = simulate(graph, weights, scheme, held := passes.rows[1])
+        kl, share = found["kl"], allowed_share(recipe, found["kl"], found["top1"], held.numel())
         more = allocation.climb(costs, choice, ceiling, OVERSHOOT * share)
         if share >= 1 or more == choice:
             break
@@ -59,11 +57,7 @@ def quantize_model(
         kl = min(kl, tuning.kl_after or math.inf)
 
     sizes = allocation.sizes_mb(choice)
-    if recipe.max_kl and kl is not None and not kl <= recipe.max_kl:
-        raise InputError(
-            f"max_kl: {recipe.max_kl:g} cannot be met. This recipe's lowest KL is {kl:.2g}, "
-            f"at {sum(sizes.values()):.4g} MB. Allow about {kl / MARGIN:.2g}, or use more bits."
-        )
+    check_kl(recipe, kl, sizes)
     source = recipe.calibration.name if recipe.calibration else "the model's own samples"
     return Quantization(
         bits_per_weight=allocation.block_bits(choice) / allocation.weights,
@@ -83,15 +77,3 @@ def quantize_model(
         tuning=tuning,
         note=note,
     )
-
-
-def _held_out(
-    allocation: Allocation, weights: Weights, recipe: Recipe, held: Tensor
-) -> tuple[float, float]:
-    """The KL, and the share of it that would be safely within the limits on KL and top-1."""
-    found = simulate(allocation.graph, weights, allocation.scheme, held)
-    kl, top1, gates = found["kl"], found["top1"], BUDGETS[recipe.budget]
-    aim, allowed_misses = MARGIN * (recipe.max_kl or gates.max_kl or 0), 1 - (gates.min_top1 or 0)
-    # Top-1 misses, taken two standard errors high, grow about as the square root of KL.
-    misses = 1 - top1 + 2 * math.sqrt(top1 * (1 - top1) / held.numel())
-    return kl, min(aim / max(kl, 1e-12), (allowed_misses / max(misses, 1e-12)) ** 2)

@@ -120,7 +120,7 @@ def test_calibration_beats_rounding_and_limits_hold(tmp_path):
     assert fitted.bits_per_weight == 4.5 < mixed.bits_per_weight <= 6.5
     assert mixed.held_out_kl < fitted.held_out_kl < rounded.held_out_kl
     for key in ("max_kl", "max_size"):
-        with pytest.raises(InputError, match=f"{key}: 1e-06 cannot be met"):
+        with pytest.raises(InputError, match=f"{key}: 1e-06 (MB )?cannot be met"):
             quantized(**{key: 1e-6})
 
 

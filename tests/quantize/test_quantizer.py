@@ -329,8 +329,9 @@ def test_a_group_that_does_not_divide_a_width_is_refused(tmp_path):
         InputError, match=r"group_size: 128 does not divide this model's width, 64\. Use 32 or 64"
     ):
         quantize(tmp_path, tiny_model(), group_size=128)
-    with pytest.raises(InputError, match=r"width, 80\. Use an 8-bit"):
-        quantize(tmp_path, tiny_model(intermediate_size=80))
+    for size in (None, "row"):
+        with pytest.raises(InputError, match=r"^4-bit weights .* width, 80\. Use an 8-bit"):
+            quantize(tmp_path, tiny_model(intermediate_size=80), group_size=size)
 
 
 def test_a_long_row_is_split_and_every_window_starts_with_bos(tiny, tmp_path):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from edgeproof.config.recipe import Recipe
-from edgeproof.errors import InputError
 from edgeproof.formats.gguf.blocks import Q4_0, Q5_0, Q6_K, Q8_0
 from edgeproof.formats.gguf.sizes import NODE_BYTES, TOKEN_BYTES, q4_k_m_bits
 from edgeproof.quantize.layout import Layout
+from edgeproof.quantize.limits import check_room
 
 Layouts = dict[str, Layout]
 HEAD_SHARE = 1 / 3
@@ -68,21 +68,12 @@ class Mixture:
 
     def _room(self, recipe: Recipe, least: Layouts) -> dict[str, float]:
         """The bits that the file and its blocks may add."""
-        smallest, lowest = sum(self.sizes_mb(least).values()), self.bits_per_weight(least)
-        if recipe.max_size and recipe.max_size < smallest:
-            raise InputError(
-                f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits "
-                f"the model takes {smallest * 1.001:.4g} MB."
-            )
-        if recipe.bits_per_weight and recipe.bits_per_weight < round(lowest, 6):
-            raise InputError(
-                f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. "
-                f"With every layer at 4 bits, scales bring it to {lowest:.3g}."
-            )
+        sizes, lowest = self.sizes_mb(least), self.bits_per_weight(least)
+        check_room(recipe, lowest, sizes)
         if not recipe.max_size and not recipe.bits_per_weight:
             used = sum(self._bits(name, layout) for name, layout in least.items())
             return {"file": q4_k_m_bits(self.matrices) - used, "blocks": math.inf}
         return {
-            "file": ((recipe.max_size or math.inf) - smallest) * 8e6,
+            "file": ((recipe.max_size or math.inf) - sum(sizes.values())) * 8e6,
             "blocks": ((recipe.bits_per_weight or math.inf) - lowest) * self._block_weights,
         }

@@ -12,21 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from edgeproof.checks.divergence import compare, summary
-from edgeproof.config.gates import BUDGETS
 from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
-from edgeproof.errors import InputError
 from edgeproof.formats.second.layers import Experts
 from edgeproof.quantize.calibration import split
 from edgeproof.quantize.gptq import Factor, gptq
 from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.quantize.limits import allowed_share, check_kl, check_room
 from edgeproof.quantize.rounding import Quantized, round_activations, round_to
 from edgeproof.quantize.store import Weights
 from edgeproof.records.manifest import Layer, Quantization
 
 NARROWEST, WIDEST = 16, 4096
 """A narrower layer stays in fp32. GPTQ takes a wider one, such as all experts', in parts."""
-HESSIAN_BYTES, MARGIN, BITS_A_ROUND, SENSITIVITY_ROWS = 2**30, 0.7, 0.75, 6
-MOST_BITS = 9
+HESSIAN_BYTES, BITS_A_ROUND, SENSITIVITY_ROWS, MOST_BITS = 2**30, 0.75, 6, 9
 
 Linears = dict[str, nn.Linear]
 
@@ -45,24 +43,24 @@ def quantize_layers(
     low = _low(model, fitting, scheme.low, recipe, rows) if recipe.bits < 8 else {}
     count = sum(layer.weight.numel() for layer in layers.values())
     sizes = _fixed_mb(model, layers, tables)
-    ceiling = _ceiling(recipe, _bits(choices | low) / count, count, sum(sizes.values()))
+    least = _bits(choices | low)
+    check_room(recipe, least / count, {"blocks": least / 8e6, **sizes})
+    room = ((recipe.max_size or math.inf) - sum(sizes.values())) * 8e6 / count
+    ceiling = min(room, recipe.bits_per_weight or MOST_BITS)
     costs = _costs(model, fitting, low, split(rows)[0]) if low and rows is not None else {}
 
-    gates = BUDGETS[recipe.budget]
-    aim = MARGIN * (recipe.max_kl or gates.max_kl or 0)
     usual = ceiling if recipe.bits_per_weight or recipe.max_size else DEFAULT_BITS_PER_WEIGHT
-    allowed = 0 if recipe.max_kl else usual
+    allowed, kl = 0 if recipe.max_kl else usual, None
     while True:
         chosen = _within(choices, low, costs, min(allowed, ceiling) * count)
-        kl, top1 = (None, 1) if rows is None else _held_out(model, layers, chosen, split(rows)[1])
-        if not costs or allowed >= ceiling or ((kl or 0) <= aim and top1 >= (gates.min_top1 or 0)):
+        if rows is None:
+            break
+        kl, top1 = _held_out(model, layers, chosen, held := split(rows)[1])
+        if not costs or allowed >= ceiling or allowed_share(recipe, kl, top1, held.numel()) >= 1:
             break
         allowed = max(allowed, _bits(chosen) / count) + BITS_A_ROUND
-    if recipe.max_kl and kl is not None and not kl <= recipe.max_kl:
-        raise InputError(
-            f"max_kl: {recipe.max_kl:g} cannot be met. This recipe's lowest KL is {kl:.2g}. "
-            f"Allow about {kl / MARGIN:.2g}, or use more bits."
-        )
+    sizes = {"blocks": _bits(chosen) / 8e6, **sizes}
+    check_kl(recipe, kl, sizes)
 
     for name, matrix in chosen.items():
         weights.put_matrix(name, matrix)
@@ -76,7 +74,7 @@ def quantize_layers(
             )
             for n, q in chosen.items()
         ),
-        sizes_mb={"blocks": _bits(chosen) / 8e6, **sizes},
+        sizes_mb=sizes,
         calibration=None if rows is None else f"{rows.numel()} tokens of {source}",
         held_out_kl=kl,
     )
@@ -130,21 +128,6 @@ def _fixed_mb(model: Any, layers: Linears, tables: dict[str, Any]) -> dict[str, 
 
 def _bits(matrices: dict[str, Quantized]) -> float:
     return sum(q.values.numel() * q.bits + 8 * q.scales.nbytes for q in matrices.values())
-
-
-def _ceiling(recipe: Recipe, least: float, count: int, fixed_mb: float) -> float:
-    """The most bits for each weight that the recipe allows."""
-    room = (recipe.max_size - fixed_mb) * 8e6 / count if recipe.max_size else MOST_BITS
-    for key, value in (
-        ("bits_per_weight", recipe.bits_per_weight or MOST_BITS),
-        ("max_size", room),
-    ):
-        if getattr(recipe, key) and value < least:
-            raise InputError(
-                f"{key}: {getattr(recipe, key):g} cannot be met. At its smallest the model takes "
-                f"{least:.3g} bits a weight, and {fixed_mb + least * count / 8e6:.4g} MB."
-            )
-    return min(room, recipe.bits_per_weight or MOST_BITS)
 
 
 def _low(
@@ -222,7 +205,7 @@ def _within(
 def _held_out(
     model: Any, layers: Linears, chosen: dict[str, Quantized], rows: Tensor
 ) -> tuple[float, float]:
-    """The KL, and top-1 agreement taken two standard errors low."""
+    """The KL and the top-1 agreement."""
 
     def rounded(name: str, module: nn.Linear, args: Any, y: Tensor) -> Tensor:
         return F.linear(round_activations(args[0]), chosen[name].dequantize(), module.bias)
@@ -235,5 +218,5 @@ def _held_out(
                 hooks.enter_context(layer.register_forward_hook(partial(rounded, name)))
             pairs = zip(expected, _logits(model, some).flatten(0, 1), strict=True)
         scores += [compare(p, q, 0, None) for p, q in pairs]
-    kl, top1 = (summary(scores)[key] for key in ("kl", "top1"))
-    return kl, top1 - 2 * math.sqrt(top1 * (1 - top1) / len(scores))
+    found = summary(scores)
+    return found["kl"], found["top1"]
