@@ -84,7 +84,8 @@ def test_every_recipe_and_layer_gives_the_logits_that_were_checked(tiny, wheels,
 
 
 def test_a_file_of_the_second_route_runs_in_the_oldest_runtime(wheels, tmp_path):
-    folder = lowered(save(small("granitemoe"), tmp_path), {"base": "xnnpack-8da8w"})
+    recipe = {"base": "xnnpack-8da8w", "methods": []}
+    folder = lowered(save(small("granitemoe"), tmp_path), recipe)
     assert_same_in(wheels[OLDEST], [folder / "model.pte"], folder)
 
 

@@ -32,10 +32,15 @@ def grandchildren(process):
 
 
 def test_a_job_passes_with_the_start_method_of_a_mac(tiny, workspace, monkeypatch):
-    monkeypatch.setattr(children, "START_METHOD", "spawn")
-    monkeypatch.setattr(execute, "CHILDREN", spawned := children.Children(CHILDREN.function))
-    outcome = build(tiny(), "xnnpack-8da8w")
-    assert (outcome.status, outcome.cached) == ("passed", False)
+    """Each spawned stage imports torch, so only two are: the first, and one with a child."""
+    plan, spawned = planned(tiny()), children.Children(CHILDREN.function)
+    for stage in plan.stages:
+        with monkeypatch.context() as patch:
+            if stage in ("export", "runtime"):
+                patch.setattr(children, "START_METHOD", "spawn")
+                patch.setattr(execute, "CHILDREN", spawned)
+            assert not run_stage(stage, plan, workspace).cached
+    assert build(tiny()).status == "passed"
     assert psutil.Process(spawned.launcher.pid).memory_info().rss < 150e6  # It has no torch.
     spawned.stop()
 
