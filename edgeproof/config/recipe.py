@@ -42,6 +42,8 @@ class Recipe(FormatKeys):
     """The longest that `tune` may take. It then keeps what it has."""
     group_size: int | Literal["row"] | None = None
     """How many weights share a scale."""
+    head_bits: Literal[4, 8, 16] = 8
+    """4 gives ExecuTorch a head of two stages, and 16 leaves a GGUF's unquantised."""
     bits_per_weight: float | None = Field(default=None, ge=4, le=9)
     """The most for each block weight, scales included. Unset, 5.25 unless the budget needs more."""
     max_kl: float | None = Field(default=None, gt=0)

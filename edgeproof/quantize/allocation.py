@@ -90,7 +90,7 @@ class Allocation:
         float_bits = 32 if scheme.float_type == "float32" else 16
         bits = {BLOCKS: self.block_bits(choice)}
         for name, table in self.tables.items():
-            size: float = table.rows * table.width * float_bits
+            size: float = table.rows * table.width * (16 if scheme.half_head else float_bits)
             size = table.bits(choice[name]) if table.ladder else size
             if scheme.head and name == graph.head.name:
                 size += table.bits(remainder_layout(scheme.head))
@@ -164,6 +164,7 @@ class Allocation:
             part = "embedding" if first else "other tables"
             tables[table_name(graph, node)] = Matrix(node.weight, node.rows, width, layouts, part)
         layouts = (scheme.head,) if scheme.head else _fitting(ladder, self.head.width)
+        layouts = () if scheme.half_head else layouts
         part = "embedding and head, tied" if graph.tied else "head"
         tables[head.name] = Matrix(head.weight, graph.vocabulary, self.head.width, layouts, part)
         return tables

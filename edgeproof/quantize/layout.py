@@ -69,6 +69,8 @@ class Scheme(Record):
     """The layout of further tables of tokens, such as one for each layer. Unset, `table`."""
     head: Layout | None = None
     """A cheaper layout for the head. A remainder serves its top logits and a tied embedding."""
+    half_head: bool = False
+    """The head stays in fp16, and with it a tied embedding."""
     rotated: bool = False
     """The runtime multiplies each layer's input by a gain and a Hadamard matrix."""
     rotated_head: bool = False

@@ -53,9 +53,11 @@ def file_mb(checkpoint: Checkpoint, recipe: Recipe, block_bits: float | None = N
     tables = shape.tables + shape.lookups
     if not recipe.quantized:
         return float(recipe.bits * (shape.blocks + tables) / 8e6)
+    half_head = _half_head(shape, recipe)
     limited = block_bits or recipe.bits_per_weight or recipe.max_size
     if not limited and (usual := traits.usual_bits(recipe.bits, shape.width)):
-        return float((shape.blocks * usual[0] + tables * usual[1]) / 8e6)
+        bits = shape.blocks * usual[0] + (tables - half_head) * usual[1] + 16 * half_head
+        return float(bits / 8e6)
     if recipe.bits == 8 or not traits.mixes_bits:
         block_bits = 8.1 if recipe.bits == 8 else LEAST_BITS
     elif block_bits is None:
@@ -65,7 +67,12 @@ def file_mb(checkpoint: Checkpoint, recipe: Recipe, block_bits: float | None = N
     # A format that quantises its tables gives the per-layer ones the recipe's own bits.
     lookup_bits = LEAST_BITS if recipe.bits == 4 and table_bits < 16 else table_bits
     bits = shape.blocks * block_bits + shape.tables * table_bits + shape.lookups * lookup_bits
-    return float(bits / 8e6)
+    return float((bits + half_head * (16 - table_bits)) / 8e6)
+
+
+def _half_head(shape: Shape, recipe: Recipe) -> int:
+    """How many of the tables' weights stay in fp16."""
+    return int(shape.vocabulary * shape.width) if recipe.head_bits == 16 else 0
 
 
 def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int) -> float:
@@ -85,7 +92,8 @@ def check_size(checkpoint: Checkpoint, recipe: Recipe) -> None:
     group = recipe.group_size or 32
     least = file_mb(checkpoint, recipe, 4 + (16 / group if isinstance(group, int) else 0))
     if bits := traits.least_table_bits:
-        least -= shape.tables * (traits.table_bits(recipe.bits) - bits) / 8e6
+        rounded = shape.tables - _half_head(shape, recipe)
+        least -= rounded * (traits.table_bits(recipe.bits) - bits) / 8e6
     if recipe.max_size and recipe.max_size < least:
         raise InputError(
             f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits, "

@@ -32,6 +32,14 @@ def test_a_files_size_is_predicted(wide, base):
     assert file_mb(plan.checkpoint, plan.job.recipe) == pytest.approx(actual, rel=0.04)
 
 
+@pytest.mark.parametrize("base", ["gguf-q8", "gguf-q4"])
+def test_an_fp16_head_is_counted(wide, base):
+    plans = (planned(wide, {"base": base, "head_bits": bits}) for bits in (8, 16))
+    rounded, half = (file_mb(plan.checkpoint, plan.job.recipe) for plan in plans)
+    bits = 8.5 if base == "gguf-q8" else 6.6
+    assert half - rounded == pytest.approx(8192 * 256 * (16 - bits) / 8e6)
+
+
 @pytest.mark.parametrize("family", ["gemma4", "gemma3n", "lfm2", "qwen3_5"])
 def test_weights_and_cache_are_counted_from_the_config(tiny, family):
     model, shape = tiny_model(family), Shape(planned(tiny(family)).checkpoint)

@@ -8,7 +8,6 @@ from edgeproof.formats.traits import Traits
 
 
 class ExecutorchKeys(Settings):
-    head_bits: Literal[4, 8] = 8
     prefill_chunk: int = Field(128, ge=1)
     cache_bits: Literal[8, 32] = 32
     """Of the keys and values that attention keeps."""

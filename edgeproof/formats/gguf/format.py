@@ -29,6 +29,7 @@ def scheme(recipe: Recipe) -> Scheme:
         high=Q8_0,
         fused=False,
         table=Q8_0,
+        half_head=recipe.head_bits == 16,
         int8_activations=True,
         activation_group=32,
         bytes_per_node=NODE_BYTES,
@@ -41,7 +42,7 @@ def scheme(recipe: Recipe) -> Scheme:
         between=(Q5_0, Q6_K),
         smaller_tables=(Q4_0, Q5_0, Q6_K),
         lookup=Q4_0,
-        usual_mb=q4_k_m_mb,
+        usual_mb=partial(q4_k_m_mb, half_head=wide.half_head),
     )
 
 

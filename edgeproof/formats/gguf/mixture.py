@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from edgeproof.config.recipe import Recipe
 from edgeproof.formats.gguf.blocks import Q4_0, Q5_0, Q6_K, Q8_0
-from edgeproof.formats.gguf.sizes import NODE_BYTES, TOKEN_BYTES, q4_k_m_bits
+from edgeproof.formats.gguf.sizes import NODE_BYTES, TOKEN_BYTES, head_of, q4_k_m_bits
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.limits import check_room
 
@@ -23,13 +23,15 @@ class Mixture:
     vocabulary: int
 
     def layouts(self, recipe: Recipe) -> Layouts:
+        """A matrix that has none stays in fp16."""
+        head = head_of(self.matrices)
+        rounded = [name for name in self.matrices if name != head or recipe.head_bits < 16]
         if recipe.bits == 8:
-            return dict.fromkeys(self.matrices, Q8_0)
-        chosen = dict.fromkeys(self.matrices, Q4_0)
-        room = self._room(recipe, chosen)
-        head = "output.weight" if "output.weight" in chosen else "token_embd.weight"
-        steps = []
-        for name, (_, width) in self.matrices.items():
+            return dict.fromkeys(rounded, Q8_0)
+        chosen = dict.fromkeys(rounded, Q4_0)
+        room, steps = self._room(recipe, chosen), []
+        for name in rounded:
+            width = self.matrices[name][1]
             ladder = [each for each in (Q4_0, Q5_0, Q6_K, Q8_0) if each.fits(width)]
             weight = HEAD_SHARE * len(chosen) if name == head else 1
             for low, high in pairwise(ladder):
@@ -49,9 +51,9 @@ class Mixture:
         return self.sizes_mb(layouts)["blocks"] * 8e6 / max(self._block_weights, 1)
 
     def sizes_mb(self, layouts: Layouts) -> dict[str, float]:
-        bits = {name: self._bits(name, layout) for name, layout in layouts.items()}
+        bits = {name: self._bits(name, layouts.get(name)) for name in self.matrices}
         blocks = sum(count for name, count in bits.items() if name.startswith("blk."))
-        entries = NODE_BYTES * (len(layouts) + len(self.other_bytes))
+        entries = NODE_BYTES * (len(bits) + len(self.other_bytes))
         return {
             "blocks": blocks / 8e6,
             "embedding and head": (sum(bits.values()) - blocks) / 8e6,
@@ -62,17 +64,18 @@ class Mixture:
     def _block_weights(self) -> int:
         return sum(math.prod(each) for name, each in self.matrices.items() if "blk." in name)
 
-    def _bits(self, name: str, layout: Layout) -> float:
+    def _bits(self, name: str, layout: Layout | None) -> float:
         rows, width = self.matrices[name]
-        return rows * width * layout.bits_per_weight(width)
+        return rows * width * (layout.bits_per_weight(width) if layout else 16)
 
     def _room(self, recipe: Recipe, least: Layouts) -> dict[str, float]:
         """The bits that the file and its blocks may add."""
         sizes, lowest = self.sizes_mb(least), self.bits_per_weight(least)
         check_room(recipe, lowest, sizes)
         if not recipe.max_size and not recipe.bits_per_weight:
-            used = sum(self._bits(name, layout) for name, layout in least.items())
-            return {"file": q4_k_m_bits(self.matrices) - used, "blocks": math.inf}
+            used = sum(self._bits(name, least.get(name)) for name in self.matrices)
+            usual = q4_k_m_bits(self.matrices, half_head=recipe.head_bits == 16)
+            return {"file": usual - used, "blocks": math.inf}
         return {
             "file": ((recipe.max_size or math.inf) - sum(sizes.values())) * 8e6,
             "blocks": ((recipe.bits_per_weight or math.inf) - lowest) * self._block_weights,

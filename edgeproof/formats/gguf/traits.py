@@ -27,6 +27,8 @@ class Gguf(Traits):
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:
         if recipe["format"] == self.name and recipe["group_size"] not in (None, 32):
             raise ValueError("group_size: GGUF's block types fix it. Remove the key.")
+        if recipe["head_bits"] == 16 and recipe["format"] != self.name:
+            raise ValueError("head_bits: 16 is for GGUF recipes.")
 
     def check_window(self, source: "Tokenizer", window: int) -> None:
         from edgeproof.formats.gguf.refusals import refuse_lost_window

@@ -14,7 +14,7 @@ from edgeproof.formats.gguf import untraced
 from edgeproof.formats.gguf.blocks import Q4_0, Q5_0, Q6_K, Q8_0, TYPE_NAMES, pack
 from edgeproof.formats.gguf.carry import carried
 from edgeproof.formats.gguf.runner import GgufRunner
-from edgeproof.formats.gguf.sizes import q4_k_m_bits
+from edgeproof.formats.gguf.sizes import head_of, q4_k_m_bits
 from edgeproof.formats.second import Untraced
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.rounding import round_to
@@ -125,6 +125,26 @@ def test_integers_that_the_converter_transposes_reorders_or_pads_stay_integers(f
     assert largest_kl(GgufRunner(file, CONTEXT), export.model, random_tokens(40), [1, 9]) < 0.05
 
 
+@pytest.mark.parametrize("base", ["gguf-q8", "gguf-q4"])
+@pytest.mark.parametrize("family", ["qwen2", "llama"])
+def test_an_fp16_head_is_not_spoiled_by_an_outlier_in_its_input(family, base, tmp_path):
+    """As in GPT-2, one huge number adds the same to every logit, and takes its block's range."""
+    model = tiny_model(family)
+    model.model.norm.weight.data[0], model.lm_head.weight.data[:, 0] = 1000, 2**-4
+    source, kls = save(model, tmp_path / "tiny"), {}
+    rows = torch.tensor([random_tokens(32, seed) for seed in range(16)])
+    for bits in (8, 16):
+        export = exported(source, tmp_path / str(bits), {"base": base, "head_bits": bits})
+        scheme, recipe = target.scheme(export.recipe), export.recipe
+        found = quantize_model(export.graph, export.weights, scheme, recipe, rows)
+        file = written(export)
+        kls[bits] = largest_kl(GgufRunner(file, CONTEXT), model, random_tokens(40), [1, 9])
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    assert [name for name, kind in types.items() if kind == "F16"] == [head_of(types)]
+    assert file.stat().st_size / 1e6 == pytest.approx(sum(found.sizes_mb.values()), abs=0.025)
+    assert kls[16] < kls[8] / 2
+
+
 def test_the_default_size_is_that_of_llama_quantizes_mixture():
     """SmolLM2-135M's Q4_K_M has 103.5 MB of matrices."""
     shapes = {"attn_q": (576, 576), "attn_k": (192, 576), "attn_v": (192, 576)}
@@ -164,6 +184,11 @@ def test_a_group_size_is_refused():
         Recipe.model_validate({"base": "gguf-q4", "group_size": 64})
 
 
+def test_no_other_format_takes_an_fp16_head():
+    with pytest.raises(ValueError, match="head_bits: 16 is for GGUF"):
+        Recipe.model_validate({"base": "xnnpack-8da8w", "head_bits": 16})
+
+
 def test_a_damaged_file_and_a_foreign_token_are_errors(tiny, tmp_path):
     file = written(exported(tiny("qwen2"), tmp_path / "work"))
     with pytest.raises(RunnerError, match="not in its vocabulary"):
@@ -186,7 +211,12 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 
 
 @pytest.mark.parametrize(
     ("recipe", "most"),
-    [("gguf-f16", 1e-3), ("gguf-q8", 0.02), ({"base": "gguf-q4", "max_size": 0.16}, 0.4)],
+    [
+        ("gguf-f16", 1e-3),
+        ("gguf-q8", 0.02),
+        ({"base": "gguf-q4", "max_size": 0.16}, 0.4),
+        ({"base": "gguf-q4", "max_size": 0.185, "head_bits": 16}, 0.4),
+    ],
 )
 def test_a_mixture_of_experts_is_rounded(recipe, most, tmp_path):
     source = without_a_graph(tiny_model("qwen3_moe", **EXPERTS), recipe, tmp_path)
@@ -196,8 +226,9 @@ def test_a_mixture_of_experts_is_rounded(recipe, most, tmp_path):
     (file,) = (tmp_path / "artifact").glob("*.gguf")
     assert largest_kl(GgufRunner(file, CONTEXT), source.model, random_tokens(40), [1, 9]) < most
     if source.recipe.max_size:
-        assert file.stat().st_size / 1e6 <= sum(found.sizes_mb.values()) <= 0.16
+        assert file.stat().st_size / 1e6 <= sum(found.sizes_mb.values()) <= source.recipe.max_size
         bits = {layer.name: layer.bits for layer in found.layers}
+        assert ("output.weight" in bits) == (source.recipe.head_bits < 16)
         assert bits["blk.0.attn_k.weight"] > bits["blk.0.ffn_up_exps.weight"]
 
 
