@@ -61,6 +61,15 @@ def rows_for(node: n.Embed, tokens: Tensor) -> Tensor:
     return torch.where(tokens < node.rows, tokens, 0)
 
 
+def places_for(node: n.EmbedPosition, tokens: Tensor, positions: Tensor) -> Tensor:
+    if not node.spread:
+        return positions + node.offset
+    # By its tokens, so that a text has one place in any batch. A quarter lie at each end.
+    room = max(node.rows - node.offset - len(positions), 0)
+    shift = (tokens.sum(1, keepdim=True) % (2 * room + 1) - room // 2).clamp(0, room)
+    return positions + node.offset + shift * (positions > 0)  # Attention rests on the first.
+
+
 class Evaluator:
     """Runs a graph without a cache. Subclasses change how it embeds, multiplies or mixes."""
 
@@ -99,7 +108,7 @@ class Evaluator:
             case n.Embed():
                 return self.embed(node, rows_for(node, x))
             case n.EmbedPosition():
-                rows = F.embedding(positions + node.offset, self.weight(node.weight))
+                rows = F.embedding(places_for(node, x, positions), self.weight(node.weight))
                 return rows.float().expand(len(x), -1, -1)
             case n.Linear():
                 return self.biased(node, self.linear(node, x))

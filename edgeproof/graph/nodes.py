@@ -30,6 +30,8 @@ class EmbedPosition(Base):
     weight: str
     rows: int
     offset: int
+    spread: bool = False
+    """For calibration alone: short texts stand at places all over the table."""
 
 
 class Linear(Base):

@@ -13,6 +13,7 @@ from torch import Tensor
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.data.windows import calibration_windows
+from edgeproof.graph.nodes import EmbedPosition, Graph
 
 LENGTH = 128
 
@@ -31,6 +32,14 @@ def calibration_rows(
         prompts += [tokenizer.chat([user(text)])[-LENGTH // 2 :] for text in seeds["chat"]]
     shuffle(prompts)
     return continue_texts(model, list(islice(cycle(prompts), rows)), LENGTH, seed)
+
+
+def spread_positions(graph: Graph) -> Graph:
+    """A fit to the first learned positions alone would move its error to the others."""
+    nodes = (
+        node.but(spread=True) if isinstance(node, EmbedPosition) else node for node in graph.nodes
+    )
+    return Graph(nodes=tuple(nodes), rotations=graph.rotations)
 
 
 def split(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from edgeproof.graph.nodes import Graph
 from edgeproof.process.count import OnCount
 from edgeproof.quantize.allocation import Allocation, Ceiling
 from edgeproof.quantize.basis import Bases
+from edgeproof.quantize.calibration import spread_positions
 from edgeproof.quantize.grid import keep_grids
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.limits import allowed_share, check_kl
@@ -33,6 +34,7 @@ def quantize_model(
 ) -> Quantization:
     """Fill `weights` with integers. Without calibration rows, every layer is plainly rounded."""
     weights.clear()
+    graph = spread_positions(graph)
     allocation = Allocation(graph, scheme)
     ceiling = allocation.ceiling(recipe)
     allowed = allocation.usual() if ceiling == Ceiling() and recipe.bits == 4 else ceiling

@@ -300,6 +300,23 @@ def test_more_is_spent_only_where_the_gate_needs_it(tmp_path):
     assert sharp.held_out_kl < 0.2
 
 
+def test_learned_positions_past_the_calibration_rows_are_fitted_too(tmp_path, monkeypatch):
+    """As in a trained table, near positions are alike, and far ones lie in other directions."""
+    model, rows = tiny_model("gpt2", max_position_embeddings=128), ROWS.view(64, 32)
+    directions = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
+    model.transformer.wpe.weight.copy_(directions.repeat_interleave(32, 0))
+
+    def whole_context_kl(folder):
+        quantize(folder, model, rows, bits_per_weight=4.5)
+        scheme = formats.get("executorch").scheme(Recipe.model_validate(GROUPED))
+        weights = Weights(model.get_parameter, folder)
+        return simulate(trace("tiny", model, 128), weights, scheme, ROWS.flip(1)[:4])["kl"]
+
+    spread = whole_context_kl(tmp_path / "spread")
+    monkeypatch.setattr("edgeproof.quantize.model.spread_positions", lambda graph: graph)
+    assert spread < whole_context_kl(tmp_path / "first") / 5
+
+
 def test_a_tighter_kl_takes_more_bits(tmp_path):
     loose, tight = (quantize(tmp_path, tiny_model(), max_kl=limit) for limit in (0.1, 0.004))
     assert loose.bits_per_weight == 4.5 < tight.bits_per_weight < 8.4
