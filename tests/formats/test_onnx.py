@@ -116,6 +116,28 @@ def overflowing():
     return model
 
 
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "q8"), ("qwen2", "q4f16")])
+def test_outliers_in_the_heads_input_go_around_its_integers(tmp_path, family, dtype):
+    """As in GPT-2, one huge number adds the same to every logit, and takes its block's range."""
+    model, tokens = models.tiny_model(family), random_tokens(40)
+
+    def kl_and_size(**settings):
+        file = exported(tmp_path, model, dtype, **settings)[0].file
+        size = FORMATS["onnx"].model_bytes(file.parents[1])
+        return largest_kl(fmt.load(file, 0), model, tokens, [1, 9]), size
+
+    model.lm_head.weight.data[:, 5] = 2**-6
+    usual_kl, usual_size = kl_and_size()
+    model.model.norm.weight.data[5] = 1000
+    kl, size = kl_and_size()
+    assert kl < 1.5 * usual_kl
+    assert 8 * 2 * models.VOCABULARY < size - usual_size < 8 * 5 * models.VOCABULARY
+    if dtype == "q4f16":
+        limited_kl, limited_size = kl_and_size(max_size=1)
+        assert limited_kl > 1.5 * kl
+        assert limited_size < usual_size + 8 * 2 * models.VOCABULARY
+
+
 @pytest.mark.parametrize("family", [*models.FAMILIES, "granite"])
 def test_fp32_matches_transformers_in_any_steps_and_in_a_padded_batch(tmp_path, family):
     model, tokens = models.tiny_model(family), random_tokens(70)

@@ -28,14 +28,20 @@ def tail_start(graph: n.Graph) -> int:
 
 class Decoder:
     def __init__(
-        self, b: Builder, graph: n.Graph, weights: Weights, half: Collection[str], context: int
+        self,
+        b: Builder,
+        graph: n.Graph,
+        weights: Weights,
+        half: Collection[str],
+        context: int,
+        outliers: list[int],
     ) -> None:
-        """The nodes named in `half` compute in fp16."""
+        """The nodes named in `half` compute in fp16. The head's `outliers` are not quantised."""
         self.b, self.graph, self.weights, self.half = b, graph, weights, half
         self.tokens = b.input("input_ids", torch.int64, "batch_size", "sequence_length")
         mask = b.input("attention_mask", torch.int64, "batch_size", "total_sequence_length")
         self.keep = b.input("num_logits_to_keep", torch.int64)
-        self.mask, self.context = mask, context
+        self.mask, self.context, self.outliers = mask, context, outliers
         head = self.stored(graph.head)
         switched = isinstance(head, Quantized) and not half and wasm.fits(graph)
         self.state = State(b, graph, switched)
@@ -133,7 +139,7 @@ class Decoder:
         """Quantised layers that read one value, such as q, k and v, are multiplied as one."""
         b, dtype = self.b, self.dtype(node)
         if node is self.graph.head:
-            return self.biased(node, b.concat([self.multiply(x, p) for p in self.head], 2))
+            return self.biased(node, self.logits(node, x))
         first = self.stored(node)
         if isinstance(first, Tensor):
             return self.biased(node, self.product(x, first, dtype))
@@ -155,6 +161,17 @@ class Decoder:
         for reader, part in zip(group, parts, strict=True):
             self.put(reader, self.biased(reader, part))
         return self.get(node.name, dtype)
+
+    def logits(self, head: n.Linear, x: str) -> str:
+        b, dtype, usual = self.b, self.dtype(head), x
+        if self.outliers:
+            mask = torch.ones(self.graph.input_shape(head), dtype=dtype)
+            usual = b.op("Mul", x, mask.index_fill(0, torch.tensor(self.outliers), 0))
+        y = b.concat([self.multiply(usual, piece) for piece in self.head], 2)
+        if not self.outliers:
+            return y
+        columns = self.weights.source(head.weight)[:, self.outliers].T.to(dtype)
+        return b.op("Add", y, b.op("MatMul", b.op("Gather", x, self.outliers, axis=2), columns))
 
     def wide_mlp(self, last: n.Linear) -> str:
         """A run of its inner columns at a time."""

@@ -16,6 +16,7 @@ from edgeproof.formats.onnx.data import DataFiles
 from edgeproof.formats.onnx.decoder import Decoder
 from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of, merge_config
 from edgeproof.formats.onnx.model_type import loadable
+from edgeproof.formats.onnx.outliers import head_outliers
 from edgeproof.formats.onnx.precision import half_nodes
 from edgeproof.formats.onnx.runner import OnnxRunner
 from edgeproof.graph.nodes import Graph
@@ -57,7 +58,8 @@ def write(export: Export, folder: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))
     half = half_nodes(export) if export.recipe.half else set()
-    decoder = Decoder(b, export.graph, export.weights, half, export.context)
+    outliers = head_outliers(export, scheme(export.recipe))
+    decoder = Decoder(b, export.graph, export.weights, half, export.context, outliers)
     decoder.build()
     model = helper.make_model(
         helper.make_graph(b.nodes, "decoder", b.inputs, b.outputs, b.initializers),
