@@ -163,13 +163,12 @@ class Decoder:
         return self.get(node.name, dtype)
 
     def logits(self, head: n.Linear, x: str) -> str:
-        b, dtype, usual = self.b, self.dtype(head), x
-        if self.outliers:
-            mask = torch.ones(self.graph.input_shape(head), dtype=dtype)
-            usual = b.op("Mul", x, mask.index_fill(0, torch.tensor(self.outliers), 0))
-        y = b.concat([self.multiply(usual, piece) for piece in self.head], 2)
+        b, dtype = self.b, self.dtype(head)
         if not self.outliers:
-            return y
+            return self.multiply_all(x, self.head)
+        mask = torch.ones(self.graph.input_shape(head), dtype=dtype)
+        mask[self.outliers] = 0
+        y = self.multiply_all(b.op("Mul", x, mask), self.head)
         columns = self.weights.source(head.weight)[:, self.outliers].T.to(dtype)
         return b.op("Add", y, b.op("MatMul", b.op("Gather", x, self.outliers, axis=2), columns))
 
@@ -207,7 +206,10 @@ class Decoder:
         if isinstance(stored, Tensor):
             pieces = (stored[span].T.to(dtype) for span in matrix.spans(*stored.shape))
             return b.concat([b.op("MatMul", x, piece) for piece in pieces], 2)
-        return b.concat([self.multiply(x, piece) for piece in matrix.store(b, stored, dtype)], 2)
+        return self.multiply_all(x, matrix.store(b, stored, dtype))
+
+    def multiply_all(self, x: str, pieces: list[matrix.Packed | matrix.Floats]) -> str:
+        return self.b.concat([self.multiply(x, piece) for piece in pieces], 2)
 
     def multiply(self, x: str, piece: matrix.Packed | matrix.Floats) -> str:
         if self.state.switch and isinstance(piece, matrix.Packed):

@@ -53,9 +53,14 @@ def columns(matrix: Quantized | Tensor, span: slice) -> Quantized | Tensor:
     return Quantized(matrix.values[:, span].contiguous(), scales, matrix.bits)
 
 
+def block_of(matrix: Quantized) -> int:
+    """How many weights share a scale in the file, and how many inputs do in its kernels."""
+    return math.gcd(matrix.group, LARGEST_BLOCK)
+
+
 def pack(b: Builder, matrix: Quantized, dtype: torch.dtype) -> Packed:
     rows, width = matrix.values.shape
-    block = math.gcd(matrix.group, LARGEST_BLOCK)
+    block = block_of(matrix)
     unsigned = matrix.nibbles() if matrix.bits == 4 else matrix.values.view(torch.uint8) ^ 128
     scales = matrix.scales.repeat_interleave(matrix.group // block, 1)
     return Packed(
