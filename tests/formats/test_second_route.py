@@ -119,8 +119,8 @@ def test_calibration_beats_rounding_and_limits_hold(tmp_path):
     mixed = quantized(bits_per_weight=6.5)
     assert fitted.bits_per_weight == 4.5 < mixed.bits_per_weight <= 6.5
     assert mixed.held_out_kl < fitted.held_out_kl < rounded.held_out_kl
-    for key in ("max_kl", "max_size"):
-        with pytest.raises(InputError, match=f"{key}: 1e-06 (MB )?cannot be met"):
+    for key, limit in (("max_kl", "1e-06"), ("max_size", "1e-06 MB")):
+        with pytest.raises(InputError, match=f"{key}: {limit} cannot be met"):
             quantized(**{key: 1e-6})
 
 
