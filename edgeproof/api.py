@@ -61,6 +61,7 @@ def convert(
     task: Location | None = None,
     scoring: str | None = None,
     base: Location | None = None,
+    chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
     force: bool = False,
     progress: Progress | None = None,
@@ -71,6 +72,7 @@ def convert(
         "recipes": recipes,
         "context": context,
         "targets": to,
+        "chat_template_kwargs": chat_template_kwargs,
     }
     settings |= {"evaluation": evaluation, "task": task, "scoring": scoring, "device": device}
     pipeline = _tuned_for(document.validate(Pipeline, settings), tune_minutes)
@@ -134,13 +136,18 @@ def verify(
     task: Location | None = None,
     scoring: str | None = None,
     base: Location | None = None,
+    chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Check any artifact against the model that it was made from."""
     machine = Machine(Workspace.open(), progress, uuid4().hex if force else None)
-    source = {"model": typed(reference), "base": base and typed(base)}
+    source = {
+        "model": typed(reference),
+        "base": base and typed(base),
+        "chat_template_kwargs": chat_template_kwargs,
+    }
     model = document.validate(Model, source | {"task": task, "scoring": scoring, "device": device})
     return verify_artifact(typed_path(path), model, budget, context, machine).result()
 

@@ -54,6 +54,7 @@ def convert(
     task: str = "",
     vocabulary: int | None = None,
     languages: str = "",
+    chat_template_kwargs: str = "",
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
 
@@ -69,6 +70,8 @@ def convert(
             as the original does.
         vocabulary: Keep only this many tokens, for a smaller and faster file. Their ids change.
         languages: Whose tokens to keep, such as "en, fr". By default, English.
+        chat_template_kwargs: What the chat template was given in training, as JSON, such as
+            {"enable_thinking": false}.
     """
     if not recipes:
         return _refused("recipes: none is chosen. Choose at least one.")
@@ -76,6 +79,7 @@ def convert(
     trimming = {"vocabulary": vocabulary, "languages": languages.strip() or None}
     chosen = [{"base": name} | trimming for name in recipes]
     keys = {"models": models, "recipes": chosen, "context": context, "targets": to.strip() or None}
+    keys["chat_template_kwargs"] = chat_template_kwargs.strip() or None
     return _run(keys | {"task": task.strip() or None} | resources.model_dump(), force, FIELDS)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from edgeproof.checkpoint.auto_tokenizer import load_tokenizer, portable
 from edgeproof.checkpoint.files import LEGAL_FILE, write_json
 from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.template import with_defaults
 from edgeproof.checkpoint.tokenizer import Tokenizer, named, user, write_settings
 from edgeproof.errors import InputError
 
@@ -48,7 +49,8 @@ def write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     settings["tokenizer_class"] = kind.replace("TokenizersBackend", "PreTrainedTokenizerFast")
     # Transformers.js adds BOS only where this says so.
     settings["add_bos_token"] = source.adds_bos
-    write_settings(folder, settings, named(source.auto.chat_template))
+    templates = with_defaults(named(source.auto.chat_template), checkpoint.chat_template_kwargs)
+    write_settings(folder, settings, templates)
 
 
 def _refuse_if_used(checkpoint: Checkpoint, tokenizer: Tokenizer, highest: int, rows: int) -> None:

@@ -49,10 +49,12 @@ class Checkpoint(Record):
     base: "Checkpoint | None" = None
     """The model that this adapter is merged into."""
     warnings: tuple[str, ...] = ()
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    """What its chat template was given in training, which no file of it records."""
 
     @property
     def key(self) -> str:
-        return fingerprint(self.digests, self.base and self.base.key)
+        return fingerprint(self.digests, self.base and self.base.key, self.chat_template_kwargs)
 
     @property
     def full(self) -> "Checkpoint":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -20,9 +21,11 @@ SPECIAL = "special tokens are the source's"
 TEMPLATES = "chats render as the source's do"
 REACT_NATIVE = "chats render in React Native as the source's do"
 Render = Callable[[Chat], str]
+Variables = dict[str, Any]
 
 
-def check_tokenizer(folder: Path, checkpoint: Checkpoint) -> Evidence:
+def check_tokenizer(folder: Path, checkpoint: Checkpoint, foreign: bool = False) -> Evidence:
+    """A `foreign` folder's app passes `chat_template_kwargs`. Ours must not need them."""
     if not (folder / "tokenizer.json").exists():
         why = "no tokenizer.json is beside the model"
         return Evidence(measurements=(not_applicable("runtime", IDS, why),))
@@ -39,13 +42,15 @@ def check_tokenizer(folder: Path, checkpoint: Checkpoint) -> Evidence:
         why = f"no {SETTINGS} is beside the model"
         found += [not_applicable("runtime", name, why) for name in (SPECIAL, TEMPLATES)]
         return Evidence(measurements=tuple(found))
+    trained = checkpoint.chat_template_kwargs
+    passed = trained if foreign else {}
     found += [
         _auto_ids(loaded, source, chats, exact=not phones),
         _unless(SPECIAL, _special_fault(shipped, loaded, source)),
-        _templates(shipped, loaded, source),
+        _templates(shipped, loaded, source, trained, passed),
     ]
     if phones and source.auto.chat_template:
-        found.append(_unless(REACT_NATIVE, _react_native_fault(loaded, source)))
+        found.append(_unless(REACT_NATIVE, _react_native_fault(loaded, source, trained)))
     return Evidence(measurements=tuple(found))
 
 
@@ -100,7 +105,9 @@ def _special_fault(shipped: Tokenizer, loaded: Loaded, source: Loaded) -> str:
     return ""
 
 
-def _templates(shipped: Tokenizer, loaded: Loaded, source: Loaded) -> Measurement:
+def _templates(
+    shipped: Tokenizer, loaded: Loaded, source: Loaded, trained: Variables, passed: Variables
+) -> Measurement:
     """transformers prefers .jinja files, and other clients read only the settings."""
     names, saved = named(source.auto.chat_template), named(loaded.settings.get("chat_template"))
     if not names and not shipped.templates:
@@ -116,29 +123,31 @@ def _templates(shipped: Tokenizer, loaded: Loaded, source: Loaded) -> Measuremen
             # No client gives tools to the default template while there is one for them.
             tools = name != "default" or "tool_use" not in names
             chats = {kind: chat for kind, chat in CHATS.items() if tools or not chat.tools}
-            ours = partial(_rendered, templates[name], special)
-            if fault := _chat_fault(ours, source, template, chats):
+            ours = partial(_rendered, templates[name], special | passed)
+            if fault := _chat_fault(ours, source, template, chats, trained):
                 return _unless(TEMPLATES, f"the template {name!r}{where}, {fault}")
     return _unless(TEMPLATES, "")
 
 
-def _react_native_fault(loaded: Loaded, source: Loaded) -> str:
+def _react_native_fault(loaded: Loaded, source: Loaded, trained: Variables) -> str:
     """It takes one template from the settings, and gives it no special tokens."""
     if not (saved := named(loaded.settings.get("chat_template"))):
         return f"{SETTINGS} has no chat_template, and React Native reads no other file"
     template = saved.get("default") or next(iter(saved.values()))
-    fault = _chat_fault(partial(_rendered, template, {}), source, None, CHATS)
+    fault = _chat_fault(partial(_rendered, template, {}), source, None, CHATS, trained)
     return fault and (
         f"the template, {fault}. React Native uses only the default one, and gives it no "
         "bos_token or eos_token. Convert the model again"
     )
 
 
-def _rendered(template: str, special: dict[str, str], chat: Chat) -> str:
-    return render(template, *chat, special)
+def _rendered(template: str, variables: Variables, chat: Chat) -> str:
+    return render(template, *chat, variables)
 
 
-def _chat_fault(ours: Render, source: Loaded, template: str | None, chats: dict[str, Chat]) -> str:
+def _chat_fault(
+    ours: Render, source: Loaded, template: str | None, chats: dict[str, Chat], trained: Variables
+) -> str:
     def theirs(chat: Chat) -> str | None:
         with suppress(Exception):  # Many templates refuse a system message, or tools.
             return str(
@@ -148,6 +157,7 @@ def _chat_fault(ours: Render, source: Loaded, template: str | None, chats: dict[
                     chat_template=template,
                     add_generation_prompt=chat.answer,
                     tokenize=False,
+                    **trained,
                 )
             )
         return None

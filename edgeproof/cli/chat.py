@@ -17,7 +17,9 @@ def in_browser(path: Path, system: str | None) -> None:
     traits.serve_chat(file, Workspace.open().folder("tools"), system)
 
 
-def in_terminal(path: Path, system: str | None, prompt: str | None, max_tokens: int) -> None:
+def in_terminal(
+    path: Path, system: str | None, prompt: str | None, tools: Path | None, max_tokens: int
+) -> None:
     logging.disable(logging.WARNING)  # Importing torchao warns of its own deprecations.
     model, turns = edgeproof.load(path), []
     opening = [{"role": "system", "content": system}] if system else []

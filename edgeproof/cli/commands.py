@@ -26,6 +26,10 @@ Force = Annotated[
 Base = Annotated[
     str | None, Option(metavar="MODEL", help="An adapter's full-precision base: Hub id or folder.")
 ]
+TemplateKwargs = Annotated[
+    str | None,
+    Option(metavar="JSON", help='As in training, such as {"enable_thinking": false}.'),
+]
 Device = Annotated[
     str | None,
     Option(
@@ -86,6 +90,7 @@ def convert(
     task: Task = None,
     scoring: Scoring = None,
     base: Base = None,
+    chat_template_kwargs: TemplateKwargs = None,
     device: Device = None,
     force: Force = False,
     json: Json = False,
@@ -110,6 +115,7 @@ def convert(
             task=task,
             scoring=scoring,
             base=base,
+            chat_template_kwargs=chat_template_kwargs,
             device=device,
             force=force,
             progress=progress,
@@ -144,6 +150,7 @@ def verify(
     task: Task = None,
     scoring: Scoring = None,
     base: Base = None,
+    chat_template_kwargs: TemplateKwargs = None,
     device: Device = None,
     force: Force = False,
     json: Json = False,
@@ -158,6 +165,7 @@ def verify(
             task=task,
             scoring=scoring,
             base=base,
+            chat_template_kwargs=chat_template_kwargs,
             device=device,
             force=force,
             progress=progress,
@@ -180,6 +188,9 @@ def chat(
     folder: Path,
     prompt: Annotated[str | None, Option(help="Answer this and exit.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    tools: Annotated[
+        Path | None, Option(metavar="FILE", help="A JSON list of the tools that it may call.")
+    ] = None,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 512,
     browser: Annotated[
         bool, Option("--browser", help="Serve a chat page for an ONNX folder.")
@@ -188,10 +199,12 @@ def chat(
     """Stream answers from an artifact."""
     from edgeproof.cli.chat import in_browser, in_terminal
 
+    if browser and tools:
+        raise edgeproof.InputError("--tools is for the terminal. Leave out --browser.")
     if browser:
         in_browser(folder, system)
     else:
-        in_terminal(folder, system, prompt, max_tokens)
+        in_terminal(folder, system, prompt, tools, max_tokens)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from edgeproof.config.gates import BUDGETS, Gates
 from edgeproof.config.recipe import Recipe
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of
 from edgeproof.config.target import Target as Target
+from edgeproof.config.template import TemplateKwargs, Value
 from edgeproof.records.base import Record
 from edgeproof.records.task import Scoring
 from edgeproof.text.locations import typed, typed_path
@@ -35,6 +36,8 @@ class Overrides(Settings):
         default=None, pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,3})?)$"
     )
     """Where to calibrate, tune and run the original. By default, on a GPU if there is one."""
+    chat_template_kwargs: TemplateKwargs | None = None
+    """What the chat template was given in training, such as `enable_thinking: false`."""
     evaluation: LocalPath | None = None
     """The user's own text. Its KL is reported beside the checks."""
     task: LocalPath | None = None
@@ -99,6 +102,7 @@ class Job(Record):
     base: str | None = None
     license: str | None = None
     device: str = "auto"
+    chat_template_kwargs: dict[str, Value] = {}  # noqa: RUF012
     origin: str | None = None
     """What stays the same from one version of a model to the next."""
 
@@ -155,6 +159,12 @@ class Pipeline(Overrides):
                 base=model.base,
                 license=model.license or self.license,
                 device=model.device or self.device or "auto",
+                chat_template_kwargs=(
+                    self.chat_template_kwargs
+                    if model.chat_template_kwargs is None
+                    else model.chat_template_kwargs
+                )
+                or {},
                 origin=named_origin(model.name) if model.name else origin_of(model.model),
             )
             for model in self.models

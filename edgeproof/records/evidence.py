@@ -46,11 +46,25 @@ class Example(Record):
     answer_ids: list[int]
 
 
+class Serving(Record):
+    """How the servers that run a GGUF file must be started, as the checks started them."""
+
+    thinking: bool | None = None
+    """Whether the model was trained to think. None if its template has no such switch."""
+    tools: bool = False
+    """Whether its template takes tools."""
+    ollama_fault: str | None = None
+    """Why it has no Modelfile, if it has none."""
+
+
 class Evidence(Record):
     measurements: tuple[Measurement, ...] = ()
     metrics: dict[str, Figure] = {}  # noqa: RUF012
     samples: tuple[Sample, ...] = ()
     example: Example | None = None
+    serving: Serving | None = None
+    warnings: tuple[str, ...] = ()
+    """What a user should know, and fails nothing. They are published, so they name no path."""
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(
@@ -58,6 +72,8 @@ class Evidence(Record):
             metrics=self.metrics | other.metrics,
             samples=self.samples + other.samples,
             example=self.example or other.example,
+            serving=self.serving or other.serving,
+            warnings=self.warnings + other.warnings,
         )
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import InputError
 from edgeproof.records.base import Record
-from edgeproof.records.evidence import Example, Figure, Gate, Sample, Status
+from edgeproof.records.evidence import Example, Figure, Gate, Sample, Serving, Status
 from edgeproof.records.task import Task
 
 FORMAT_VERSION = 1
@@ -87,6 +87,8 @@ class Manifest(Record):
     """The recipe's keys, with no paths. It always has name, format, bits and budget."""
     route: Route | None = None
     """How the file was written, if that is known."""
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    """What every check gave the chat template. The shipped one has them as its defaults."""
     context: int
     window: int | None
     """The sliding window, if there is one within the context."""
@@ -105,6 +107,7 @@ class Manifest(Record):
     samples: tuple[Sample, ...]
     task: Task | None = None
     example: Example | None = None
+    serving: Serving | None = None
     quantization: Quantization | None
     files: dict[str, File]
     """Every file of the folder but this one and, unless it is to be published, the report."""

@@ -182,7 +182,9 @@ def check(given: StageInput, folder: Path) -> None:
     file = given.artifact or traits.model_files(given.inputs["lower"])[0]
     evidence = Evidence()
     if given.stage == "runtime":  # First, so that a wrong tokenizer is named as the cause.
-        evidence = check_tokenizer(traits.folder_of(file), given.plan.checkpoint)
+        evidence = check_tokenizer(
+            traits.folder_of(file), given.plan.checkpoint, bool(given.artifact)
+        )
     try:
         evidence += _measure(given, file, folder)
     except RunnerError as error:

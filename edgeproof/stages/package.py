@@ -90,7 +90,7 @@ def _manifest(
 ) -> Manifest:
     """But for its files."""
     job, recipe, size_mb = plan.job, plan.job.recipe, size / 1e6
-    task, warnings = None, plan.warnings
+    task, warnings = None, (*plan.warnings, *evidence.warnings)
     if paired and job.task:
         evidence += paired.evidence()
         task, warnings = (
@@ -121,6 +121,7 @@ def _manifest(
         recipe=recipe.model_dump(mode="json", exclude={"gates"})
         | {"calibration": recipe.calibration and recipe.calibration.name},
         route=route,
+        chat_template_kwargs=job.chat_template_kwargs,
         context=plan.context,
         window=read_json(folders["reference"] / "probes.json")["window"],
         versions={"edgeproof": version("edgeproof"), **versions(recipe.format)},
@@ -136,6 +137,7 @@ def _manifest(
         kl_by_position=series[0] if series else (),
         samples=evidence.samples,
         example=evidence.example,
+        serving=evidence.serving,
         quantization=quantization,
         files={},
     )

@@ -48,6 +48,7 @@ def plan_job(
     job: Job, checkpoint: Checkpoint, workspace: Workspace, artifact: str | None = None
 ) -> JobPlan:
     """With the digest of an `artifact` that exists already, only its checks are planned."""
+    checkpoint = checkpoint.but(chat_template_kwargs=job.chat_template_kwargs)
     recipe = job.recipe.but(calibration_tokens=calibration_tokens(checkpoint, job.recipe))
     job, context, traits = job.but(recipe=recipe), _context(job, checkpoint), FORMATS[recipe.format]
     loader = code("checkpoint", "stages/compute.py")

@@ -84,7 +84,8 @@ def vocabulary(given: StageInput, folder: Path) -> None:
 
 def _trimmed(given: StageInput) -> Checkpoint:
     found = locate(str(given.inputs["trim"]), Workspace.open())
-    return found.but(name=given.plan.checkpoint.name)
+    whole = given.plan.checkpoint
+    return found.but(name=whole.name, chat_template_kwargs=whole.chat_template_kwargs)
 
 
 def _own_texts(job: Job, tokenizer: Tokenizer, characters: int) -> dict[str, list[str]]:

@@ -104,6 +104,7 @@ def _job(
         if budget:  # Its limits take the place of those that the artifact was made under.
             recipe["budget"], gates = budget, Gates(require=gates.require)
     settings = {"models": reference, "recipes": recipe, "gates": gates}
+    settings["chat_template_kwargs"] = manifest.chat_template_kwargs if manifest else {}
     context = context or (manifest.context if manifest else None)
     (job,) = document.validate(Pipeline, settings | {"context": context}).jobs()
     return job

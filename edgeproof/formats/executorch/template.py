@@ -1,9 +1,8 @@
 """Chat templates that are right in React Native, and give the same ids everywhere else."""
 
-import json
-import re
+from edgeproof.checkpoint.template import defaults_header
 
-NEVER_GIVEN = {"tools": "none", "documents": "none"}
+NEVER_GIVEN = {"tools": None, "documents": None}
 """transformers sets these to none where they are not used. React Native leaves them undefined."""
 
 
@@ -16,23 +15,11 @@ def self_contained(templates: dict[str, str], special: dict[str, str], lead: str
         tools, plain = (_enclosed(templates[name]) for name in ("tool_use", "default"))
         either = f"{{% if tools is not none %}}\n{tools}{{% else %}}\n{plain}{{% endif %}}"
         templates = templates | {"default": either}
-    values = {name: json.dumps(token, ensure_ascii=False) for name, token in special.items()}
+    opening = f"{{% if true %}}{{{{ '{lead}' }}}}{{% endif %}}\n" if lead else ""
     return {
-        name: _header(template, values | NEVER_GIVEN, lead) + template
+        name: defaults_header(template, special | NEVER_GIVEN) + opening + template
         for name, template in templates.items()
     }
-
-
-def _header(template: str, values: dict[str, str], lead: str) -> str:
-    """Each line ends in a block, which swallows the line's end and nothing of the template."""
-    words = set(re.findall(r"\w+", template))
-    lines = [
-        f"{{% if {name} is not defined %}}{{% set {name} = {value} %}}{{% endif %}}\n"
-        for name, value in values.items()
-        if name in words
-    ]
-    lines += [f"{{% if true %}}{{{{ '{lead}' }}}}{{% endif %}}\n"] if lead else []
-    return "".join(lines)
 
 
 def _enclosed(template: str) -> str:
