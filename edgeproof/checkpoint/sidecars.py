@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.checkpoint.auto_tokenizer import load_tokenizer, portable
+from edgeproof.checkpoint.config import shipped_config
 from edgeproof.checkpoint.files import LEGAL_FILE, write_json
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.template import with_defaults
@@ -18,8 +19,7 @@ def write_sidecars(checkpoint: Checkpoint, model: Any, folder: Path) -> Tokenize
         if path := checkpoint.file(name):
             shutil.copyfile(path, folder / name)
     write_tokenizer(checkpoint, folder)
-    config = portable(model.config.to_diff_dict()) | _legacy_keys(model.config)
-    config["architectures"] = [type(model).__name__]
+    config = shipped_config(checkpoint, model)
     generation = portable(checkpoint.json_file("generation_config.json"))
     # A multimodal config keeps its stop tokens outside the text half.
     write_json(
@@ -65,17 +65,3 @@ def _refuse_if_used(checkpoint: Checkpoint, tokenizer: Tokenizer, highest: int, 
             f"{checkpoint.name}: the tokenizer has ids up to {highest}, but the model has {rows} "
             "embeddings. Call resize_token_embeddings before saving, or use its own tokenizer."
         )
-
-
-def _legacy_keys(config: Any) -> dict[str, Any]:
-    """transformers 4 ignores `rope_parameters`, and would silently use its own default base."""
-    rope = dict(getattr(config, "rope_parameters", None) or {})
-    keys: dict[str, Any] = {"torch_dtype": str(config.dtype).removeprefix("torch.")}
-    if config.model_type == "gemma3_text":
-        keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        rope = dict(rope["full_attention"])
-    if "rope_theta" in rope:
-        keys["rope_theta"] = rope.pop("rope_theta")
-        if rope.get("rope_type", "default") != "default":
-            keys["rope_scaling"] = rope
-    return keys
