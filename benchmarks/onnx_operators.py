@@ -15,6 +15,7 @@ from edgeproof.formats.onnx import javascript, matrix, wasm
 from edgeproof.formats.onnx.builder import Builder
 from edgeproof.formats.onnx.data import DataFiles
 from edgeproof.formats.onnx.format import IR_VERSION, OPSETS
+from edgeproof.formats.onnx.programs import find_browser
 from edgeproof.formats.onnx.server import serving
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
@@ -69,7 +70,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch, sync_playwright() as playwright:
         folder = Path(scratch)
         files = [write(way, folder / f"{index}.onnx") for index, way in enumerate(WAYS.values())]
-        page = playwright.chromium.launch(executable_path=javascript.find_browser()).new_page()
+        page = playwright.chromium.launch(executable_path=find_browser()).new_page()
         with serving(folder, javascript.install(TOOLS)) as url:
             page.goto(f"{url}blank.html")
             devtools = page.context.new_cdp_session(page)

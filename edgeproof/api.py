@@ -63,6 +63,7 @@ def convert(
     base: Location | None = None,
     chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
+    waive: str | Sequence[str] = (),
     force: bool = False,
     progress: Progress | None = None,
 ) -> list[Result]:
@@ -84,13 +85,14 @@ def convert(
     own = {"base": base and typed(base), "name": name}
     named = [document.validate(Model, own | {"model": each.model}) for each in pipeline.models]
     pipeline = pipeline.but(models=tuple(named))
-    return _run(Matrix(pipeline, progress, force))
+    return _run(Matrix(pipeline, progress, force, waive))
 
 
 def run(
     pipeline: Location,
     *,
     device: str | None = None,
+    waive: str | Sequence[str] = (),
     force: bool = False,
     progress: Progress | None = None,
 ) -> list[Result]:
@@ -98,12 +100,13 @@ def run(
     read = document.read(typed_path(pipeline), Pipeline)
     if device := document.validate(Overrides, {"device": device}).device:
         read = read.but(models=tuple(model.but(device=device) for model in read.models))
-    return _run(Matrix(read, progress, force))
+    return _run(Matrix(read, progress, force, waive))
 
 
 def plan(pipeline: Location) -> list[Planned]:
     """Validate a pipeline file and list its jobs, without downloading weights."""
-    workspace, jobs = Workspace.open(), document.read(typed_path(pipeline), Pipeline).jobs()
+    read = document.read(typed_path(pipeline), Pipeline)
+    workspace, jobs = Workspace.open(), read.jobs()
     release.check_places(jobs)
 
     def describe(each: JobPlan | Outcome) -> Planned:
@@ -123,7 +126,8 @@ def plan(pipeline: Location) -> list[Planned]:
         to_run, memory = stages_to_run(each, workspace), round(each.memory_bytes / 1e9, 1)
         return row.but(context=each.context, cached=not to_run, to_run=to_run, memory_gb=memory)
 
-    warn(planned := preflight(jobs, workspace))
+    planned = preflight(jobs, workspace, here=not read.ray)
+    warn(planned)
     return [describe(each) for each in planned]
 
 
@@ -138,6 +142,7 @@ def verify(
     base: Location | None = None,
     chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
+    waive: str | Sequence[str] = (),
     force: bool = False,
     progress: Progress | None = None,
 ) -> Result:
@@ -149,7 +154,7 @@ def verify(
         "chat_template_kwargs": chat_template_kwargs,
     }
     model = document.validate(Model, source | {"task": task, "scoring": scoring, "device": device})
-    return verify_artifact(typed_path(path), model, budget, context, machine).result()
+    return verify_artifact(typed_path(path), model, budget, context, machine, waive).result()
 
 
 def load(path: Location) -> "LoadedModel":
@@ -181,11 +186,13 @@ def publish_folder(
     max_regression: float | None = None,
     max_task_regression: float | None = None,
     task: Location | None = None,
+    waive: str | Sequence[str] = (),
     force: bool = False,
 ) -> str:
     """Publish a folder that passed its checks. Returns where it now is."""
     limits = {"max_regression": max_regression, "max_task_regression": max_task_regression}
-    return publish(folder, {"to": str(to), "private": private, **limits}, task, force).location
+    target = {"to": str(to), "private": private, **limits}
+    return publish(folder, target, task, force, waive).location
 
 
 def rollback(target: Location, *, recipe: str | None = None) -> str:

@@ -20,6 +20,7 @@ from edgeproof.stages.exchange import Exchange, Inputs, Parcel
 from edgeproof.stages.keys import code
 from edgeproof.stages.machine import Machine, stages_to_run
 from edgeproof.stages.plan import JobPlan, plan_job
+from edgeproof.stages.programs import check_programs
 from edgeproof.tasks import step
 from edgeproof.workspace import Usage, Workspace, files_in
 
@@ -39,8 +40,10 @@ def convert_on_node(inputs: Inputs, location: str, forced: str | None) -> Return
     workspace = Workspace.open()
     exchange = Exchange(location, workspace)
     try:
+        check_programs(inputs.job, f"the Ray node {socket.gethostname()}")
         with workspace.in_use():
-            plan = plan_job(*exchange.receive_inputs(inputs), workspace)
+            job, checkpoint = exchange.receive_inputs(inputs)
+            plan = plan_job(job, checkpoint, workspace).but(warnings=inputs.warnings)
             cached = not (forced or stages_to_run(plan, workspace))
             # Ray has counted the cores. Admission still guards against runs that are not Ray's.
             outcome = convert(plan, Machine(workspace, forced=forced), cached)
@@ -98,7 +101,7 @@ class Cluster:
                 "Add a larger node, or lower ray.cpus or the context."
             )
         self.machine.begin(plan.job, "ray")
-        inputs = self.exchange.send_inputs(plan.job, plan.checkpoint)
+        inputs = self.exchange.send_inputs(plan.job, plan.checkpoint).but(warnings=plan.warnings)
         with remote_options(num_cpus=cpus, memory=memory):
             location, forced = self.settings.exchange, self.machine.forced
             parameters = {"inputs": inputs, "location": location, "forced": forced}
@@ -141,4 +144,5 @@ def _key(plan: JobPlan) -> str:
     """Everything that shapes the finished folder."""
     job = plan.job.model_dump(mode="json", exclude={"targets", "timeout_minutes"})
     source = (plan.checkpoint.name, plan.checkpoint.revision)
-    return fingerprint(plan.stage_keys, job, source, code("publish", "stages", "tracking"))
+    packager = code("publish", "stages", "tracking")
+    return fingerprint(plan.stage_keys, job, source, plan.warnings, packager)

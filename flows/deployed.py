@@ -26,6 +26,7 @@ FIELDS = {
     "targets[0].to": "to",
     "recipes[0].vocabulary": "vocabulary",
     "recipes[0].languages": "languages",
+    "gates.waive": "waive",
 }
 """The form's names for the keys of its pipeline."""
 
@@ -55,6 +56,7 @@ def convert(
     vocabulary: int | None = None,
     languages: str = "",
     chat_template_kwargs: str = "",
+    waive: str = "",
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
 
@@ -72,6 +74,8 @@ def convert(
         languages: Whose tokens to keep, such as "en, fr". By default, English.
         chat_template_kwargs: What the chat template was given in training, as JSON, such as
             {"enable_thinking": false}.
+        waive: Programs that the worker may lack, such as "node, browser". The file is then
+            published without having run in them.
     """
     if not recipes:
         return _refused("recipes: none is chosen. Choose at least one.")
@@ -80,6 +84,7 @@ def convert(
     chosen = [{"base": name} | trimming for name in recipes]
     keys = {"models": models, "recipes": chosen, "context": context, "targets": to.strip() or None}
     keys["chat_template_kwargs"] = chat_template_kwargs.strip() or None
+    keys["gates"] = {"waive": waive}
     return _run(keys | {"task": task.strip() or None} | resources.model_dump(), force, FIELDS)
 
 

@@ -52,7 +52,7 @@ def manifest(recipe="xnnpack-8da8w", name="tiny", weights=0, kl=0.02, passed=Tru
         "context": 2048,
         "window": 512,
         "versions": {"edgeproof": "0.1.0", "executorch": "1.6.0"},
-        "gates": {"max_kl": 0.05},
+        "gates": {"max_kl": 0.05, "waive": ["browser"]},
         "status": status,
         "reason": None if passed else f"parity: mean KL is {kl}, over 0.05, from position 512.",
         "checks": (

@@ -1,5 +1,7 @@
 """Hold measurements against limits. Needs no torch, so a changed gate is judged at once."""
 
+from collections.abc import Collection
+
 from edgeproof.config.gates import Gates
 from edgeproof.records.evidence import Figure, Measurement
 from edgeproof.records.manifest import Check
@@ -53,13 +55,19 @@ def _onset(series: tuple[tuple[int, Figure], ...], limit: float) -> int:
     return onset
 
 
-def explain(checks: list[Check]) -> str | None:
-    """The first failure of each gate: its figure, its limit and where it starts."""
-    firsts = {check.gate: check for check in reversed(checks) if check.status == "failed"}
+def explain(checks: list[Check], owed: Collection[Check] = ()) -> str | None:
+    """The first failure of each gate, with its figure, limit and start. None if there is none.
+
+    `owed` are the checks that were not run and had to be, which fail their gates too.
+    """
+    failures = [*(check for check in checks if check.status == "failed"), *owed]
+    firsts = {check.gate: check for check in reversed(failures)}
     return "; ".join(map(_sentence, reversed(firsts.values()))) or None
 
 
 def _sentence(check: Check) -> str:
+    if check.status == "not run":
+        return f"{check.gate}: {check.name} was not run, and is not waived ({check.detail})"
     where = (
         "" if check.first_bad_position is None else f", from position {check.first_bad_position}"
     )

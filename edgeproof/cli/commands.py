@@ -37,6 +37,10 @@ Device = Annotated[
         "Files are checked in their own runtime. [default: auto]"
     ),
 ]
+Waive = Annotated[
+    list[str] | None,
+    Option(metavar="PROGRAM", help="Pass a file that could not be run in this: node or browser."),
+]
 DATA_HELP = "A JSONL, JSON, CSV, Parquet or text file"
 Task = Annotated[Path | None, Option(help=f"{DATA_HELP} of rows to answer.")]
 Scoring = Annotated[str | None, Option(help="exact, json or contains. [default: by the rows]")]
@@ -92,6 +96,7 @@ def convert(
     base: Base = None,
     chat_template_kwargs: TemplateKwargs = None,
     device: Device = None,
+    waive: Waive = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -117,6 +122,7 @@ def convert(
             base=base,
             chat_template_kwargs=chat_template_kwargs,
             device=device,
+            waive=waive or (),
             force=force,
             progress=progress,
         )
@@ -125,11 +131,17 @@ def convert(
 
 @app.command()
 def run(
-    pipeline: PipelineFile, device: Device = None, force: Force = False, json: Json = False
+    pipeline: PipelineFile,
+    device: Device = None,
+    waive: Waive = None,
+    force: Force = False,
+    json: Json = False,
 ) -> None:
     """Run a pipeline file: models × recipes."""
     with shown_progress(quiet=json) as progress:
-        results = edgeproof.run(pipeline, device=device, force=force, progress=progress)
+        results = edgeproof.run(
+            pipeline, device=device, waive=waive or (), force=force, progress=progress
+        )
     raise typer.Exit(display.results(results, json))
 
 
@@ -152,6 +164,7 @@ def verify(
     base: Base = None,
     chat_template_kwargs: TemplateKwargs = None,
     device: Device = None,
+    waive: Waive = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -167,6 +180,7 @@ def verify(
             base=base,
             chat_template_kwargs=chat_template_kwargs,
             device=device,
+            waive=waive or (),
             force=force,
             progress=progress,
         )
@@ -228,6 +242,7 @@ def publish(
         float | None, Option(help="Refuse a task score this much under the live one's.")
     ] = None,
     task: Task = None,
+    waive: Waive = None,
     force: Annotated[
         bool, Option("--force", help="Replace another model, or publish what was rolled back.")
     ] = False,
@@ -236,7 +251,7 @@ def publish(
     from edgeproof.stages.releases import publish
 
     limits = {"max_regression": max_regression, "max_task_regression": max_task_regression}
-    done = publish(folder, {"to": to, "private": not public, **limits}, task, force)
+    done = publish(folder, {"to": to, "private": not public, **limits}, task, force, waive or ())
     display.release("Published" if done.uploaded else "Already holds", done)
 
 

@@ -1,10 +1,11 @@
 """The limits that an artifact must stay within."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from edgeproof.config.settings import AnyCase, OneOrMany, Settings
+from edgeproof.config.programs import ProgramNames
+from edgeproof.config.settings import Settings
 
 Budget = Literal["fp32", "fp16", "8bit", "4bit", "awq-gemm"]
 
@@ -34,17 +35,17 @@ class Gates(Settings):
     max_task_drop: float | None = Field(default=None, ge=0, le=1)
     """The original's share of right answers, less the artifact's."""
     min_task_score: float | None = Field(default=None, ge=0, le=1)
-    require: Annotated[
-        tuple[Annotated[Literal["node", "browser"], AnyCase], ...] | None, OneOrMany
-    ] = None
-    """Runtimes whose absence stops the run, rather than being recorded as `not run`."""
+    require: ProgramNames | None = None
+    """Programs that a job cannot go without, though they are optional or waived."""
+    waive: ProgramNames | None = None
+    """Programs that a job may go without. Their checks are then recorded as `not run`."""
 
     def over(self, defaults: "Gates") -> "Gates":
         return defaults.but(**self.model_dump(exclude_none=True))
 
     def changed_from(self, defaults: "Gates") -> dict[str, Any]:
         """The default of each limit that has another value here."""
-        limits = defaults.model_dump(exclude={"require"}, exclude_none=True)
+        limits = defaults.model_dump(exclude={"require", "waive"}, exclude_none=True)
         return {key: value for key, value in limits.items() if getattr(self, key) != value}
 
 
@@ -64,6 +65,7 @@ def _budget(kl: float, top1: float, perplexity: float) -> Gates:
         max_buffer_mib=128,
         max_task_drop=0.03,
         require=(),
+        waive=(),
     )
 
 

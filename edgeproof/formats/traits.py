@@ -1,11 +1,12 @@
 """What planning, verifying and publishing know of a format, without importing its runtime."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgeproof.errors import InputError
+from edgeproof.formats.programs import Program
 
 if TYPE_CHECKING:
     from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -26,6 +27,8 @@ class Traits:
     bits: tuple[int, ...]
     needs: tuple[str, ...] = ()
     """The packages that write and run it. Their versions are part of its stages' keys."""
+    programs: tuple[Program, ...] = ()
+    """The programs that its checks run in. One that is missing leaves its checks `not run`."""
     oldest: Mapping[str, str] = {}
     """The oldest runtime that the tests run its files in."""
     layout_keys: tuple[str, ...] = ()
@@ -64,8 +67,17 @@ class Traits:
         return None
 
     def missing_runtimes(self) -> set[str]:
-        """The programs that its checks would use, and that this machine lacks."""
+        """The names of those of its `programs` that this machine lacks or cannot start."""
         return set()
+
+    def needed(self, required: Collection[str], waived: Collection[str]) -> list[Program]:
+        """The programs without whose checks a file does not pass. A requirement beats a waiver."""
+        return [
+            program
+            for program in self.programs
+            if program.name in required
+            or not (program.optional or program.name in waived or program.driver in waived)
+        ]
 
     def loaded_bytes(self, bits: int) -> float:
         """The memory that a weight takes while the file is checked."""

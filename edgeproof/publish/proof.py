@@ -1,9 +1,10 @@
 """Whether a manifest that says "passed" bears that out, and lists a whole model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from edgeproof.formats import FORMATS
+from edgeproof.formats.programs import unexcused
 from edgeproof.records.manifest import Check, Manifest
 
 GATES = ("parity", "long-context", "generation", "runtime")
@@ -27,6 +28,14 @@ def gaps(manifest: Manifest, folder: Path) -> Iterator[str]:
         value = "not a number" if check.value is None else f"{check.value:.4g}"
         yield f"{check.gate}: {check.name} is {value} against a limit of {check.limit}"
     yield from _unlisted(manifest, folder)
+
+
+def unchecked(manifest: Manifest, waived: Collection[str]) -> list[Check]:
+    """The checks that were not run, and that neither its maker nor its publisher has waived."""
+    traits, gates = FORMATS[manifest.recipe["format"]], manifest.gates
+    required = {*(gates.get("require") or ())}.difference(waived)
+    needed = traits.needed(required, {*(gates.get("waive") or ()), *waived})
+    return list(unexcused(manifest.checks, needed))
 
 
 def _beyond_its_limit(check: Check) -> bool:

@@ -1,7 +1,7 @@
 """Publish and roll back, in the same way for every kind of target."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,12 +19,14 @@ from edgeproof.checkpoint.source import locate
 from edgeproof.config.pipeline import Job
 from edgeproof.config.target import Target, fields_in
 from edgeproof.errors import InputError, PublishError
+from edgeproof.formats.programs import program_of
 from edgeproof.publish.artifact import Artifact, content_of, local_artifacts, stored_artifacts
 from edgeproof.publish.folder import FolderStore
 from edgeproof.publish.layout import Index, Version
 from edgeproof.publish.lineage import check_succession
 from edgeproof.publish.listing import Listed, listed, releases_at
 from edgeproof.publish.places import ALONE, normalized, place_of, slot_of
+from edgeproof.publish.proof import unchecked
 from edgeproof.publish.revise import Place
 from edgeproof.publish.store import Change, Conflict, Store
 from edgeproof.records.base import Record
@@ -124,9 +126,13 @@ def check_targets(jobs: list[Job]) -> None:
         raise InputError(str(error)) from None
 
 
-def publish(folder: Path, target: Target, force: bool = False) -> Published:
+def publish(
+    folder: Path, target: Target, force: bool = False, waived: Collection[str] = ()
+) -> Published:
     """`force` replaces another model, and publishes what a rollback has held back."""
     artifacts = local_artifacts(folder, Workspace.open())
+    for artifact in artifacts:
+        _refuse_unchecked(artifact, folder, waived)
     places = {place_of(target, a.manifest.name, a.manifest.recipe) for a in artifacts}
     if len(places) > 1:
         raise PublishError(
@@ -186,6 +192,18 @@ def _places(target: Target, recipe: str | None) -> tuple[Store, list[Store]]:
         raise InputError(f"Write out {{{min(unknown)}}} in {target.to}, or leave that part off.")
     top = _open(normalized(target.to.format(recipe=recipe)), target)
     return top, [_open(place, target) for place in _patiently(top, top.places)]
+
+
+def _refuse_unchecked(artifact: Artifact, folder: Path, waived: Collection[str]) -> None:
+    checks = unchecked(artifact.manifest, waived)
+    if not checks:
+        return
+    programs = ",".join(sorted({program_of(check) or "" for check in checks} - {""}))
+    waiver = f", or publish it unchecked with `--waive {programs}`" if programs else ""
+    raise PublishError(
+        f"{artifact.recipe} in {folder} has checks that were neither run nor waived "
+        f"({'; '.join(check.name for check in checks)}). Convert again where they can run{waiver}."
+    )
 
 
 def _check_occupant(store: Store, job: Job) -> None:

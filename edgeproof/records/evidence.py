@@ -88,3 +88,8 @@ def confirm(
 
 def not_applicable(gate: Gate, name: str, why: str) -> Measurement:
     return Measurement(gate=gate, name=name, status="not applicable", detail=why)
+
+
+def not_run(gate: Gate, name: str, why: str) -> Measurement:
+    """A check whose program is missing. `name` starts with the program's, as "node: stops" does."""
+    return Measurement(gate=gate, name=name, status="not run", detail=why)

@@ -24,6 +24,8 @@ class Inputs(Record):
     calibration: Parcel
     evaluation: Parcel
     task: Parcel
+    warnings: tuple[str, ...] = ()
+    """What planning found, for the manifest."""
 
 
 class Exchange:

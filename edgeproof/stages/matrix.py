@@ -8,20 +8,29 @@ from edgeproof.publish.release import check_targets
 from edgeproof.stages.execute import CHILDREN
 from edgeproof.stages.machine import Machine, Progress, stages_to_run
 from edgeproof.stages.plan import JobPlan, preflight
+from edgeproof.stages.programs import Waivers, lacking, waiving
 from edgeproof.workspace import Workspace
 
 
 class Matrix:
     def __init__(
-        self, pipeline: Pipeline, progress: Progress | None = None, force: bool = False
+        self,
+        pipeline: Pipeline,
+        progress: Progress | None = None,
+        force: bool = False,
+        waive: Waivers = (),
     ) -> None:
-        self.pipeline, self.jobs, workspace = pipeline, pipeline.jobs(), Workspace.open()
-        self.planned = preflight(self.jobs, workspace)
+        workspace = Workspace.open()
+        self.pipeline = pipeline
+        self.jobs = [waiving(job, waive) for job in pipeline.jobs()]
+        self.planned = preflight(self.jobs, workspace, here=not pipeline.ray)
         check_targets(self.jobs)
+        # What is cached here without a program that the job needs, a Ray node may yet check.
         self.uncached = {
             index: plan
             for index, plan in enumerate(self.planned)
-            if isinstance(plan, JobPlan) and (force or stages_to_run(plan, workspace))
+            if isinstance(plan, JobPlan)
+            and (force or stages_to_run(plan, workspace) or lacking(plan.job))
         }
         capacity = Capacity.of(pipeline)
         sharers = capacity.at_once([plan.memory_bytes for plan in self.uncached.values()])

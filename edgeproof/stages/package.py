@@ -11,14 +11,17 @@ from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checks.task import Paired
 from edgeproof.checks.verdict import explain, first_bad_position, judge
 from edgeproof.config.gates import BUDGETS
+from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.formats import FORMATS
+from edgeproof.formats.programs import program_of, unexcused
 from edgeproof.publish.card import write_card
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import (
     MANIFEST,
     REPORT,
+    Check,
     File,
     Manifest,
     Quantization,
@@ -29,6 +32,7 @@ from edgeproof.records.outcome import Outcome
 from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.stages.keys import code, versions
 from edgeproof.stages.plan import GATES, JobPlan
+from edgeproof.stages.programs import needed
 from edgeproof.stages.route import choose_route, obstacle_in
 from edgeproof.tracking.report import job_report
 from edgeproof.workspace import Entry, Usage, Workspace, files_in
@@ -103,7 +107,7 @@ def _manifest(
             measurements=(confirm("runtime", "size", size_mb <= recipe.max_size, fault),)
         )
     checks = [judge(measurement, job.gates) for measurement in evidence.measurements]
-    reason = explain(checks)
+    reason = explain(checks, list(unexcused(checks, needed(job))))
     metrics: dict[str, float | int | None] = {**evidence.metrics, "size_mb": size_mb}
     metrics["first_bad_position"] = first_bad_position(checks)
     metrics["checks_not_run"] = sum(check.status == "not run" for check in checks)
@@ -130,7 +134,7 @@ def _manifest(
         changed_limits=job.gates.changed_from(BUDGETS[recipe.budget]),
         status="failed" if reason else "passed",
         reason=reason,
-        warnings=warnings,
+        warnings=(*warnings, *_waived(job, checks)),
         task=task,
         checks=tuple(checks),
         metrics=metrics,
@@ -141,6 +145,16 @@ def _manifest(
         quantization=quantization,
         files={},
     )
+
+
+def _waived(job: Job, checks: list[Check]) -> list[str]:
+    """A warning for each program that the file is for, and that a waiver let it go without."""
+    skipped = {program_of(check) for check in checks if check.status == "not run"}
+    return [
+        f"It was not run in {program.title}, since that check was waived."
+        for program in FORMATS[job.recipe.format].programs
+        if program.name in skipped and not program.optional and program not in needed(job)
+    ]
 
 
 def _source(checkpoint: Checkpoint) -> Source:

@@ -15,6 +15,7 @@ from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.footprint import calibration_tokens, disk_bytes, peak_memory
 from edgeproof.stages.keys import code, versions
+from edgeproof.stages.programs import check_programs, waiving
 from edgeproof.stages.route import choose_route
 from edgeproof.workspace import Workspace
 
@@ -96,10 +97,16 @@ def plan_job(
     )
 
 
-def preflight(jobs: list[Job], workspace: Workspace) -> list[JobPlan | Outcome]:
-    """A refused model fails its own jobs. It stops the run only when no other job is left."""
+def preflight(jobs: list[Job], workspace: Workspace, here: bool = True) -> list[JobPlan | Outcome]:
+    """A refused model fails its own jobs. It stops the run only when no other job is left.
+
+    Unless the jobs run `here`, the machines that run them look for their programs.
+    """
+    jobs = [waiving(job) for job in jobs]
     for job in jobs:
-        check_requirements(job)
+        FORMATS[job.recipe.format].check_installed()
+        if here:
+            check_programs(job)
         _check_gates_can_run(job)
         choose_route(job.recipe, None)
     texts = dict.fromkeys((job.recipe.calibration, job.evaluation, job.task) for job in jobs)
@@ -160,16 +167,6 @@ def _check_gates_can_run(job: Job) -> None:
     for key, (value, rows) in limits.items():
         if value is not None and not getattr(job, rows):
             raise InputError(f"{key}: {job.name} has no {rows} file. Give one, or remove the key.")
-
-
-def check_requirements(job: Job) -> None:
-    traits = FORMATS[job.recipe.format]
-    traits.check_installed()
-    if lacking := traits.missing_runtimes() & set(job.gates.require or ()):
-        raise InputError(
-            f"gates.require: {job.recipe.name} must be checked in {' and '.join(sorted(lacking))}, "
-            "which this machine lacks. Install Node.js and Chromium, or drop the requirement."
-        )
 
 
 def check_disk(plan: JobPlan, workspace: Workspace) -> None:

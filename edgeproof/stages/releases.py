@@ -5,16 +5,18 @@ from edgeproof.config.pipeline import Overrides
 from edgeproof.config.target import Target
 from edgeproof.publish import release
 from edgeproof.publish.release import Published
+from edgeproof.stages.programs import Waivers, waivers
 from edgeproof.stages.regression import check_task_regression
 from edgeproof.text.locations import Location, typed_path
 
 
 def publish(
-    folder: Location, keys: dict[str, object], task: Location | None, force: bool
+    folder: Location, keys: dict[str, object], task: Location | None, force: bool, waive: Waivers
 ) -> Published:
     path, target = typed_path(folder), document.validate(Target, keys)
+    waived = waivers(waive)
     check_task_regression(path, target, document.validate(Overrides, {"task": task}).task)
-    return _recorded(release.publish(path, target, force))
+    return _recorded(release.publish(path, target, force, waived))
 
 
 def roll_back(target: Location, recipe: str | None) -> Published:

@@ -21,20 +21,27 @@ from edgeproof.records.outcome import Outcome
 from edgeproof.stages.execute import CHILDREN
 from edgeproof.stages.machine import Machine, warn
 from edgeproof.stages.package import judged
-from edgeproof.stages.plan import JobPlan, check_requirements, plan_job
+from edgeproof.stages.plan import JobPlan, plan_job
+from edgeproof.stages.programs import Waivers, check_programs, waivers, waiving
 from edgeproof.tracking.report import job_report
 from edgeproof.vocabulary.shipped import trimmed_size
 from edgeproof.workspace import Entry, Usage, Workspace
 
 
 def verify_artifact(
-    path: Path, reference: Model, budget: str | None, context: int | None, machine: Machine
+    path: Path,
+    reference: Model,
+    budget: str | None,
+    context: int | None,
+    machine: Machine,
+    waive: Waivers = (),
 ) -> Outcome:
     (traits, file), workspace = locate(path), machine.workspace
     folder = traits.folder_of(file)
     manifest, own = _manifest_of(file, folder)
-    job = _job(reference, traits, manifest, budget, context)
-    check_requirements(job)
+    job = _job(reference, traits, manifest, budget, context, waivers(waive))
+    traits.check_installed()
+    check_programs(job)
     if job.task:
         task_rows(job.task)
     checkpoint = resolve(job.model, workspace, job.base)
@@ -90,6 +97,7 @@ def _job(
     manifest: Manifest | None,
     budget: str | None,
     context: int | None,
+    waived: tuple[str, ...],
 ) -> Job:
     recipe = {
         "name": traits.name,
@@ -101,13 +109,15 @@ def _job(
     if manifest:
         recipe = {key: manifest.recipe[key] for key in recipe}
         gates = document.validate(Gates, manifest.gates)
+        required = tuple(name for name in gates.require or () if name not in waived)
         if budget:  # Its limits take the place of those that the artifact was made under.
-            recipe["budget"], gates = budget, Gates(require=gates.require)
+            recipe["budget"], gates = budget, Gates()
+        gates = gates.but(require=required, waive=())  # Only who verifies it can waive.
     settings = {"models": reference, "recipes": recipe, "gates": gates}
     settings["chat_template_kwargs"] = manifest.chat_template_kwargs if manifest else {}
     context = context or (manifest.context if manifest else None)
     (job,) = document.validate(Pipeline, settings | {"context": context}).jobs()
-    return job
+    return waiving(job, waived)
 
 
 def _run(plan: JobPlan, file: Path, machine: Machine) -> list[Entry]:

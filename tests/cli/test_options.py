@@ -65,3 +65,11 @@ def test_base_and_force_reach_the_job(command, tmp_path):
     (pipeline := tmp_path / "p.yaml").write_text(f"models: {base}\n")
     assert command("run", pipeline, "--force").machine.forced
     assert not command("run", pipeline).machine.forced
+
+
+def test_a_waiver_reaches_the_job_beside_the_pipelines_own(command, tiny, tmp_path):
+    (job,) = command("convert", tiny(), "--waive", "browser", "--waive=node").jobs
+    assert job.gates.waive == ("browser", "node")
+    pipeline = tmp_path / "p.yaml"
+    pipeline.write_text(f"models: {tiny()}\ngates: {{waive: node}}\n")
+    assert command("run", pipeline, "--waive=browser").jobs[0].gates.waive == ("browser", "node")

@@ -61,7 +61,8 @@ def node(home, *options):
     command += ["--node-ip-address=127.0.0.1", "--num-cpus=1", "--memory=8000000000"]
     command += ["--object-store-memory=100000000", "--disable-usage-stats", "--no-monitor"]
     command += [f"--{name}-port={port}" for name, port in ports.items()]
-    with Family(EDGEPROOF_HOME=home, PYTHONUNBUFFERED=1) as family, log.open("w") as output:
+    variables = {"EDGEPROOF_HOME": home, "EDGEPROOF_BROWSER": "none", "PYTHONUNBUFFERED": 1}
+    with Family(**variables) as family, log.open("w") as output:
         process = subprocess.Popen(
             command, env=family.environment, stdout=output, stderr=output, start_new_session=True
         )
@@ -81,7 +82,7 @@ def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
     evaluation.write_text(passage("prose")[:2000])
     settings = {
         "models": [tiny("qwen2"), tiny("mistral")],
-        "recipes": ["xnnpack-8da8w", "xnnpack-fp32"],
+        "recipes": [{"base": "xnnpack-8da8w", "vocabulary": 1000}, "xnnpack-fp32"],
         "evaluation": evaluation,
         "targets": tmp_path / "target",
         "ray": {"address": f"127.0.0.1:{port}", "exchange": EXCHANGE, "cpus": 1},
@@ -94,6 +95,7 @@ def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
         stack.enter_context(node(nodes[1], f"--address=127.0.0.1:{port}"))
         outcomes = run("on-ray", **settings)
         (too_large,) = run("too-large", models=tiny("qwen3"), ray=settings["ray"] | {"cpus": 2})
+        (unchecked,) = run("no-browser", **settings | {"models": tiny(), "recipes": "onnx-fp32"})
         lowered = [{path.name for path in each.glob("stages/lower/*.json")} for each in nodes]
         once_more = settings | {"models": tiny("qwen2"), "recipes": "xnnpack-fp32"}
         (forced,) = run("forced", force=True, **once_more)
@@ -109,6 +111,9 @@ def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
     assert task_states(home, "on-ray")["lower · tiny-qwen2 · xnnpack-fp32"] == "Completed"
     assert (forced.status, forced.cached) == ("passed", False)
     assert "Cached" not in task_states(home, "forced").values()
+    assert "tiny-qwen2 has no more than 1,000 tokens" in " ".join(outcomes[0].manifest.warnings)
+    assert (unchecked.refused, unchecked.published) == (True, ())
+    assert "must be checked in Chromium, which the Ray node" in unchecked.error
     assert too_large.refused
     assert "No Ray node has the 2 CPUs" in too_large.error
 

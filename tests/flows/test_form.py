@@ -16,6 +16,8 @@ from tests.flows.adapters import adapter_without_its_base
         ({"context": 100_000}, "context"),
         ({"vocabulary": 5}, "vocabulary"),
         ({"vocabulary": 320, "languages": "elvish"}, "languages"),
+        ({"waive": "firefox"}, "waive"),
+        ({"chat_template_kwargs": "enable_thinking=false"}, "chat_template_kwargs"),
     ],
 )
 def test_a_refusal_names_the_forms_field(tiny, values, field):
@@ -34,4 +36,6 @@ def test_blank_fields_are_not_set_and_the_others_reach_the_job(tmp_path, monkeyp
     assert matrix.machine.forced
     (job,) = deployed.convert.fn(str(base), vocabulary=320, languages="fr, en").jobs
     assert (job.recipe.vocabulary, job.recipe.languages) == (320, ("en", "fr"))
+    (job,) = deployed.convert.fn(str(base), waive="Node", chat_template_kwargs='{"a": 1}').jobs
+    assert (job.gates.waive, job.chat_template_kwargs) == (("node",), {"a": 1})
     assert deployed.run.fn({"models": str(base)}, force=True).machine.forced

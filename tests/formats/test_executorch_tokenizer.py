@@ -29,6 +29,7 @@ from edgeproof.formats.executorch.tokenizer import (
 )
 from edgeproof.formats.interface import Subject
 from edgeproof.formats.onnx import javascript
+from edgeproof.formats.onnx.programs import find_node
 from edgeproof.stages.execute import run_stage
 from edgeproof.workspace import Workspace
 from tests.formats.test_onnx import TOOLS
@@ -264,7 +265,7 @@ def test_templates_in_react_native_and_in_transformers(tmp_path):
             "folders": list(map(str, folders)),
             "chats": list(CHATS.values()),
         }
-        command = [javascript.find_node(), Path(__file__).with_name("react_native.mjs")]
+        command = [find_node(), Path(__file__).with_name("react_native.mjs")]
         return json.loads(subprocess.check_output(command, input=json.dumps(request), text=True))
 
     folders, expected = [tmp_path / name for name in TEMPLATES], []

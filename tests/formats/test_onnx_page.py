@@ -15,6 +15,7 @@ from edgeproof.errors import InputError
 from edgeproof.formats.onnx import format as fmt
 from edgeproof.formats.onnx import javascript
 from edgeproof.formats.onnx.page import page_settings
+from edgeproof.formats.onnx.programs import find_browser
 from edgeproof.formats.onnx.server import serving
 from tests import artifacts, models
 from tests.formats.test_onnx import TOOLS, exported
@@ -26,7 +27,7 @@ expect.set_options(timeout=120_000)
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=javascript.find_browser())
+        yield playwright.chromium.launch(executable_path=find_browser())
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from edgeproof.errors import EdgeproofError, RunnerError
 from edgeproof.formats.onnx import attention, batches, data, javascript, matrix, model_type, runtime
 from edgeproof.formats.onnx import format as fmt
 from edgeproof.formats.onnx.external import messages
+from edgeproof.formats.onnx.programs import find_node, missing_runtimes
 from edgeproof.formats.onnx.server import serving
 from tests import models
 from tests.formats.test_onnx import TOOLS, exported, rewrite, shrink_buffers
@@ -131,7 +132,7 @@ def test_the_browser_takes_wasms_branch(tmp_path):
 def test_transformers_js_loads_each_type_that_is_kept():
     library = javascript.install(TOOLS) / "node_modules/@huggingface/transformers/src"
     script = Path(__file__).with_name("model_types.mjs")
-    command = [javascript.find_node(), script, library, *sorted(model_type.LOADED)]
+    command = [find_node(), script, library, *sorted(model_type.LOADED)]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == ""
 
 
@@ -236,17 +237,16 @@ def test_a_graph_that_takes_no_batch_fails(subject, monkeypatch):
 @pytest.mark.parametrize(
     ("variable", "script", "message"),
     [
-        ("BROWSER", "#!/bin/sh\nexit 127", "The browser could not finish.*EDGEPROOF_BROWSER"),
-        ("NODE", "#!/bin/sh\necho too old; exit 9", "status 9. too old"),
-        ("NODE", "#!/bin/sh\nkill -SEGV $$", "Node could not finish"),
-        ("NODE", "for another CPU", "Exec format error"),
+        ("BROWSER", "exit 127", "The browser could not finish.*EDGEPROOF_BROWSER"),
+        ("NODE", "echo no memory; exit 9", "status 9. no memory"),
+        ("NODE", "kill -SEGV $$", "Node could not finish"),
     ],
 )
-def test_a_program_that_cannot_start_is_not_the_files_fault(
+def test_a_program_that_gives_only_its_version_is_not_the_files_fault(
     subject, tmp_path, monkeypatch, variable, script, message
 ):
     program = tmp_path / "program"
-    program.write_text(script)
+    program.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec echo 22.1\n{script}')
     program.chmod(0o755)
     monkeypatch.setenv(f"EDGEPROOF_{variable}", str(program))
     with pytest.raises(EdgeproofError, match=message) as raised:
@@ -294,7 +294,7 @@ def test_only_a_native_crash_while_running_is_the_files_fault(
 def test_without_node_neither_check_is_run(subject, monkeypatch, tmp_path):
     monkeypatch.setenv("EDGEPROOF_NODE", "none")
     checks = verdicts(fmt.check_runtime(replace(subject, tools=tmp_path / "tools")))
-    assert javascript.missing_runtimes() == {"node", "browser"}
+    assert missing_runtimes() == {"node", "browser"}
     statuses = [check.status for name, check in checks.items() if ": " in name]
     assert statuses == ["not run", "not run"]
     assert not (tmp_path / "tools").exists()

@@ -1,7 +1,6 @@
-"""Find Node and a browser, install the pinned npm packages, and run a model in either."""
+"""Install the pinned npm packages, and run a model in Node or in a browser."""
 
 import json
-import os
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -13,18 +12,11 @@ from filelock import FileLock
 
 from edgeproof.errors import EdgeproofError, RunnerError
 from edgeproof.formats.onnx.folder import folder_of, load_options
+from edgeproof.formats.onnx.programs import find_browser, find_node
 from edgeproof.formats.onnx.server import WEB, serving
 from edgeproof.process.signals import FAULTS, check_not_killed
 from edgeproof.records.base import Record, sha256
 
-BROWSERS = (
-    "chromium",
-    "chromium-browser",
-    "google-chrome",
-    "microsoft-edge",
-    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
-    "/Applications/Chromium.app/Contents/MacOS/Chromium",
-)
 INSTALL_SECONDS = 900
 RUN_SECONDS = 1800
 Provider = Literal["cpu", "wasm", "webgpu"]
@@ -71,22 +63,6 @@ class Report(Record):
     """On WebGPU, in bytes."""
 
 
-def find_node() -> str | None:
-    return shutil.which("npm") and shutil.which(os.environ.get("EDGEPROOF_NODE") or "node")
-
-
-def find_browser() -> str | None:
-    chosen = os.environ.get("EDGEPROOF_BROWSER")
-    return next(filter(None, map(shutil.which, [chosen] if chosen else BROWSERS)), None)
-
-
-def missing_runtimes() -> set[str]:
-    """The browser is driven from Node, so it is missing whenever Node is."""
-    if not find_node():
-        return {"node", "browser"}
-    return set() if find_browser() else {"browser"}
-
-
 def install(tools: Path) -> Path:
     """The folder that holds node_modules."""
     packages = tools.absolute() / f"web-{sha256(WEB / 'package.json')[:12]}"
@@ -117,7 +93,7 @@ def install(tools: Path) -> Path:
             said = " ".join(stderr.decode(errors="replace").split())
             raise EdgeproofError(
                 f"npm could not install Transformers.js ({said[:300]}). Check the network, or set "
-                "EDGEPROOF_NODE=none to record the Node and browser checks as not run."
+                "EDGEPROOF_NODE=none to waive the checks in Node and the browser."
             ) from None
         done.touch()
     return packages
@@ -146,7 +122,7 @@ def run(
         name, variable = ("Node", "NODE") if provider == "cpu" else ("The browser", "BROWSER")
         raise EdgeproofError(
             f"{name} could not finish its check ({report['fault']}). Run again, or name another "
-            f"program in EDGEPROOF_{variable}, where `none` records the check as not run."
+            f"program in EDGEPROOF_{variable}, where `none` waives the check."
         )
     if "error" in report:  # It is published, so it must not name this machine's folders.
         raise RunnerError(report["error"].replace(str(folder), "."))

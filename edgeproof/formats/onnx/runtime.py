@@ -17,8 +17,9 @@ from edgeproof.formats.onnx import batches, javascript
 from edgeproof.formats.onnx.buffers import check_buffers
 from edgeproof.formats.onnx.headroom import check_headroom
 from edgeproof.formats.onnx.javascript import Provider, Report, Request
+from edgeproof.formats.onnx.programs import missing_runtimes
 from edgeproof.formats.onnx.runner import OnnxRunner
-from edgeproof.records.evidence import Evidence, Measurement, confirm
+from edgeproof.records.evidence import Evidence, Measurement, confirm, not_run
 
 TEXT = "Café 42 opens at 7:30, and its 1250 regulars say"
 QUESTION = "Name a river in Peru."
@@ -29,10 +30,6 @@ PROVIDERS: dict[Provider, tuple[str, str, str]] = {
     "cpu": ("node", "Node", "CPU provider"),
     "wasm": ("browser", "Chromium", "default WASM build"),
     "webgpu": ("browser", "Chromium", "software WebGPU"),
-}
-ADVICE = {
-    "node": "Install Node.js 20 or later, with npm.",
-    "browser": "Install Node.js and Chromium or Chrome, or name one in EDGEPROOF_BROWSER.",
 }
 
 
@@ -83,11 +80,9 @@ def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Trial:
 def check_provider(subject: Subject, provider: Provider, trial: Trial) -> Evidence:
     runtime, program, description = PROVIDERS[provider]
     loads = f"{runtime}: loads and runs"
-    if runtime in javascript.missing_runtimes():
-        why = f"{program} was not found. {ADVICE[runtime]}"
-        return Evidence(
-            measurements=(Measurement(gate="runtime", name=loads, status="not run", detail=why),)
-        )
+    if runtime in (missing := missing_runtimes()):
+        why = f"{'Node' if 'node' in missing else program} was not found, or did not start"
+        return Evidence(measurements=(not_run("runtime", loads, why),))
     try:
         report = javascript.run(subject.file, provider, trial.request, subject.tools)
     except RunnerError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 from edgeproof.config.settings import Settings
 from edgeproof.formats.onnx import folder
+from edgeproof.formats.onnx.programs import BROWSER, NODE, missing_runtimes
 from edgeproof.formats.traits import Traits
 
 
@@ -18,6 +19,7 @@ class Onnx(Traits):
     pattern, library = "**/*.onnx", "transformers.js"
     bits = (4, 8, 32)
     needs = ("onnx", "onnxruntime")
+    programs = (NODE, BROWSER)
     layout_keys = ("half",)
 
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:
@@ -25,8 +27,6 @@ class Onnx(Traits):
             raise ValueError("half is for 4-bit ONNX recipes.")
 
     def missing_runtimes(self) -> set[str]:
-        from edgeproof.formats.onnx.javascript import missing_runtimes
-
         return missing_runtimes()
 
     def folder_of(self, file: Path) -> Path:
