@@ -1,5 +1,6 @@
 """Text that a model writes itself, for calibration and for probes longer than the shipped text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,9 +27,14 @@ def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 @torch.inference_mode()
 def continue_texts(
-    model: Any, prompts: list[list[int]], length: int, seed: int, temperature: float = 0.9
+    model: Any,
+    prompts: list[list[int]],
+    length: int,
+    seed: int,
+    temperature: float = 0.9,
+    banned: Sequence[int] = (),
 ) -> Tensor:
-    """Extend each prompt to `length` tokens. Returns [prompts, length]."""
+    """Extend each prompt to `length` tokens, none of them `banned`. Returns [prompts, length]."""
     generator = torch.Generator().manual_seed(seed)
     texts = torch.full((len(prompts), length), -1)
     for row, prompt in zip(texts, prompts, strict=True):
@@ -38,16 +44,20 @@ def continue_texts(
         model.config._attn_implementation = "sdpa"
     try:
         for batch in texts.split(BATCH):
-            _fill(model, batch, temperature, generator)
+            _fill(model, batch, temperature, banned, generator)
     finally:
         model.config._attn_implementation = "eager"
     return texts
 
 
-def _fill(model: Any, batch: Tensor, temperature: float, generator: torch.Generator) -> None:
+def _fill(
+    model: Any, batch: Tensor, temperature: float, banned: Sequence[int], generator: torch.Generator
+) -> None:
     """Rows advance together, with no padding: one still in its prompt ignores what was drawn."""
     cache = DynamicCache(config=model.config)
     for position in range(1, batch.shape[1]):
         logits = model(batch[:, position - 1 : position], cache=cache).logits[:, 0]
+        if banned:
+            logits[:, list(banned)] = -torch.inf
         given = batch[:, position]
         given.copy_(torch.where(given < 0, draw(logits.div_(temperature), generator), given))

@@ -30,6 +30,9 @@ def as_ids(value: int | list[int] | None) -> list[int]:
 
 
 class Tokenizer:
+    only_template_adds_bos = False
+    """As in Gemma 4's instruction models, whose tokenizer leaves plain text without it."""
+
     def __init__(self, folder: Path) -> None:
         def optional(name: str) -> dict[str, Any]:
             return read_json(folder / name) if (folder / name).exists() else {}
@@ -56,7 +59,10 @@ class Tokenizer:
             self.bos_id = added[0]
         wants_bos = added == [self.bos_id] or settings.get("add_bos_token")
         self.prefix: list[int] = as_ids(self.bos_id) if wants_bos else []
-        """What plain text starts with: BOS where the model needs it."""
+        """What the model needs at the start of any text: BOS, or nothing."""
+        if not self.prefix and self._template_writes_bos():
+            self.prefix = as_ids(self.bos_id)
+            self.only_template_adds_bos = True
         config = optional("config.json")
         declared = (config, config.get("text_config") or {}, optional("generation_config.json"))
         stops = [token for each in declared for token in as_ids(each.get("eos_token_id"))]
@@ -70,12 +76,21 @@ class Tokenizer:
         return str(self.backend.decode(list(tokens), skip_special_tokens=not special))
 
     def plain(self, text: str) -> list[int]:
+        """The ids that an app's tokenizer gives plain text. `opening` has those that it needs."""
+        if self.only_template_adds_bos:
+            return self.encode(text)
         return self.prefix + self.encode(text)
 
     def opening(self, text: str) -> list[int]:
         """Plain text or a rendered chat, which may have written its BOS already."""
         tokens = self.encode(text)
         return tokens if tokens[: len(self.prefix)] == self.prefix else self.prefix + tokens
+
+    def ending(self, tokens: list[int], limit: int) -> list[int]:
+        """BOS and the last of a chat, `limit` tokens at most: a long system prompt gives way."""
+        if len(tokens) <= limit:
+            return tokens
+        return self.prefix + tokens[len(self.prefix) - limit :]
 
     def render(self, messages: Sequence[Message], answer: bool = True, tools: Tools = None) -> str:
         """A conversation as text, special tokens included. Without a template, a line each."""
@@ -113,6 +128,14 @@ class Tokenizer:
     def _id_of(self, role: str) -> int | None:
         return self.backend.token_to_id(self.special[role]) if role in self.special else None
 
+    def _template_writes_bos(self) -> bool:
+        """Once, at the start. SmolLM2's `bos_token` is the mark that opens each of its turns."""
+        if not self.template:
+            return False
+        tokens = self.chat([user("Question"), assistant("Answer")], answer=False)
+        also_ends_turns = self.bos_id == self._id_of("eos_token")
+        return tokens[:1] == [self.bos_id] and (also_ends_turns or self.bos_id not in tokens[1:])
+
     def _end_of_turn(self) -> list[int]:
         """The added token with which the template closes the assistant's message."""
         if not self.template:
@@ -124,7 +147,7 @@ class Tokenizer:
 
 
 def render(
-    template: str, messages: Sequence[Message], answer: bool, tools: Tools, special: dict[str, str]
+    template: str, messages: Sequence[Message], answer: bool, tools: Tools, special: dict[str, Any]
 ) -> str:
     try:
         texts, _ = render_jinja_template(

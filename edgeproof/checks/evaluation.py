@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from edgeproof.checkpoint.lead import choose_lead, first_scored
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import Score, mean_kl, summary
 from edgeproof.checks.runner import Runner
@@ -27,10 +28,16 @@ def check_evaluation(
     runner: Runner, model: Any, tokenizer: Tokenizer, path: Path, calibration: Path | None
 ) -> Evidence:
     """A fine-tune was never trained to predict its prompts, so the gate is on any answers."""
-    windows = evaluation_windows(path, tokenizer, TOKENS, runner.context, calibration)
+    lead = choose_lead(model, tokenizer)
+    windows = evaluation_windows(path, tokenizer, TOKENS, runner.context, calibration, lead)
     if not windows:
         return Evidence()
-    figures = summary(score_texts(runner, model, windows))
+    scores = []
+    for window in windows:
+        is_led = window[: len(lead.tokens)] == lead.tokens[: len(window)]
+        start = first_scored(lead.tokens) if is_led else 0
+        scores += score_texts(runner, model, [window])[start:]
+    figures = summary(scores)
     metrics = {f"{name}_evaluation": figures[name] for name in ("kl", "top1", "perplexity_ratio")}
     answers = []
     for tokens, start in answered_chats(

@@ -76,7 +76,9 @@ def _conversation(runner: Runner, probes: Probes) -> Tensor:
 
 def _long_answer(runner: Runner, probes: Probes) -> tuple[list[int], dict[int, Tensor]]:
     """Sampled, since a greedy loop is easy to predict, and not allowed to stop."""
-    length = min(probes.context, max(SHORTEST, (probes.window or 0) + SCORED))
+    past_prompt = len(probes.long_prompt) + 2 * SCORED
+    past_window = (probes.window or 0) + SCORED
+    length = min(probes.context, max(SHORTEST, past_prompt, past_window))
     tokens, first = list(probes.long_prompt), len(probes.long_prompt) - 1
     spread = range(first, length, max(1, (length - first) // SCORED + 1))
     generator, kept = torch.Generator().manual_seed(0), {}

@@ -17,6 +17,7 @@ GATE: Final = "long-context"
 SAMPLES = 128
 """Positions behind each mean. With fewer, a good quantised file would sometimes fail by chance."""
 NO_WINDOW = "the model has no sliding window within the context"
+SHORT_WINDOW = "the window ends before the model's turn begins"
 
 
 def check_long_context(runner: Runner, reference: Reference) -> Evidence:
@@ -25,21 +26,22 @@ def check_long_context(runner: Runner, reference: Reference) -> Evidence:
     expected = partial(reference.logits, "long")
     mean = partial(kl_measurement, GATE, why_none=NO_WINDOW)
 
+    start = probes.starts["long"]
     early = score(
         everywhere(runner, probes.early), partial(reference.logits, "prose"), probes.early
-    )
-    late_span = range(probes.late_start + 1, probes.late_start + len(probes.early))
+    )[start:]
+    late_span = range(probes.late_start + start + 1, probes.late_start + len(probes.early))
     boundary = _within(probes, (window or 0) - SAMPLES // 4, SAMPLES) if window else range(0)
     ends = {*_uneven(last, 2 * SAMPLES), *boundary, *late_span, last}
     scored = score(stepwise(runner, tokens, {*ends, *probes.recalls}), expected, tokens)
-    scores = [each for each in scored if each.position in ends]
+    scores = [each for each in scored if each.position in ends and each.position >= start]
     late = [each for each in scores if each.position in late_span]
     before = [each for each in early + scores if window and each.position < window]
     after = [each for each in scores if window and each.position >= window]
 
     measurements = [
         mean("KL over the whole context", scores),
-        mean("KL before the window", before),
+        mean("KL before the window", before, why_none=SHORT_WINDOW if window else NO_WINDOW),
         mean("KL after the window", after),
         mean("KL token by token across the window", [s for s in scores if s.position in boundary]),
         Measurement(
@@ -58,15 +60,15 @@ def check_long_context(runner: Runner, reference: Reference) -> Evidence:
     }
     for name, steps in feeds.items():
         try:
-            measurements.append(
-                mean(name, score(stepwise(runner, tokens, steps), expected, tokens))
-            )
+            fed = score(stepwise(runner, tokens, steps), expected, tokens)
+            measurements.append(mean(name, [each for each in fed if each.position >= start]))
         except RunnerError as error:
             measurements.append(confirm(GATE, name, False, str(error), error.position))
-    metrics = (
-        {"kl_before_window": mean_kl(before), "kl_after_window": mean_kl(after)} if window else {}
+    sides = {"kl_before_window": before, "kl_after_window": after}
+    return Evidence(
+        measurements=tuple(measurements),
+        metrics={name: mean_kl(side) for name, side in sides.items() if side},
     )
-    return Evidence(measurements=tuple(measurements), metrics=dict(metrics))
 
 
 def _within(probes: Probes, start: int, count: int) -> range:

@@ -16,10 +16,10 @@ ANSWERS = "it answers where the original does"
 
 def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> Evidence:
     probes = reference.probes
-    by_kind = {
-        name: score(everywhere(runner, tokens), partial(reference.logits, name), tokens)
-        for name, tokens in probes.passages.items()
-    }
+    by_kind = {}
+    for name, tokens in probes.passages.items():
+        scores = score(everywhere(runner, tokens), partial(reference.logits, name), tokens)
+        by_kind[name] = scores[probes.starts[name] :]
     by_kind["prose"] += by_kind.pop("essay")
     scores = [each for kind in by_kind.values() for each in kind]
     metrics = summary(scores) | {f"kl_{name}": mean_kl(kind) for name, kind in by_kind.items()}
@@ -56,4 +56,5 @@ def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> 
         ),
         metrics=dict(metrics),
         samples=tuple(samples),
+        warnings=tuple(probes.warnings),
     )

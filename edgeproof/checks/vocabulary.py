@@ -6,12 +6,14 @@ nothing rests on how they were renumbered.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.lead import Lead, choose_lead, first_scored
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.original import final_states, logits_of
@@ -35,15 +37,22 @@ class Side:
     model: Any
     tokenizer: Tokenizer
 
+    @cached_property
+    def lead(self) -> Lead:
+        return choose_lead(self.model, self.tokenizer)
+
 
 def predictions(side: Side, texts: Sequence[str], tokens: int) -> Iterator[Tensor]:
     """Logits at the first positions of each text, up to `tokens` in all: [positions, rows]."""
     rows, limit = _readable(side), _window(side)
     for text in texts:
-        fed = [token for token in side.tokenizer.opening(text) if token < rows]
-        if fed := fed[: min(limit, tokens)]:
-            tokens -= len(fed)
-            for states in final_states(side.model, fed).split(BLOCK):
+        own = side.tokenizer.opening(text)[len(side.tokenizer.prefix) :]
+        lead = side.lead.before(own, side.tokenizer)
+        start = first_scored(lead)
+        fed = [token for token in lead + own if token < rows][: min(limit, start + tokens)]
+        if len(fed) > start:
+            tokens -= len(fed) - start
+            for states in final_states(side.model, fed)[start:].split(BLOCK):
                 yield logits_of(side.model, states)
         if not tokens:
             return
@@ -90,7 +99,7 @@ def _length(side: Side, texts: Sequence[str]) -> int:
 def _same_logits(whole: Side, trimmed: Side, old: list[int], rows: Tensor) -> Measurement:
     """On prose, and then on tokens from all over the table, since some tables are only read."""
     spread = torch.linspace(0, _readable(trimmed) - 1, COMPARED // 3).long().tolist()
-    tokens = trimmed.tokenizer.plain(passage("prose"))[: COMPARED - len(spread)] + spread
+    tokens = trimmed.tokenizer.opening(passage("prose"))[: COMPARED - len(spread)] + spread
     expected, actual = (
         logits_of(side.model, final_states(side.model, fed))
         for side, fed in ((whole, [old[token] for token in tokens]), (trimmed, tokens))

@@ -14,6 +14,7 @@ from edgeproof.data.rows import Row, read_rows
 from edgeproof.errors import InputError
 
 if TYPE_CHECKING:
+    from edgeproof.checkpoint.lead import Lead
     from edgeproof.checkpoint.tokenizer import Tokenizer
 
 LEAST_ROWS, LEAST_TOKENS = 4, 500
@@ -29,10 +30,16 @@ GOLDEN = (5**0.5 - 1) / 2
 
 
 def calibration_windows(
-    path: Path, tokenizer: "Tokenizer", count: int, length: int, seed: int
+    path: Path,
+    tokenizer: "Tokenizer",
+    count: int,
+    length: int,
+    seed: int,
+    lead: "Lead | None" = None,
 ) -> list[list[int]]:
     """Up to `count` windows of `length` tokens, shuffled. A small file gives shorter ones."""
-    prefix, chance = tokenizer.prefix, random.Random(seed)
+    prefix = lead.tokens if lead else tokenizer.prefix
+    chance = random.Random(seed)
     wanted = SURPLUS * count * length
     pieces = _sample(read_rows(path), tokenizer, wanted, 4 * length, chance.random())
     stream = list(islice(chain.from_iterable(pieces), wanted))
@@ -48,14 +55,22 @@ def calibration_windows(
 
 
 def evaluation_windows(
-    path: Path, tokenizer: "Tokenizer", tokens: int, length: int, calibration: Path | None = None
+    path: Path,
+    tokenizer: "Tokenizer",
+    tokens: int,
+    length: int,
+    calibration: Path | None = None,
+    lead: "Lead | None" = None,
 ) -> list[list[int]]:
     """Up to `tokens` tokens, with one row in a window. Empty if calibration has every row."""
-    prefix, windows = tokenizer.prefix, []
-    step = length - len(prefix)
+    windows = []
     for piece in _sample(held_out(path, calibration), tokenizer, tokens, PASSAGE, 0):
-        for at in range(0, len(piece), step):
+        at = 0
+        while at < len(piece):
+            prefix = lead.before(piece[at : at + 1], tokenizer) if lead else tokenizer.prefix
+            step = length - len(prefix)
             window = (prefix + piece[at : at + step])[:tokens]
+            at += step
             if len(window) > 1:  # One token has none to predict.
                 windows.append(window)
                 tokens -= len(window)

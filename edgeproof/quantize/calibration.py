@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.lead import choose_lead
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.data.windows import calibration_windows
@@ -23,15 +24,18 @@ def calibration_rows(
 ) -> Tensor:
     """About `count` tokens as [rows, LENGTH], in a seeded random order."""
     rows, shuffle = count // LENGTH, random.Random(seed).shuffle
+    lead = choose_lead(model, tokenizer)
     if path:
-        return torch.tensor(calibration_windows(path, tokenizer, rows, LENGTH, seed))
+        return torch.tensor(calibration_windows(path, tokenizer, rows, LENGTH, seed, lead))
     seeds = json.loads((files(__package__) / "seeds.json").read_text(encoding="utf-8"))
     openings = chain(seeds["text"], *seeds["languages"].values())
-    prompts = [tokenizer.plain(text)[: LENGTH // 2] for text in openings]
+    prompts = [(lead.tokens + tokenizer.encode(text))[: LENGTH // 2] for text in openings]
     if tokenizer.template:
-        prompts += [tokenizer.chat([user(text)])[-LENGTH // 2 :] for text in seeds["chat"]]
+        chats = (tokenizer.chat([user(text)]) for text in seeds["chat"])
+        prompts += [tokenizer.ending(chat, LENGTH // 2) for chat in chats]
     shuffle(prompts)
-    return continue_texts(model, list(islice(cycle(prompts), rows)), LENGTH, seed)
+    prompts = list(islice(cycle(prompts), rows))
+    return continue_texts(model, prompts, LENGTH, seed, banned=lead.banned(tokenizer))
 
 
 def spread_positions(graph: Graph) -> Graph:

@@ -108,7 +108,7 @@ def test_a_job_scored_on_its_calibration_gets_a_warning_and_no_score(tiny, tmp_p
     recipe = {"base": "xnnpack-8da8w", "calibration": path, "calibration_tokens": 512}
     manifest = build(tiny(), recipe, evaluation=path).manifest
     assert "kl_evaluation" not in manifest.metrics
-    (warning,) = manifest.warnings
+    warning = manifest.warnings[0]
     assert warning.startswith("Every row of log.jsonl is in the calibration file")
 
 
