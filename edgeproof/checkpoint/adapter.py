@@ -35,6 +35,29 @@ def merge(model: Any, adapter: Checkpoint) -> Any:
             ) from None
 
 
+def lora_factors(model: Any, adapter: Checkpoint) -> dict[str, tuple[Tensor, Tensor]]:
+    """By layer, A [rank, in] and the scaled B [out, rank], whose product is added to its weight.
+
+    Nothing for other adapters, nor for a LoRA that started from the weights, as PiSSA does.
+    """
+    settings = adapter.json_file(ADAPTER_CONFIG)
+    random_start = settings.get("init_lora_weights", True) in (True, False, "gaussian")
+    if settings["peft_type"] != "LORA" or not random_start:
+        return {}
+    tensors = _renamed(read_tensors(adapter), model, _on_multimodal(adapter))
+    with _hidden("gptqmodel"):
+        config = _config(adapter, model, tensors)
+    factors = {}
+    for name, layer in model.named_modules():
+        a, b = (tensors.get(f"{PREFIX}{name}.lora_{part}.weight") for part in "AB")
+        if a is None or b is None or a.dim() != 2 or not hasattr(layer, "weight"):
+            continue
+        alpha = config.alpha_pattern.get(name, config.lora_alpha)
+        scale = alpha / len(a) ** (0.5 if config.use_rslora else 1)
+        factors[name] = (a.float(), scale * b.float())
+    return factors
+
+
 def _merge(model: Any, adapter: Checkpoint) -> Any:
     from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 

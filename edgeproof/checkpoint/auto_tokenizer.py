@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
+from edgeproof.checkpoint import tekken
 from edgeproof.checkpoint.files import (
     TOKENIZER_FILE,
     VOCABULARY_FILE,
@@ -63,6 +64,8 @@ def _files(checkpoint: Checkpoint) -> tuple[Files, dict[str, Any]]:
     """The tokenizer's files and settings. An adapter with a vocabulary takes none of its base's."""
     files = {n: checkpoint.folder / n for n in checkpoint.digests if TOKENIZER_FILE.fullmatch(n)}
     settings = _settings(files)
+    if tekken.is_tekken_only(files):
+        settings = tekken.SETTINGS | settings
     if not checkpoint.base or any(map(VOCABULARY_FILE.fullmatch, files)):
         return files, settings
     inherited, defaults = _files(checkpoint.base)

@@ -20,7 +20,13 @@ OTHER_SAVES = {
     "Gather them with its zero_to_fp32.py, and put config.json beside the result.",
 }
 TEMPLATES = "additional_chat_templates"
+SENTENCE_TRANSFORMERS_FILES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+)
 SIDE_FILES = {
+    *SENTENCE_TRANSFORMERS_FILES,
     ADAPTER_CONFIG,
     "README.md",
     "config.json",

@@ -68,6 +68,13 @@ def describe(repo: str, commit: str, name: str) -> tuple[str, int] | None:
     return None
 
 
+def tensor_types(repo: str, commit: str, name: str) -> set[str]:
+    """Those of a safetensors file, from its header alone."""
+    with _explained(repo, commit):
+        header = HfApi().parse_safetensors_file_metadata(repo, name, revision=commit)
+    return {tensor.dtype for tensor in header.tensors.values()}
+
+
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
     try:

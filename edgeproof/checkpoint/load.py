@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
+from edgeproof.checkpoint import mlx, quantised
 from edgeproof.checkpoint.adapter import merge
+from edgeproof.checkpoint.beside import holds_update
 from edgeproof.checkpoint.conv1d import as_linear
 from edgeproof.checkpoint.hollow import hollow
 from edgeproof.checkpoint.long_rope import settle_long_rope
@@ -19,11 +21,12 @@ from edgeproof.errors import InputError
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
 
 SAME_SAVE = "config.json and the weights must come from the same save."
+PLAIN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """The text model's class and config."""
-    settings = checkpoint.full.json_file("config.json")
+    settings = quantised.without_quantisation(checkpoint.full.json_file("config.json"))
     kind = settings["model_type"]
     if kind not in CONFIG_MAPPING:
         cause = "needs remote code, which is never run" if "auto_map" in settings else "is unknown"
@@ -52,6 +55,9 @@ def load_model(checkpoint: Checkpoint, generating: bool = False, context: int = 
     A job gives its `context`, by which LongRoPE takes its angles.
     """
     model = with_own_stem(_from_pretrained(checkpoint))
+    beside = checkpoint.full.adapter_beside
+    if beside and not holds_update(model, beside):
+        model = merge(model, beside)
     if checkpoint.base:
         model = merge(model, checkpoint)
     settle_long_rope(as_linear(model), context)
@@ -86,8 +92,13 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
     (kind, config), full = architecture(checkpoint), checkpoint.full
     empty = with_own_stem(hollow(kind, config))
     tensors = unwrapped(read_tensors(full), empty.base_model_prefix)
-    if is_multimodal(full.json_file("config.json")):
+    settings = full.json_file("config.json")
+    packed = any(x.dtype not in PLAIN_TYPES for x in tensors.values())
+    if packed and quantised.stated_quantisation(settings):
+        raise InputError(f"{full.name} {quantised.ADVICE}")
+    if is_multimodal(settings):
         tensors = {text_name(key): x for key, x in tensors.items() if in_text_half(key, empty)}
+    tensors = mlx.from_mlx(tensors, config.model_type)
     if unmerged := [key for key in tensors if ".lora_" in key or ".base_layer." in key]:
         raise InputError(
             f"{full.name} holds an adapter's layers unmerged, such as {min(unmerged)}. "
@@ -110,12 +121,14 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
         output_loading_info=True,
     )
     wrong, state = {key: shape for key, shape, _ in report["mismatched_keys"]}, model.state_dict()
-    headless = report["missing_keys"] == {"lm_head.weight"}
+    advice = mlx.ADVICE if mlx.is_other_mlx(full, config.model_type) else SAME_SAVE
+    if report["missing_keys"] == {"lm_head.weight"}:
+        advice = "It was saved without its head: use AutoModelForCausalLM."
     check_fit(
         full.name,
         wrong | {key: found.get(key, ()) for key in report["unexpected_keys"]},
         {key: state[key].shape for key in (*wrong, *report["missing_keys"])},
-        "It was saved without its head: use AutoModelForCausalLM." if headless else SAME_SAVE,
+        advice,
     )
     for key, tensor in model.state_dict(keep_vars=True).items():
         tensor.data = others.get(key, tensor.data)

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from edgeproof.checkpoint import hub, validate
+from edgeproof.checkpoint import hub, quantised, tekken, validate
+from edgeproof.checkpoint.embedding import check_not_embedding
 from edgeproof.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -18,6 +19,7 @@ from edgeproof.checkpoint.files import (
     read_json,
     weight_files,
 )
+from edgeproof.checkpoint.modalities import dropped_modalities
 from edgeproof.errors import InputError
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.text.locations import typed_path
@@ -46,6 +48,8 @@ class Checkpoint(Record):
     """SHA-256 of every file that is read."""
     weights: dict[str, int]
     """The weight files and their sizes."""
+    adapter_weights: dict[str, int] = {}  # noqa: RUF012
+    """Those of an adapter that lies beside this whole model, which may or may not hold it."""
     base: "Checkpoint | None" = None
     """The model that this adapter is merged into."""
     warnings: tuple[str, ...] = ()
@@ -60,6 +64,14 @@ class Checkpoint(Record):
     def full(self) -> "Checkpoint":
         """The checkpoint that has the architecture and all of the weights."""
         return self.base or self
+
+    @property
+    def adapter_beside(self) -> "Checkpoint | None":
+        """That adapter, with this model as its base."""
+        if not self.adapter_weights:
+            return None
+        whole = self.but(adapter_weights={})
+        return whole.but(weights=self.adapter_weights, base=whole)
 
     def file(self, name: str) -> Path | None:
         """An adapter's own files take the place of its base's."""
@@ -83,22 +95,45 @@ class Checkpoint(Record):
 def resolve(model: str, workspace: Workspace, base: str | None = None) -> Checkpoint:
     """`base` takes the place of the model that an adapter's config names."""
     checkpoint = locate(model, workspace, adapter=bool(base))
-    if checkpoint.warnings:  # A whole model lies beside an adapter. It may be the adapter's base.
-        with suppress(InputError):
-            tuned = _with_base(locate(model, workspace, adapter=True), None, workspace)
-            if _weight_digests(tuned.full) == _weight_digests(checkpoint):
-                checkpoint = tuned
+    check_not_embedding(checkpoint)
+    if checkpoint.adapter_weights:
+        validate.check_adapter(checkpoint.name, checkpoint.json_file(ADAPTER_CONFIG))
+        checkpoint = _if_copy_of_base(checkpoint, model, workspace)
     elif ADAPTER_CONFIG in checkpoint.digests:
         checkpoint = _with_base(checkpoint, base, workspace)
     elif base:
         raise InputError(f"{model} is a whole model, not an adapter. Leave out {BASE}.")
-    validate.check_config(checkpoint.name, checkpoint.full.json_file("config.json"))
-    if not any(map(VOCABULARY_FILE.fullmatch, checkpoint.digests | checkpoint.full.digests)):
+    if not checkpoint.base and _is_quantised(checkpoint):
+        raise InputError(f"{checkpoint.name} {quantised.ADVICE}")
+    config = checkpoint.full.json_file("config.json")
+    validate.check_config(checkpoint.name, config)
+    _check_tokenizer_files(model, checkpoint)
+    return checkpoint.but(warnings=dropped_modalities(checkpoint.name, config))
+
+
+def _check_tokenizer_files(model: str, checkpoint: Checkpoint) -> None:
+    names = checkpoint.digests | checkpoint.full.digests
+    if not any(map(VOCABULARY_FILE.fullmatch, names)):
         raise InputError(
             f"{model} has no tokenizer.json, tokenizer.model or vocab.json. "
             "Save the tokenizer beside the weights with tokenizer.save_pretrained()."
         )
-    return checkpoint
+    tekken.check_has_template(model, names, checkpoint.json_file("tokenizer_config.json"))
+
+
+def _is_quantised(checkpoint: Checkpoint) -> bool:
+    return quantised.is_quantised(checkpoint.json_file("config.json"), _tensor_types(checkpoint))
+
+
+def _tensor_types(checkpoint: Checkpoint) -> Iterator[str]:
+    """A pickle has no header to tell them, so its tensors are looked at when it is loaded."""
+    for name in checkpoint.weights:
+        if not name.endswith(".safetensors"):
+            continue
+        if checkpoint.revision and not (checkpoint.folder / name).exists():
+            yield from hub.tensor_types(checkpoint.name, checkpoint.revision, name)
+        else:
+            yield from quantised.types_in(checkpoint.folder / name)
 
 
 def download(checkpoint: Checkpoint, workspace: Workspace) -> None:
@@ -108,7 +143,7 @@ def download(checkpoint: Checkpoint, workspace: Workspace) -> None:
     if checkpoint.revision:
         absent = [name for name in checkpoint.digests if not (checkpoint.folder / name).exists()]
         hub.fetch(checkpoint.name, checkpoint.revision, absent)
-        for name in checkpoint.weights:
+        for name in checkpoint.weights | checkpoint.adapter_weights:
             validate.check_weight_file(checkpoint.folder / name)
     confirm_unchanged(checkpoint, workspace)
 
@@ -138,45 +173,49 @@ def locate(model: str, workspace: Workspace, adapter: bool = False) -> Checkpoin
     return _from_hub(model, workspace, adapter)
 
 
-def _choose(model: str, names: list[str], adapter: bool) -> tuple[list[str], tuple[str, ...]]:
-    """Trainers save merged weights into the adapter's folder, and those are then the model."""
-    if ADAPTER_CONFIG not in names or not holds_model(names):
-        return names, ()
-    both = any(name in names for name in ADAPTER_WEIGHTS)
-    if both and adapter:
-        return names, ()
-    warning = (
-        f"{model} holds a whole model beside an adapter. The whole model is converted, as the "
-        f"merge of the two. To apply the adapter instead, name its base with {BASE}."
-    )
-    return [name for name in names if name != ADAPTER_CONFIG], (warning,) * both
+def _weight_files(
+    model: str, folder: Path, names: list[str], adapter: bool
+) -> tuple[list[str], list[str]]:
+    """The weight files to load, and those of an adapter that lies beside a whole model."""
+    has_adapter = ADAPTER_CONFIG in names and any(name in names for name in ADAPTER_WEIGHTS)
+    if not holds_model(names) or (has_adapter and adapter):
+        return weight_files(model, folder, names), []
+    whole = weight_files(model, folder, [name for name in names if name != ADAPTER_CONFIG])
+    return whole, weight_files(model, folder, names) if has_adapter else []
+
+
+def _side_files(names: list[str]) -> list[str]:
+    """A merge may leave its adapter's config behind, without the weights."""
+    left_behind = holds_model(names) and not any(name in names for name in ADAPTER_WEIGHTS)
+    ignored = ADAPTER_CONFIG if left_behind else None
+    return [name for name in names if is_side_file(name) and name != ignored]
 
 
 def _from_folder(folder: Path, workspace: Workspace, adapter: bool) -> Checkpoint:
-    names, warnings = _choose(folder_name(folder), names_in(folder), adapter)
-    weights = weight_files(str(folder), folder, names)
-    for name in weights:
+    names = names_in(folder)
+    weights, beside = _weight_files(str(folder), folder, names, adapter)
+    for name in weights + beside:
         validate.check_weight_file(folder / name)
     return Checkpoint(
         name=folder_name(folder),
         revision=None,
         folder=folder,
-        digests=_digests(folder, [*filter(is_side_file, names), *weights], workspace),
+        digests=_digests(folder, [*_side_files(names), *weights, *beside], workspace),
         weights={name: (folder / name).stat().st_size for name in weights},
-        warnings=warnings,
+        adapter_weights={name: (folder / name).stat().st_size for name in beside},
     )
 
 
 def _from_hub(model: str, workspace: Workspace, adapter: bool) -> Checkpoint:
     repo, _, revision = model.partition("@")
     listing = hub.list_files(repo, revision or None)
-    names, warnings = _choose(repo, listing.names, adapter)
-    side_files = [name for name in names if is_side_file(name)]
+    side_files = _side_files(listing.names)
     if listing.online:
         hub.fetch(repo, revision or None, side_files, expected=listing.commit)
     folder = hub.snapshot_folder(repo, listing.commit)
     digests, sizes = _digests(folder, side_files, workspace), {}
-    for name in weight_files(model, folder, names):
+    weights, beside = _weight_files(model, folder, listing.names, adapter)
+    for name in weights + beside:
         remote = None if (folder / name).exists() else hub.describe(repo, listing.commit, name)
         digests[name], sizes[name] = remote or (
             workspace.digest(folder / name),
@@ -187,8 +226,8 @@ def _from_hub(model: str, workspace: Workspace, adapter: bool) -> Checkpoint:
         revision=listing.commit,
         folder=folder,
         digests=digests,
-        weights=sizes,
-        warnings=warnings,
+        weights={name: sizes[name] for name in weights},
+        adapter_weights={name: sizes[name] for name in beside},
     )
 
 
@@ -200,6 +239,19 @@ def _weight_digests(checkpoint: Checkpoint) -> set[str]:
     return {checkpoint.digests[name] for name in checkpoint.weights}
 
 
+def _if_copy_of_base(whole: Checkpoint, model: str, workspace: Workspace) -> Checkpoint:
+    """The adapter beside it, if these are its base's very files. Else loading tells what they are.
+
+    A base that is this same folder proves nothing, since a merge may have been saved over it.
+    """
+    with suppress(InputError):
+        tuned = _with_base(locate(model, workspace, adapter=True), None, workspace)
+        elsewhere = tuned.full.folder.resolve() != whole.folder.resolve()
+        if elsewhere and _weight_digests(tuned.full) == _weight_digests(whole):
+            return tuned
+    return whole
+
+
 def _with_base(adapter: Checkpoint, base: str | None, workspace: Workspace) -> Checkpoint:
     validate.check_adapter(adapter.name, adapter.json_file(ADAPTER_CONFIG))
     named = base or _base_of(adapter)
@@ -208,17 +260,20 @@ def _with_base(adapter: Checkpoint, base: str | None, workspace: Workspace) -> C
     except InputError as error:
         another = "" if base else f" Or name another copy of it with {BASE}."
         raise InputError(f"{adapter.name}: its base cannot be used. {error}{another}") from None
-    if ADAPTER_CONFIG in full.digests:
+    if ADAPTER_CONFIG in full.digests and not full.adapter_weights:
         raise InputError(
             f"{adapter.name}: its base, {full.name}, is an adapter too. Merge that first."
         )
-    if validate.is_quantised(full.json_file("config.json")):
+    check_not_embedding(full)
+    if _is_quantised(full):
         plain = re.sub(r"(-unsloth)?-bnb-[48]bit$", "", full.name)
         guess = f" It may be {plain}." if full.revision and plain != full.name else ""
         raise InputError(
             f"{adapter.name}: its base, {full.name}, is quantised, as for QLoRA. Name the "
             f"full-precision model that it was made from with {BASE}.{guess}"
         )
+    if {full.digests[name] for name in full.adapter_weights} == _weight_digests(adapter):
+        full = full.but(adapter_weights={})  # The one beside it is this adapter.
     return adapter.but(base=full)
 
 

@@ -15,10 +15,6 @@ MERGED_ADAPTERS = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "VERA")
 OLD_TORCH_SAVE = b"\x80\x02\x8a\x0al\xfc"
 
 
-def is_quantised(config: dict[str, Any]) -> bool:
-    return bool(config.get("quantization_config") or config.get("quantization"))
-
-
 def is_multimodal(config: dict[str, Any]) -> bool:
     return any(config.get(half) for half in HALVES)
 
@@ -32,20 +28,18 @@ def check_adapter(name: str, config: dict[str, Any]) -> None:
             f"{name} is a {kind} adapter, and only {', '.join(MERGED_ADAPTERS)} are merged here. "
             "If peft's merge_and_unload() takes it, convert the result."
         )
-    if task not in (None, "CAUSAL_LM", "FEATURE_EXTRACTION"):
+    if task not in (None, "CAUSAL_LM"):
         raise InputError(f"{name} is an adapter for {task}. Only CAUSAL_LM can be converted.")
 
 
 def check_config(name: str, config: dict[str, Any]) -> None:
-    if is_quantised(config):
-        raise InputError(f"{name} is already quantised. Use the original fp32, bf16 or fp16 model.")
     if not config.get("model_type"):
         raise InputError(f"{name}: config.json has no model_type. Save it with transformers.")
     architectures = config.get("architectures") or []
     endings = DECODER_ENDINGS + ("ForConditionalGeneration",) * is_multimodal(config)
     decoder = not architectures or any(kind.endswith(endings) for kind in architectures)
     # AutoModel saves a decoder without its head, which a tied model does not need.
-    bare = "num_key_value_heads" in config and not config.get("use_bidirectional_attention")
+    bare = "num_key_value_heads" in config
     decoder |= bare and all(kind.endswith("Model") for kind in architectures)
     if config.get("is_encoder_decoder") or not decoder:
         kind = architectures[0] if architectures else config["model_type"]

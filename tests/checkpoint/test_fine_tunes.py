@@ -16,7 +16,7 @@ from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.source import resolve
 from edgeproof.errors import InputError
 from edgeproof.workspace import Workspace
-from tests.checkpoint.test_sources import assert_converts_to, edit, multimodal
+from tests.checkpoint.test_sources import as_4_bit, assert_converts_to, edit, multimodal
 from tests.jobs import random_tokens
 from tests.models import VOCABULARY, save, tiny_model
 
@@ -237,7 +237,7 @@ def test_an_adapters_config_imports_nothing(tmp_path):
 def test_a_base_that_cannot_be_used_is_asked_for(tmp_path, named):
     tuned, adapter = train(tmp_path), tmp_path / "adapter"
     small = shutil.copytree(tmp_path / "base", tmp_path / "base-4bit")
-    edit(small / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    as_4_bit(small)
     edit(adapter / "adapter_config.json", base_model_name_or_path=named)
     with pytest.raises(InputError, match=r"with `base` \(--base"):
         loaded(adapter)
@@ -251,22 +251,52 @@ def test_only_an_adapter_takes_a_base(tiny):
         loaded(tiny(), tiny())
 
 
-@pytest.mark.parametrize("named", ["../base", "/content/drive/base"])
-def test_merged_weights_beside_their_adapter_are_not_merged_twice(tmp_path, named):
-    merged, both = train(tmp_path).merge_and_unload(), tmp_path / "adapter"
-    edit(save(merged, both) / "adapter_config.json", base_model_name_or_path=named)
-    checkpoint = resolve(str(both), Workspace.open())
-    assert "beside an adapter" in checkpoint.warnings[0]
-    assert_same(load_model(checkpoint), merged)
-    assert_same(loaded(both, tmp_path / "base"), merged)
+BESIDE = {
+    "LoRA": {},
+    "DoRA": {"use_dora": True},
+    "rsLoRA with a pattern": {"use_rslora": True, "alpha_pattern": {"down_proj": 32}},
+    "grown": {"rows": 388, "modules_to_save": TABLES},
+    "multimodal": {"make": multimodal},
+}
 
 
-def test_a_copy_of_the_base_beside_its_adapter_is_merged(tmp_path):
-    tuned = train(tmp_path)
-    both = shutil.copytree(tmp_path / "base", tmp_path / "adapter", dirs_exist_ok=True)
+@pytest.mark.parametrize("whole", ["base", "merge"])
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [*((kind, "/content/drive/base") for kind in BESIDE), ("LoRA", "../base"), ("LoRA", ".")],
+)
+def test_the_model_beside_an_adapter_is_told_by_its_weights(tmp_path, kind, named, whole):
+    tuned = train(tmp_path, target_modules="all-linear", **BESIDE[kind])
+    both = tmp_path / "adapter"
+    if whole == "base":
+        shutil.copytree(tmp_path / "base", both, dirs_exist_ok=True)
+        save_file(load_file(tmp_path / "base/model.safetensors"), both / "model.safetensors")
+    else:
+        save(copy.deepcopy(tuned).merge_and_unload(), both)
+    edit(both / "adapter_config.json", base_model_name_or_path=named)
     assert_same(loaded(both), tuned)
+    assert_same(loaded(both, tmp_path / "base"), tuned)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"lora_alpha": 1}, ADAPTERS["LoHa"], ADAPTERS["PiSSA"] | {"target_modules": "all-linear"}],
+    ids=["a faint LoRA", "LoHa", "PiSSA"],
+)
+def test_a_model_beside_an_adapter_that_cannot_be_told_is_refused(tmp_path, settings):
+    tuned = train(tmp_path, **settings)
+    both = shutil.copytree(tmp_path / "base", tmp_path / "adapter", dirs_exist_ok=True)
+    assert_same(loaded(both), tuned)  # They are the files of the base that it names.
     shutil.rmtree(tmp_path / "base")
+    with pytest.raises(InputError, match="do not show whether the adapter is merged"):
+        loaded(both)
     assert_same(loaded(both, both), tuned)
+
+
+def test_a_merge_that_kept_only_its_adapters_config(tmp_path):
+    merged, both = train(tmp_path).merge_and_unload(), tmp_path / "adapter"
+    (save(merged, both) / "adapter_model.safetensors").unlink()
+    assert_same(loaded(both), merged)
 
 
 def emptied(folder):

@@ -7,7 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import save
 
 from edgeproof.checkpoint.source import download, resolve
 from edgeproof.errors import InputError
@@ -37,6 +39,9 @@ def hub(tiny, tmp_path, monkeypatch):
                 )
             elif "me/gated" in path:
                 self.reply(401, {"X-Error-Code": "GatedRepo"})
+            elif span := self.headers.get("Range"):
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                self.reply(206, {}, files[name][first : last + 1])
             else:
                 server.fetched += [name] * (self.command == "GET")
                 etag = hashlib.sha256(files[name]).hexdigest()
@@ -98,9 +103,20 @@ def test_causes_are_told_apart(hub, model, cause):
         resolve(model, Workspace.open())
 
 
-def test_an_adapter_on_a_4_bit_repo_is_told_the_likely_base(hub, tmp_path):
+def claim_4_bits(hub):
     config = json.loads(hub.files["config.json"]) | {"quantization_config": {"load_in_4bit": True}}
     hub.files["config.json"] = json.dumps(config).encode()
+
+
+def test_a_stale_quantization_config_is_told_without_fetching_weights(hub):
+    claim_4_bits(hub)
+    assert list(resolve("me/model", Workspace.open()).weights) == ["model.safetensors"]
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_an_adapter_on_a_4_bit_repo_is_told_the_likely_base(hub, tmp_path):
+    claim_4_bits(hub)
+    hub.files["model.safetensors"] = save({"packed": torch.zeros(8, dtype=torch.uint8)})
     (adapter := tmp_path / "adapter").mkdir()
     settings = {"peft_type": "LORA", "base_model_name_or_path": "me/model-unsloth-bnb-4bit"}
     (adapter / "adapter_config.json").write_text(json.dumps(settings))

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from edgeproof import formats
+from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.errors import InputError
 from tests.jobs import build, largest_kl, lowered, planned, random_tokens
@@ -24,8 +25,10 @@ from tests.models import (
     tiny_config,
     tiny_model,
 )
+from tests.vocabularies import checkpoint_of
 
 AWQ_AT_8_BITS = {"base": "awq", "methods": [], "bits_per_weight": 9, "calibration_tokens": 512}
+BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 
 
 def assert_converts_to(folder, model):
@@ -64,6 +67,21 @@ def test_pytorch_model_bin(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     assert_converts_to(folder, tiny_model())
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_the_tensors_say_whether_it_is_quantised_and_not_the_config(folder, tmp_path, pickled):
+    packed = shutil.copytree(folder, tmp_path / "packed")
+    as_4_bit(packed)
+    edit(folder / "config.json", quantization_config=BITSANDBYTES)
+    for each in (folder, packed) if pickled else ():
+        torch.save(load_file(each / "model.safetensors"), each / "pytorch_model.bin")
+        (each / "model.safetensors").unlink()
+    tokens = torch.tensor([random_tokens(9)])
+    logits = load_model(checkpoint_of(folder))(tokens).logits
+    torch.testing.assert_close(logits, tiny_model()(tokens).logits)
+    with pytest.raises(InputError, match="packed is already quantised"):
+        load_model(checkpoint_of(packed))
 
 
 def test_a_trainers_files_are_neither_hashed_nor_shipped(folder):
@@ -221,6 +239,13 @@ def config(**changes):
     return lambda folder: edit(folder / "config.json", **changes)
 
 
+def as_4_bit(folder):
+    """As bitsandbytes packs a matrix."""
+    packed = {"model.layers.0.mlp.up_proj.weight": torch.zeros(4096, 1, dtype=torch.uint8)}
+    tensors(lambda weights: weights.update(packed))(folder)
+    edit(folder / "config.json", quantization_config=BITSANDBYTES)
+
+
 def replace_weights(name, write):
     def damage(folder):
         data = (folder / "model.safetensors").read_bytes()
@@ -259,7 +284,8 @@ REFUSALS = {
     "pickled code is never run": replace_weights(
         "pytorch_model.bin", lambda path, _: torch.save({"x": Payload(path.with_name("ran"))}, path)
     ),
-    "already quantised": config(quantization_config={"quant_method": "gptq"}),
+    "already quantised": as_4_bit,
+    "quantised. Use the original": config(quantization_config={"quant_method": "bitnet"}),
     "Only decoder": config(architectures=["BertForMaskedLM"], model_type="bert"),
     "needs remote code": config(model_type="novel", auto_map={"AutoConfig": "novel.Config"}),
     "context: 128 is beyond the 100 positions": config(max_position_embeddings=100),

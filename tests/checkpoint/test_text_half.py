@@ -4,7 +4,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from edgeproof.checkpoint.modalities import dropped_modalities
+from edgeproof.publish.card import write_card
+from tests.artifacts import manifest
 from tests.checkpoint.test_fine_tunes import assert_same, loaded
+from tests.jobs import planned
 from tests.models import randomise, save, tiny_config, tiny_model
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -43,6 +47,34 @@ def test_the_text_half_gives_the_whole_models_logits_with_or_without_an_adapter(
     lora = peft.LoraConfig(target_modules=targets[:-1], init_lora_weights=False)
     (tuned := peft.get_peft_model(model, lora)).save_pretrained(tmp_path / "adapter")
     assert_same(loaded(tmp_path / "adapter", tmp_path / "base"), tuned)
+
+
+@pytest.mark.parametrize(
+    ("halves", "dropped"),
+    [
+        ({"vision_config": VISION, "audio_config": None, "audio_token_id": 9}, "images"),
+        ({"vision_config": VISION, "audio_config": {"hidden_size": 8}}, "images or audio"),
+        ({"thinker_config": {"audio_config": {"hidden_size": 8}}}, "audio"),
+        ({"text_config": {"hidden_size": 8}, "image_token_id": 9}, "images"),
+        ({"image_token_index": 9}, None),
+        ({}, None),
+    ],
+)
+def test_what_is_dropped_is_named(halves, dropped):
+    warning = f"Only the text half of mine is converted. The file takes no {dropped}."
+    assert dropped_modalities("mine", halves) == ((warning,) if dropped else ())
+
+
+def test_the_plan_and_the_card_say_that_vision_is_dropped(tmp_path):
+    base = save(model := whole("idefics3"), tmp_path / "seeing")
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "tuned")
+    for source in (base, {"model": str(tmp_path / "tuned"), "base": str(base)}):
+        (warning,) = planned(source).warnings
+        assert warning.endswith("is converted. The file takes no images.")
+    write_card(tmp_path, manifest(warnings=(warning, "<b>")))
+    card = (tmp_path / "README.md").read_text()
+    assert f"**Warning.** {warning}\n\n**Warning.** &#60;b&#62;\n\n## Use" in card
 
 
 def test_an_adapter_on_stacked_experts(tmp_path):

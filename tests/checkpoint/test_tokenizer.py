@@ -1,5 +1,6 @@
 """Whatever its spelling, a source ships the ids and templates that it was trained with."""
 
+import base64
 import json
 import shutil
 
@@ -17,7 +18,9 @@ from edgeproof.checks.token_ids import CHATS
 from edgeproof.errors import InputError
 from tests.models import BOS, TEMPLATE, VOCABULARY, save_tokenizer, tiny_model
 from tests.vocabularies import (
+    INSTRUCT,
     PIECES,
+    checkpoint_of,
     edit,
     pieces,
     shipped,
@@ -76,6 +79,34 @@ def test_a_sentencepiece_model_spaces_as_legacy_says(tiny, tmp_path, family, leg
     )
     first, second, *_ = tokenizer.encode("<turn>the")
     assert (first, tokenizer.backend.id_to_token(second).startswith("▁")) == (PIECES, legacy)
+
+
+@pytest.fixture
+def tekken(tiny, tmp_path):
+    """Special tokens first, then the bytes, then one merge."""
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    spellings = [*(bytes([byte]) for byte in range(256)), b"Hi"]
+    file = {
+        "config": {"pattern": r"\s?\S+|\s+", "default_num_special_tokens": 8, "version": "v7"},
+        "vocab": [{"token_bytes": base64.b64encode(each).decode()} for each in spellings],
+        "special_tokens": [{"rank": at, "token_str": text} for at, text in enumerate(special)],
+    }
+    folder = without_tokenizer(tiny("mistral"), tmp_path / "model")
+    write_json(folder / "tekken.json", file)
+    return folder
+
+
+def test_tekken_gets_the_bos_and_special_tokens_of_mistrals_library(tekken, tmp_path):
+    (tekken / "chat_template.jinja").write_text(INSTRUCT)
+    tokenizer, hi, space = shipped(tekken, tmp_path / "out"), 8 + 256, 8 + ord(" ")
+    again = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer.plain("Hi") == again("Hi").input_ids == [1, hi]
+    assert tokenizer.chat([user("Hi"), assistant("Hi")]) == [1, 3, space, hi, space, 4, hi, 2]
+
+
+def test_tekken_without_a_template_is_refused(tekken):
+    with pytest.raises(InputError, match=r"holds no chat template.*mistral-common"):
+        checkpoint_of(tekken)
 
 
 def test_vocab_and_merges(folder, tmp_path):
