@@ -13,6 +13,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -68,7 +69,10 @@ def exported(root, model, dtype="q4", context=CONTEXT, **settings):
             table = weights.tensor(graph.embedding.weight)
             weights.put_matrix(EMBEDDING, round_to(table, scheme.table))
     export = Export(graph, weights, model, Tokenizer(folder), recipe, context)
+    published = read_json(folder / "config.json")
     fmt.write(export, folder)
+    merged = merge_config(published, read_json(folder / "config.json"))
+    write_json(folder / "config.json", merged)  # As publishing does, for a second dtype.
     return Subject(
         folder / "onnx" / fmt.FILES[dtype], context, export.tokenizer, model, TOOLS
     ), export

@@ -14,7 +14,7 @@ from edgeproof.formats.onnx import runtime, wasm
 from edgeproof.formats.onnx.builder import Builder
 from edgeproof.formats.onnx.data import DataFiles
 from edgeproof.formats.onnx.decoder import Decoder
-from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of, merge_config
+from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of
 from edgeproof.formats.onnx.model_type import loadable
 from edgeproof.formats.onnx.outliers import head_outliers
 from edgeproof.formats.onnx.precision import half_nodes
@@ -72,7 +72,8 @@ def write(export: Export, folder: Path) -> None:
     config = loadable(read_json(folder / "config.json"), export.graph)
     devices = wasm.overrides(switch.size) if (switch := decoder.state.switch) else {}
     ours = {SECTION: {"dtype": dtype, DATA_FILES: {file.name: b.data.count}} | devices}
-    write_json(folder / "config.json", merge_config(config, config | ours))
+    # Any section that the source has is about its maker's own ONNX files.
+    write_json(folder / "config.json", config | ours)
 
 
 load, check_runtime = OnnxRunner, runtime.check_runtime
