@@ -18,6 +18,10 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}"
     "<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>assistant\n{% endif %}"
 )
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}"
+    "({{ tool.function.parameters.required | join(', ') }})\n{% endfor %}" + TEMPLATE
+)
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -47,8 +48,9 @@ TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 TEMPLATES.filters.update(number=number, percent=percent, setting=setting, variant=variant_of)
-# For a fenced block: exact, and on one line, so that it cannot close the fence.
-TEMPLATES.filters.update(json=lambda value: Markup(json.dumps(value)))
+# For a fenced block: exact, and with its texts' line ends escaped, so that none closes the fence.
+TEMPLATES.filters.update(json=lambda value, indent=None: Markup(json.dumps(value, indent=indent)))
+TEMPLATES.filters.update(shell=lambda words: Markup(shlex.join(words).replace("\n", "\\n")))
 TEMPLATES.tests.update(least=is_least)
 TEMPLATES.globals.update(formats=FORMATS)
 

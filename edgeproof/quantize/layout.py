@@ -78,6 +78,8 @@ class Scheme(Record):
     int8_activations: bool = False
     activation_group: int | None = None
     """They are rounded symmetrically in groups of this many. Unset, in one range for a token."""
+    half_activations: bool = False
+    """The runtime keeps every activation in fp16, so a model that overflows it is refused."""
     float_type: ScaleType = "float32"
     """The type of whatever is not quantised."""
     bytes_per_node: int = 1200

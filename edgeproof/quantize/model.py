@@ -14,6 +14,7 @@ from edgeproof.quantize.calibration import spread_positions
 from edgeproof.quantize.grid import keep_grids
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.limits import allowed_share, check_kl
+from edgeproof.quantize.overflow import refuse_overflow
 from edgeproof.quantize.passes import Passes
 from edgeproof.quantize.simulate import simulate
 from edgeproof.quantize.store import Weights
@@ -34,6 +35,8 @@ def quantize_model(
 ) -> Quantization:
     """Fill `weights` with integers. Without calibration rows, every layer is plainly rounded."""
     weights.clear()
+    if scheme.half_activations and rows is not None:
+        refuse_overflow(graph, weights, rows)
     graph = spread_positions(graph)
     allocation = Allocation(graph, scheme)
     ceiling = allocation.ceiling(recipe)

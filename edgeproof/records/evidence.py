@@ -1,7 +1,7 @@
 """What the checks measure. No limit is applied here, so a changed gate measures nothing again."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -42,8 +42,11 @@ class Example(Record):
 
     prompt: str
     ids: list[int]
-    answer: str
-    answer_ids: list[int]
+    answer: str = ""
+    answer_ids: list[int] = []  # noqa: RUF012
+    messages: list[dict[str, Any]] | None = None
+    """The chat that the prompt was rendered from. None if it is plain text."""
+    tools: list[dict[str, Any]] | None = None
 
 
 class Serving(Record):
@@ -51,10 +54,23 @@ class Serving(Record):
 
     thinking: bool | None = None
     """Whether the model was trained to think. None if its template has no such switch."""
-    tools: bool = False
-    """Whether its template takes tools."""
-    ollama_fault: str | None = None
-    """Why it has no Modelfile, if it has none."""
+    drops_thoughts: bool = False
+    """Whether training left out earlier turns' thoughts, which llama-server would keep."""
+    stop_strings: tuple[str, ...] = ()
+    """The text that ends a turn, where no token does."""
+    ollama: bool = False
+    """Whether it has a Modelfile."""
+    ollama_tools: bool = False
+
+    @property
+    def flags(self) -> list[str]:
+        """For llama-server and llama-cli."""
+        flags = ["--reasoning", "off"] if self.thinking is False else []
+        if self.drops_thoughts:
+            flags.append("--no-reasoning-preserve")
+        for stop in self.stop_strings:
+            flags += ["--reverse-prompt", stop]
+        return flags
 
 
 class Evidence(Record):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -151,3 +151,34 @@ def test_a_default_loading_that_computes_otherwise_fails(failures, monkeypatch):
 
     monkeypatch.setattr(awq, "_from_pretrained", misread)
     assert failures() == ["max_runtime_kl"]
+
+
+def reaching(peak, folder):
+    """A Llama with one channel of its residual stream at about this value."""
+    model = tiny_model("llama", mlp_bias=True)
+    model.model.layers[0].mlp.down_proj.bias.data[3] = peak
+    return save(model, folder)
+
+
+def test_gemm_is_refused_before_quantising_if_activations_overflow_fp16(tmp_path):
+    source = reaching(70_000, tmp_path)
+    message = r"reach 70,0\d\d at model\..*fp16.*65,504\. Use the awq recipe"
+    with pytest.raises(InputError, match=message):
+        lowered(source, {"base": "awq-gemm"} | QUICK)
+    assert (lowered(source, {"base": "awq"} | QUICK) / "model.safetensors").is_file()
+
+
+def test_a_gemm_file_is_held_to_fp16s_range_and_no_less(tmp_path):
+    source = reaching(60_000, tmp_path / "source")
+    folder = shutil.copytree(lowered(source, {"base": "awq-gemm"} | QUICK), tmp_path / "file")
+    file = folder / "model.safetensors"
+
+    def status():
+        evidence = check_runtime(Subject(file, 128, Tokenizer(source), None, tmp_path))
+        return {each.name: each.status for each in evidence.measurements}["activations fit fp16"]
+
+    assert status() == "passed"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.1.mlp.down_proj.bias"][3] = 10_000
+    save_file(tensors, file, metadata={"format": "pt"})
+    assert status() == "failed"

@@ -181,6 +181,15 @@ def test_a_missing_bos_a_second_one_and_a_missing_stop_token_fail(subject):
     assert f"['<end_of_turn>']. Add [{models.END_OF_TURN}]" in details["node: stops"]
 
 
+def test_tools_that_transformers_js_writes_otherwise_fail(tmp_path):
+    subject, _ = exported(tmp_path, models.tiny_model("llama"), "fp32")
+    subject.tokenizer.template = models.TOOL_TEMPLATE
+    trial = trial_of(subject)
+    assert failed(runtime.check_provider(subject, "cpu", trial)) == {"node: tool prompt ids"}
+    edit(subject, "tokenizer_config.json", chat_template=models.TOOL_TEMPLATE)
+    assert not failed(runtime.check_provider(subject, "cpu", trial))
+
+
 def test_logits_and_answers_that_change_from_run_to_run_fail(subject):
     def add_noise(graph):
         value = graph.node.pop().input[0]

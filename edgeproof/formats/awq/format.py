@@ -14,11 +14,13 @@ from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer, as_ids
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.checks.divergence import kl_between
+from edgeproof.checks.example import answered_example
 from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.awq import packing
+from edgeproof.formats.awq.half import check_fp16_range
 from edgeproof.formats.awq.traits import quant_method
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
@@ -53,7 +55,7 @@ def scheme(recipe: Recipe) -> Scheme:
     groups = (int(recipe.group_size or 32),)
     if recipe.format == "awq-gemm":
         low = Layout(bits=4, groups=groups, scale_type="float16")
-        return Scheme(low=low, high=None, table=None, float_type="bfloat16")
+        return Scheme(low=low, high=None, table=None, half_activations=True, float_type="bfloat16")
     return Scheme(
         low=Layout(bits=4, groups=groups, scale_type="bfloat16"),
         high=Layout(bits=8, groups=(128, 64, 32), scale_type="bfloat16"),
@@ -132,7 +134,11 @@ def check_runtime(subject: Subject) -> Evidence:
     del model
     gc.collect()  # A model's modules refer to themselves, and two copies may not fit.
     fed = written.sequences[0, :-1].tolist()
-    checked = load(subject.file, subject.context).feed(fed, keep=len(fed))
+    runner = load(subject.file, subject.context)
+    checked = runner.feed(fed, keep=len(fed))
+    example = answered_example(runner, subject.tokenizer)
+    gemm = quant_method(subject.file.parent) == "awq"
+    in_fp16 = [check_fp16_range(runner, [prompt, example.ids + example.answer_ids])] if gemm else []
     names = ", ".join(subject.tokenizer.decode([stop], special=True) for stop in ignored)
     return Evidence(
         measurements=(
@@ -143,7 +149,9 @@ def check_runtime(subject: Subject) -> Evidence:
                 limit="max_runtime_kl",
             ),
             confirm("runtime", "generate() stops", not ignored, f"it runs on after {names}"),
+            *in_fp16,
         ),
+        example=example,
         metrics={"decode_tok_s": (len(clock) - 1) / max(clock[-1] - clock[0], 1e-6)},
     )
 

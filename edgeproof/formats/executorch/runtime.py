@@ -2,32 +2,31 @@
 
 from itertools import cycle, islice
 
-from edgeproof.checkpoint.tokenizer import Tokenizer, user
+from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks import probes
 from edgeproof.checks.decoding import greedy
+from edgeproof.checks.example import ANSWER_TOKENS, unanswered_example, with_answer
 from edgeproof.formats.executorch.constants import check_constants
 from edgeproof.formats.executorch.runner import PteRunner
 from edgeproof.formats.executorch.stock import Reply, run_stock
 from edgeproof.formats.interface import Subject
-from edgeproof.records.evidence import Evidence, Example, Measurement, confirm
+from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 NEW_TOKENS = 24
 
 
 def check_stock_runner(subject: Subject) -> Evidence:
     tokenizer, context = subject.tokenizer, subject.context
-    question = tokenizer.render([user(probes.QUESTIONS[0])])
+    example = unanswered_example(tokenizer, context)
     # Repeating the text hides nothing here: a long prompt only has to be taken.
     text = cycle(tokenizer.encode(probes.passage("filler")))
     filler = [*tokenizer.prefix, *islice(text, context)]
-    if len(tokenizer.encode(question)) > context // 2:
-        question = tokenizer.decode(filler[:16], special=True)
-    ids = tokenizer.encode(question)
-    checked = _as_stock_would(PteRunner(subject.file, context), ids)
+    checked = _as_stock_would(PteRunner(subject.file, context), example.ids)
 
     lengths = (min(400, context // 2), context * 3 // 4)
-    prompts = [question, *(tokenizer.decode(filler[:n], special=True) for n in lengths)]
-    session = run_stock(subject.file, tokenizer.path, [(prompt, NEW_TOKENS) for prompt in prompts])
+    prompts = [tokenizer.decode(filler[:n], special=True) for n in lengths]
+    asked = [(example.prompt, ANSWER_TOKENS), *((prompt, NEW_TOKENS) for prompt in prompts)]
+    session = run_stock(subject.file, tokenizer.path, asked)
     answer, timed, long = session.replies
     return Evidence(
         measurements=(
@@ -40,15 +39,13 @@ def check_stock_runner(subject: Subject) -> Evidence:
             "decode_tok_s": timed.decode_tok_s,
             "ram_mb": round(session.ram_mb),
         },
-        example=Example(
-            prompt=question, ids=ids, answer=tokenizer.decode(checked), answer_ids=checked
-        ),
+        example=with_answer(example, checked, tokenizer),
     )
 
 
 def _as_stock_would(runner: PteRunner, prompt: list[int]) -> list[int]:
     """It keeps the stop token, and never stops at its first."""
-    tokens = greedy(runner, prompt, (), NEW_TOKENS)
+    tokens = greedy(runner, prompt, (), ANSWER_TOKENS)
     stops = (at for at, token in enumerate(tokens) if at and token in runner.stop_ids)
     return tokens[: next(stops, len(tokens)) + 1]
 

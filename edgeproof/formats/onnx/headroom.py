@@ -7,8 +7,8 @@ import onnx
 import onnxruntime as ort
 
 from edgeproof.errors import RunnerError
-from edgeproof.formats.onnx.precision import FP16_MAX
 from edgeproof.formats.onnx.runner import OnnxRunner, session_options
+from edgeproof.quantize.overflow import FP16_MAX
 from edgeproof.records.evidence import Measurement, not_applicable
 
 NAME = "fp16 headroom"

@@ -34,7 +34,7 @@ class Batch(Record):
 class Request(Record):
     batches: tuple[Batch, ...] = ()
     prompts: tuple[Any, ...] = ()
-    """Texts or chats, whose tokens are wanted."""
+    """Texts, chats, or dicts of `messages` and `tools`, whose tokens are wanted."""
     questions: tuple[Any, ...] = ()
     """Texts or chats, each to be answered with `tokens` tokens, none of them in `stops`."""
     tokens: int = 8

@@ -10,9 +10,9 @@ from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
 from edgeproof.formats.interface import Export
 from edgeproof.graph import nodes as n
 from edgeproof.graph.evaluate import Evaluator
+from edgeproof.quantize.overflow import FP16_MAX
 from edgeproof.quantize.store import Weights
 
-FP16_MAX = 65504.0
 MARGIN = 16
 """Four times the gate's default headroom, since other text reaches higher than the samples do."""
 TOKENS = 256

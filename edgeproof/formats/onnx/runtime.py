@@ -10,6 +10,7 @@ from torch import Tensor
 
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.checks.divergence import kl_between
+from edgeproof.checks.example import answered_example, unanswered_example
 from edgeproof.checks.probes import passage
 from edgeproof.errors import RunnerError
 from edgeproof.formats.interface import Subject
@@ -48,12 +49,14 @@ def check_runtime(subject: Subject) -> Evidence:
     length = SHORT + (window if window <= LONGEST_WINDOW else 0)
     trial = prepare(runner, tokenizer, min(length, subject.context))
     padding = _check_padding(runner, trial)
+    example = answered_example(runner, tokenizer)
     del runner
     texts = [tokenizer.chat([user(passage("prose"))]), tokenizer.plain(passage("code"))]
     most = min(HEADROOM_TOKENS, subject.context)
     headroom = check_headroom(subject.file, [text[:most] for text in texts])
     full = list(islice(cycle(tokenizer.plain(passage("filler"))), subject.context))
-    evidence = Evidence(measurements=(padding, headroom, *check_buffers(subject.file, full)))
+    buffers = check_buffers(subject.file, full)
+    evidence = Evidence(measurements=(padding, headroom, *buffers), example=example)
     return evidence + check_provider(subject, "cpu", trial) + check_provider(subject, "wasm", trial)
 
 
@@ -61,15 +64,24 @@ def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Trial:
     tokens = tokenizer.plain(passage("filler"))[:length]
     long, short = batches.single(tokens), tokens[:SHORT]
     chat = [user(QUESTION)] if tokenizer.template else None
+    prompts: list[object] = [TEXT]
+    expected = {"plain": tokenizer.plain(TEXT)}
+    if chat:
+        prompts.append(chat)
+        expected["chat"] = tokenizer.chat(chat)
+    example = unanswered_example(tokenizer, runner.context)
+    if example.tools:
+        prompts.append({"messages": example.messages, "tools": example.tools})
+        expected["tool"] = example.ids
     return Trial(
         request=Request(
             batches=(long, batches.padded(short, PADS)),
-            prompts=(TEXT, chat) if chat else (TEXT,),
+            prompts=tuple(prompts),
             questions=(chat or QUESTION,) * 3,
             stops=tuple(tokenizer.stop_ids),
             forced_stops=tuple(tokenizer.stop_ids),
         ),
-        prompts={"plain": tokenizer.plain(TEXT)} | ({"chat": tokenizer.chat(chat)} if chat else {}),
+        prompts=expected,
         logits={
             "logits": batches.logits_of(runner, long),
             "left-padded row": batches.logits_of(runner, batches.single(short)),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.decoding import greedy
+from edgeproof.checks.example import answered_example
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
@@ -105,7 +106,10 @@ load = Pt2Runner
 
 def check_runtime(subject: Subject) -> Evidence:
     prompt = subject.tokenizer.plain(passage("filler"))[: min(400, subject.context // 2)]
-    expected = greedy(load(subject.file, subject.context), prompt, (), NEW_TOKENS)
+    runner = load(subject.file, subject.context)
+    expected = greedy(runner, prompt, (), NEW_TOKENS)
+    example = answered_example(runner, subject.tokenizer)
+    del runner
     script = Path(__file__).with_name("plain_torch.py")
     arguments = (script, subject.file, json.dumps(prompt), NEW_TOKENS)
     command = [sys.executable, "-P", *map(str, arguments)]
@@ -117,4 +121,4 @@ def check_runtime(subject: Subject) -> Evidence:
     tokens = reply.pop("tokens")
     fault = f"it wrote {tokens}, not {expected}"
     check = confirm("runtime", "plain torch gives the checked answer", tokens == expected, fault)
-    return Evidence(measurements=(check,), metrics=reply)
+    return Evidence(measurements=(check,), metrics=reply, example=example)

@@ -32,7 +32,8 @@ async function probe({ pipeline, DynamicCache, Tensor }, name, request) {
       end() {},
     };
     const processor = (_, logits) => (steer(logits.data), logits);
-    await generate(prompt, {
+    await generate(prompt.messages ?? prompt, {
+      tools: prompt.tools,
       max_new_tokens: most,
       do_sample: false,
       streamer,
