@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/uv/bin:$(CURDIR)/.tools/seaweed
 # Many images set this. Every process would then compile torch and Prefect again, for 20 seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-arm lint programs
+.PHONY: install demo test test-arm test-models lint programs
 
 install: .venv/installed
 
@@ -34,6 +34,10 @@ test: install programs
 
 test-arm: install .tools/arm/forward
 	$(BIN)/pytest --quiet tests/arm/parity.py
+
+# Downloads 3.1 GB of trained models. For a part: make test-models ONLY='--recipes onnx-q8'
+test-models: install programs
+	$(BIN)/python -m benchmarks.trained $(ONLY)
 
 # mypy and import-linter cannot follow the package's mapped folders, so they read a staged copy.
 lint: install
