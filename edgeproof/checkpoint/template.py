@@ -41,5 +41,10 @@ def with_defaults(templates: Mapping[str, str], kwargs: Mapping[str, object]) ->
     return {name: defaults_header(text, kwargs) + text for name, text in templates.items()}
 
 
+def undated(template: str) -> str:
+    """The template, printing the format of a date between "Zd" and "dZ" in place of today's."""
+    return "{% macro strftime_now(form) %}Zd{{ form }}dZ{% endmacro %}\n" + template
+
+
 def _literal(value: object) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from edgeproof.checkpoint.stop_strings import stop_strings, until_stop
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.decoding import greedy_tokens
 from edgeproof.checks.runner import Runner
@@ -68,13 +69,14 @@ def _recorded(
     questions: Sequence[Question], answers: list[list[int]], tokenizer: Tokenizer
 ) -> Answers:
     """Special tokens stay, since they may mark a tool call."""
+    stops = stop_strings(tokenizer)
     rows = (
         Answered(
             index=asked.index,
             line=asked.line,
             prompt=asked.text,
             expected=asked.expected,
-            answer=tokenizer.decode(tokens, special=True),
+            answer="".join(until_stop([tokenizer.decode(tokens, special=True)], stops)),
         )
         for asked, tokens in zip(questions, answers, strict=True)
     )

@@ -1,6 +1,7 @@
 """A task's rows as prompts for one model, each with its right answer in that model's spelling."""
 
 import heapq
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from edgeproof.data.overlap import held_out, shared_rows
 from edgeproof.data.rows import Row, read_rows
-from edgeproof.data.shapes import Message
+from edgeproof.data.shapes import Message, Tool
 from edgeproof.data.windows import GOLDEN, check_chats
 from edgeproof.errors import InputError
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from edgeproof.checkpoint.tokenizer import Tokenizer
 
 MAX_ROWS, MOST_CHATS = 10_000, 128
+MOST_TOOLS = 256
 ANSWER_TOKENS = 128
 """The room for an answer, or twice the right one's length if that is more."""
 
@@ -49,6 +51,13 @@ def task_rows(path: Path, calibration: Path | None = None) -> list[tuple[int, Ro
             "Calibrate on other rows."
         )
     return kept
+
+
+def task_tools(path: Path | None) -> list[Tool]:
+    """The first `MOST_TOOLS` different tools that its rows offer."""
+    rows = task_rows(path) if path else []
+    tools = {json.dumps(tool): tool for _, row in rows for tool in row.tools or ()}
+    return list(tools.values())[:MOST_TOOLS]
 
 
 def questions(

@@ -1,6 +1,6 @@
 """What each format's `format.py` does, and what it is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +11,16 @@ from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.store import Weights
 from edgeproof.records.evidence import Evidence
+
+
+@dataclass(frozen=True)
+class About:
+    """What is known of a model beside its weights, for a format whose files carry it."""
+
+    credits: dict[str, Any] = field(default_factory=dict)
+    """Its licence and origin, as keys of a card."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """Those that its task offers."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Export:
     context: int
     name: str = "model"
     """The job's, for a format whose files carry it."""
+    about: About = field(default_factory=About)
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Subject:
     """The source in transformers, computing in fp32."""
     tools: Path
     """A folder in the workspace for whatever the checks install."""
+    task: Path | None = None
 
 
 class Format(Protocol):

@@ -8,8 +8,11 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from edgeproof import formats
+from edgeproof.checkpoint.replies import ReplyParser
+from edgeproof.checkpoint.stop_strings import stop_strings, until_stop
 from edgeproof.checkpoint.tokenizer import Message, Tokenizer, Tools, user
 from edgeproof.checks.decoding import greedy_tokens
+from edgeproof.checks.example import takes_tools
 from edgeproof.checks.runner import Runner
 from edgeproof.config.pipeline import DEFAULT_CONTEXT
 from edgeproof.errors import InputError
@@ -37,10 +40,13 @@ class LoadedModel:
     def __init__(self, path: Path) -> None:
         self._runner, self._tokenizer = open_artifact(path)
         self._calls = 0
+        self._stop_strings = stop_strings(self._tokenizer)
         self.context = self._runner.context
 
     def encode(self, prompt: Prompt, *, tools: Tools = None) -> list[int]:
         """The ids that the model is given for a prompt."""
+        if tools and not takes_tools(self._tokenizer):
+            raise InputError("This model's chat template takes no tools. Leave them out.")
         parts = [user(prompt)] if isinstance(prompt, str) else list(prompt)
         size = self._tokenizer.backend.get_vocab_size()
         ids = [each for each in parts if isinstance(each, int) and 0 <= each < size]
@@ -64,10 +70,20 @@ class LoadedModel:
         if max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens}. Give 1 or more.")
         tokens = self._begin(prompt, tools, self.context - 1)
-        return self._pieces(tokens, max_tokens, self._calls)
+        return until_stop(self._pieces(tokens, max_tokens, self._calls), self._stop_strings)
 
     def generate(self, prompt: Prompt, *, tools: Tools = None, max_tokens: int = 512) -> str:
         return "".join(self.stream(prompt, tools=tools, max_tokens=max_tokens))
+
+    def respond(self, prompt: Prompt, *, tools: Tools = None, max_tokens: int = 512) -> Message:
+        """The assistant's message, with its thoughts and tool calls parsed."""
+        answer = self.generate(prompt, tools=tools, max_tokens=max_tokens)
+        return self.parse(answer, prompt, tools=tools)
+
+    def parse(self, answer: str, prompt: Prompt, *, tools: Tools = None) -> Message:
+        """The message in an answer that `generate` or `stream` gave to this prompt."""
+        opening = self._tokenizer.decode(self.encode(prompt, tools=tools), special=True)
+        return ReplyParser(self._tokenizer).parse(answer, opening, tools).message()
 
     def _begin(self, prompt: Prompt, tools: Tools, most: int) -> list[int]:
         tokens = self.encode(prompt, tools=tools)

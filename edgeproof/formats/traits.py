@@ -40,7 +40,9 @@ class Traits:
     least_table_bits: float | None = None
     """What its tables can shrink to, if that is under `table_bits`."""
     named_files = False
-    """Whether its files carry the model's name."""
+    """Whether its files carry the model's name and licence."""
+    serves_chats = False
+    """Whether its runtime is a chat server, which takes stop strings and the task's rows."""
     variant_files: tuple[str, ...] = ()
     """The files in which variants differ. A folder that they share has the first one's."""
 

@@ -37,6 +37,12 @@ def _as_text(value: object) -> str:
     return str(value) if isinstance(value, Markup) else as_text(str(value))
 
 
+def _shell_words(words: Sequence[object]) -> Markup:
+    """For a fenced command. A line's end is escaped, as llama.cpp's flags and JSON read it."""
+    quoted = (shlex.quote(f"{word}".replace("\n", "\\n")) for word in words)
+    return Markup(" ".join(quoted))
+
+
 TEMPLATES = Environment(
     loader=ChoiceLoader(
         [PackageLoader("edgeproof.publish"), PackageLoader("edgeproof", "formats")]
@@ -50,7 +56,7 @@ TEMPLATES = Environment(
 TEMPLATES.filters.update(number=number, percent=percent, setting=setting, variant=variant_of)
 # For a fenced block: exact, and with its texts' line ends escaped, so that none closes the fence.
 TEMPLATES.filters.update(json=lambda value, indent=None: Markup(json.dumps(value, indent=indent)))
-TEMPLATES.filters.update(shell=lambda words: Markup(shlex.join(words).replace("\n", "\\n")))
+TEMPLATES.filters.update(shell=_shell_words)
 TEMPLATES.tests.update(least=is_least)
 TEMPLATES.globals.update(formats=FORMATS)
 

@@ -19,6 +19,7 @@ from edgeproof.checkpoint.device import check_device, on_device
 from edgeproof.checkpoint.load import check_finite, load_model, window_of
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.stand_in import stand_in
+from edgeproof.checkpoint.stop_strings import refuse_stop_strings
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.answering import answer, answer_in_batches
 from edgeproof.checks.evaluation import check_evaluation
@@ -27,10 +28,10 @@ from edgeproof.checks.long_context import check_long_context
 from edgeproof.checks.parity import check_parity
 from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.tokenizer import check_tokenizer
-from edgeproof.data.task import questions
+from edgeproof.data.task import questions, task_tools
 from edgeproof.data.windows import check_chats
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.formats.interface import Export, Subject
+from edgeproof.formats.interface import About, Export, Subject
 from edgeproof.formats.second import Untraced, second_route
 from edgeproof.formats.second.refusal import Unexportable
 from edgeproof.graph.nodes import Graph
@@ -69,7 +70,12 @@ def _direct(given: StageInput) -> bool:
 def _untraced(given: StageInput, sidecars: Path, integers: Path) -> Untraced:
     plan, model = given.plan, _load(given)
     weights, tokenizer = Weights(model.get_parameter, integers), Tokenizer(sidecars)
-    return Untraced(plan.job.name, model, weights, tokenizer, plan.job.recipe, plan.context)
+    job = plan.job
+    return Untraced(job.name, model, weights, tokenizer, job.recipe, plan.context, _about(given))
+
+
+def _about(given: StageInput) -> About:
+    return About(given.plan.credits, task_tools(given.plan.job.task))
 
 
 def _confirm_fit(given: StageInput) -> None:
@@ -81,6 +87,8 @@ def _confirm_fit(given: StageInput) -> None:
     target, tokenizer = formats.get(recipe.format), Tokenizer(exported / "source")
     for path in filter(None, (recipe.calibration, given.plan.job.evaluation)):
         check_chats(path, tokenizer)
+    if not formats.FORMATS[recipe.format].serves_chats:
+        refuse_stop_strings(given.plan.checkpoint.name, tokenizer)
     if _direct(given):
         graph = Graph.read(exported / "graph.json")
         target.accept(graph, tokenizer, recipe)
@@ -173,6 +181,7 @@ def lower(given: StageInput, folder: Path) -> None:
         recipe=recipe,
         context=given.plan.context,
         name=given.plan.job.name,
+        about=_about(given),
     )
     formats.get(recipe.format).write(exported, folder)
 
@@ -216,7 +225,9 @@ def _measure(given: StageInput, file: Path, folder: Path) -> Evidence:
             return check_long_context(load(), original)
         case "generation":
             return check_generation(load, original, tokenizer)
-    return target.check_runtime(Subject(file, plan.context, tokenizer, model, given.tools))
+    return target.check_runtime(
+        Subject(file, plan.context, tokenizer, model, given.tools, plan.job.task)
+    )
 
 
 def inspect(given: StageInput, folder: Path) -> None:

@@ -1,14 +1,17 @@
 """Work out a job's stages and their keys, and refuse bad input, before any heavy work."""
 
+import json
 import math
 import shutil
 from pathlib import Path
+from typing import Any
 
+from edgeproof.checkpoint.credits import credits_of
 from edgeproof.checkpoint.source import Checkpoint, resolve
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
 from edgeproof.config.recipe import Recipe
 from edgeproof.data.overlap import check_rows
-from edgeproof.data.task import task_rows
+from edgeproof.data.task import task_rows, task_tools
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.records.base import Record, fingerprint
@@ -39,6 +42,8 @@ class JobPlan(Record):
     """Each stage's key in the workspace, in the order that they run."""
     memory_bytes: int
     warnings: tuple[str, ...] = ()
+    credits: dict[str, Any] = {}  # noqa: RUF012
+    """The licence and origin that a file may carry."""
 
     @property
     def stages(self) -> list[str]:
@@ -52,6 +57,7 @@ def plan_job(
     checkpoint = checkpoint.but(chat_template_kwargs=job.chat_template_kwargs)
     recipe = job.recipe.but(calibration_tokens=calibration_tokens(checkpoint, job.recipe))
     job, context, traits = job.but(recipe=recipe), _context(job, checkpoint), FORMATS[recipe.format]
+    credits = credits_of(checkpoint, job.license)
     loader = code("checkpoint", "stages/compute.py")
     source = fingerprint(checkpoint.key, versions(), loader, _long_rope(checkpoint, context))
     package = f"formats/{traits.package}"
@@ -84,16 +90,24 @@ def plan_job(
                 keys["export"], keys.get("calibrate"), settings, quantizer
             )
         layout = recipe.model_dump(include={"format", "route", *traits.layout_keys})
-        layout |= {"name": job.name} if traits.named_files else {}
+        if traits.named_files:
+            layout |= {"name": job.name, "credits": credits}
+        if traits.serves_chats:
+            layout["tools"] = json.dumps(task_tools(job.task))  # The order of their keys counts.
         artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)
     # Rows that calibration has seen are not scored.
-    extras = {"parity": evaluation and (evaluation, text), "task": (task, text)}
+    extras: dict[str, object] = {"parity": evaluation and (evaluation, text), "task": (task, text)}
+    extras["runtime"] = (sorted(traits.missing_runtimes()), traits.serves_chats and task)
     for stage in (*CHECKS, "task") if task else CHECKS:
-        extra = sorted(traits.missing_runtimes()) if stage == "runtime" else extras.get(stage)
-        keys[stage] = fingerprint(keys["reference"], artifact, writer, extra)
+        keys[stage] = fingerprint(keys["reference"], artifact, writer, extras.get(stage))
     memory = peak_memory(checkpoint, recipe, context)
     return JobPlan(
-        job=job, checkpoint=checkpoint, context=context, stage_keys=keys, memory_bytes=memory
+        job=job,
+        checkpoint=checkpoint,
+        context=context,
+        stage_keys=keys,
+        memory_bytes=memory,
+        credits=credits,
     )
 
 

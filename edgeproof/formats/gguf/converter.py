@@ -1,19 +1,24 @@
 """llama.cpp's converter, given our tensors in place of a checkpoint's files."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from edgeproof_llama import conversion, gguf
+from huggingface_hub import ModelCardData
 from torch import Tensor
 
+from edgeproof.checkpoint.config import LAYER_KEYS
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.formats.gguf.sampling import sampling_of
 from edgeproof.formats.gguf.vocabulary import mend, write_for_converter
 
 OTHER_RECIPES = "Choose a recipe of another format."
@@ -31,6 +36,9 @@ class Converter:
     gguf_writer: Any
     hparams: dict[str, Any]
     dir_model: Path
+    given_as: dict[str, str]
+    in_fp32: Collection[str] = ()
+    """The matrices whose inputs would overflow fp16, by the names that they were given under."""
     _SHARED_INPUT_MERGES = ()
     """Matrices that read one input stay apart, since their types may differ."""
 
@@ -39,6 +47,11 @@ class Converter:
         kept = {name: self.filter_tensors((name, make)) for name, make in self.given.items()}
         self.given_as = {item[0]: name for name, item in kept.items() if item}
         return dict(filter(None, kept.values()))
+
+    def tensor_force_quant(self, name: str, *more: Any) -> Any:
+        if self.given_as.get(name) in self.in_fp32:
+            return gguf.GGMLQuantizationType.F32
+        return super().tensor_force_quant(name, *more)  # type: ignore[misc]
 
     def get_vocab_base_pre(self, tokenizer: Any) -> str:
         try:
@@ -60,6 +73,9 @@ class Converter:
     def set_gguf_parameters(self) -> None:
         super().set_gguf_parameters()  # type: ignore[misc]
         writer, kinds = self.gguf_writer, self.hparams.get("layer_types") or ()
+        base = (self.hparams.get("rope_parameters") or {}).get("rope_theta")
+        if base and gguf.Keys.Rope.FREQ_BASE.format(arch=writer.arch) not in writer.kv_data[0]:
+            writer.add_rope_freq_base(base)  # Some families' code leaves it at 10,000.
         key = gguf.Keys.Attention.SLIDING_WINDOW_PATTERN.format(arch=writer.arch)
         if "sliding_attention" in kinds and key not in writer.kv_data[0]:
             # Left out, it is taken to be that of the family's first model. Old runtimes read only
@@ -71,7 +87,9 @@ class Converter:
 
 
 @contextmanager
-def converting(source: Tokenizer, name: str, tensors: Tensors) -> Iterator[Callable[[], Any]]:
+def converting(
+    source: Tokenizer, name: str, tensors: Tensors, credits: Mapping[str, Any] | None = None
+) -> Iterator[Callable[[], Any]]:
     """Gives a maker of converters, each of which writes matrices in fp16."""
     config = read_json(source.path.with_name("config.json"))
     try:
@@ -80,12 +98,17 @@ def converting(source: Tokenizer, name: str, tensors: Tensors) -> Iterator[Calla
         raise InputError(
             f"llama.cpp does not know {config['architectures'][0]}. {OTHER_RECIPES}"
         ) from None
-    with TemporaryDirectory() as temporary:
-        (folder := Path(temporary) / name).mkdir()
+    with TemporaryDirectory() as temporary, ExitStack() as stack:
+        folder = Path(temporary) / name
+        folder.mkdir()
         write_json(folder / "config.json", _spelled_out(config))
+        write_json(folder / "generation_config.json", sampling_of(source))
+        card = ModelCardData(**credits or {}).to_yaml()
+        (folder / "README.md").write_text(f"---\n{card}\n---\n", encoding="utf-8")
         write_for_converter(source, config["vocab_size"], folder)
         arguments = (folder, gguf.LlamaFileType.MOSTLY_F16, folder)
         try:
+            stack.enter_context(_reading_as_published(folder))
             if "impl" in family.__annotations__:  # It only chooses among others.
                 family = type(family(*arguments).impl)
             members = {"model_arch": family.model_arch, "source": source, "given": tensors}
@@ -102,6 +125,17 @@ def converting(source: Tokenizer, name: str, tensors: Tensors) -> Iterator[Calla
                 f"llama.cpp's converter cannot take this {config['model_type']} model ({cause}). "
                 f"{OTHER_RECIPES}"
             ) from None
+
+
+@contextmanager
+def _reading_as_published(folder: Path) -> Iterator[None]:
+    """The converter reads a config through transformers, which drops keys and renames layers."""
+    published = read_json(folder / "config.json")
+    layers = {key: published[key] for key in LAYER_KEYS if published.get(key)}
+    settings = published | conversion.ModelBase.load_hparams(folder, False) | layers
+    read = staticmethod(lambda *arguments, **options: deepcopy(settings))
+    with patch.object(conversion.ModelBase, "load_hparams", read):
+        yield
 
 
 def _spelled_out(config: dict[str, Any]) -> dict[str, Any]:

@@ -61,9 +61,7 @@ def write(export: Export, folder: Path) -> None:
         tensors[key] = partial(_floats, weights, key, transposed)
         if key in names:
             integers[key] = Stored(partial(weights.matrix, names[key]), transposed)
-    write_file(
-        export.tokenizer, tensors, integers, export.recipe, export.context, folder / export.name
-    )
+    write_file(export, tensors, integers, folder)
 
 
 def _floats(weights: Weights, name: str, transposed: bool) -> Tensor:

@@ -3,9 +3,10 @@
 from itertools import takewhile
 
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
-from edgeproof.checks.token_ids import CHATS, Chat, Texts, contrast, rendered
+from edgeproof.checks.token_ids import Chat, Texts, contrast, rendered
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.gguf.library import Llama
+from edgeproof.formats.gguf.serving import chats_for, trained_thinking
 from edgeproof.records.evidence import Measurement, confirm, not_applicable
 
 IDS = "llama.cpp's tokenizer gives the source's ids"
@@ -58,7 +59,7 @@ def _chats(llama: Llama, source: Tokenizer) -> Measurement:
         return not_applicable("runtime", TEMPLATE, "the source has no chat template")
     if not llama.template:
         return confirm("runtime", TEMPLATE, False, "the file has no chat template")
-    for kind, chat in CHATS.items():
+    for kind, chat in chats_for(source).items():
         if fault := _chat_fault(llama, source, chat):
             return confirm("runtime", TEMPLATE, False, f"with {kind}, {fault}")
     return confirm("runtime", TEMPLATE, True, "")
@@ -69,11 +70,15 @@ def _chat_fault(llama: Llama, source: Tokenizer, chat: Chat) -> str:
         before = source.chat(*chat)
     except InputError:  # Many templates refuse a system message, or tools.
         return ""
-    try:  # llama.cpp always sets enable_thinking, and transformers leaves it to the template.
-        ours = [llama.encode(llama.render(*chat, each), framed=True) for each in (True, False)]
+    thinking = trained_thinking(source.template) is not False
+    try:
+        ours = llama.encode(llama.render(*chat, thinking), framed=True)
     except RunnerError as error:
         return str(error)
     # A template may print the time, so the source's is rendered on both sides of these.
-    if before in ours or source.chat(*chat) in ours:
+    if ours in (before, source.chat(*chat)):
         return ""
-    return f"it gives {contrast(ours[0], before, source.backend)}"
+    fault = f"it gives {contrast(ours, before, source.backend)}"
+    if trained_thinking(source.template) is None:
+        return fault
+    return f"{fault}. Servers always set enable_thinking: give it in chat_template_kwargs"

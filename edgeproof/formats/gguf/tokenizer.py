@@ -1,16 +1,15 @@
 """The tokenizer and template inside a file, so that one from anywhere needs nothing beside it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders
 
-from edgeproof.checkpoint.tokenizer import Message, Tokenizer, Tools, render, user
+from edgeproof.checkpoint.tokenizer import Message, Tokenizer, Tools
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.gguf.library import Llama
+from edgeproof.formats.gguf.serving import trained_thinking
 
 
 class HeldTokenizer(Tokenizer):
@@ -25,6 +24,7 @@ class HeldTokenizer(Tokenizer):
         self.backend.decoder = _decoder(llama)
         self.special, self.stop_ids, self.template = {}, llama.stop_ids, llama.template
         self.templates = {"default": self.template} if self.template else {}
+        self.thinks = trained_thinking(self.template) is not False
         framed = llama.encode("a", framed=True)[:1]
         self.prefix = framed if framed != llama.encode("a")[:1] else []
         self.bos_id = next(iter(self.prefix), None)
@@ -40,16 +40,6 @@ class HeldTokenizer(Tokenizer):
         except RunnerError as error:
             raise InputError(f"The chat template rejected a conversation: {error}") from None
         return "".join(map(self.llama.text_of, self.prefix)) + text
-
-    @cached_property
-    def thinks(self) -> bool:
-        """llama.cpp always sets enable_thinking. This is what the template does without it."""
-        question = [user("a")]
-        with suppress(InputError):
-            told = (f"{{% set enable_thinking = false %}}\n{self.template}", self.template or "")
-            ends = {"bos_token": "", "eos_token": ""}
-            return len({render(each, question, True, None, ends) for each in told}) > 1
-        return True
 
 
 def _decoder(llama: Llama) -> decoders.Decoder:

@@ -1,9 +1,12 @@
 import re
+import shutil
+import sys
 from collections.abc import Mapping
 from glob import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from edgeproof.formats.programs import Program
 from edgeproof.formats.traits import Traits
 
 if TYPE_CHECKING:
@@ -15,11 +18,27 @@ TYPES = {4: "Q4_0", 8: "Q8_0", 16: "F16"}
 SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
+OLLAMA = Program(
+    name="ollama",
+    title="Ollama",
+    install="brew install ollama"
+    if sys.platform == "darwin"
+    else "conda install conda-forge::ollama",
+    optional=True,
+)
+
+
+def find_ollama() -> str | None:
+    return shutil.which("ollama")
+
+
 class Gguf(Traits):
     name = package = library = "gguf"
     pattern = "*.gguf"
     bits = tuple(TYPES)
     needs = ("edgeproof-llama",)
+    programs = (OLLAMA,)
+    serves_chats = True
     least_table_bits = 4.5
     named_files = True
     variant_files = (MODELFILE,)
@@ -34,6 +53,9 @@ class Gguf(Traits):
         from edgeproof.formats.gguf.refusals import refuse_lost_window
 
         refuse_lost_window(source, window)
+
+    def missing_runtimes(self) -> set[str]:
+        return set() if find_ollama() else {OLLAMA.name}
 
     def held_tokenizer(self, file: Path) -> "Tokenizer":
         from edgeproof.formats.gguf.tokenizer import HeldTokenizer
@@ -53,7 +75,8 @@ class Gguf(Traits):
     def model_files(self, folder: Path) -> list[Path]:
         """Without vision towers and importance matrices, which repos keep beside their models."""
         files = super().model_files(folder)
-        return [file for file in files if not re.search(r"mmproj|imatrix\.gguf$", file.name)]
+        models = [file for file in files if not re.search(r"mmproj|imatrix\.gguf$", file.name)]
+        return models or files  # A model's own name may hold those words.
 
     def weight_files(self, file: Path) -> list[Path]:
         if not (shard := SHARD.search(file.name)):

@@ -68,8 +68,7 @@ def write(source: Untraced, folder: Path) -> None:
         else:
             gguf.GGUFWriter.add_tensor(writer, name, data, raw_dtype=raw_dtype)
 
-    stem, tensors = folder / source.name, _tensors(source.model)
-    write_file(source.tokenizer, tensors, {}, source.recipe, source.context, stem, substitute)
+    write_file(source, _tensors(source.model), {}, folder, substitute)
 
 
 def _tensors(model: Any) -> Tensors:

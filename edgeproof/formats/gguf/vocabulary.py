@@ -5,7 +5,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +14,7 @@ from edgeproof_llama import gguf
 
 from edgeproof.checkpoint.tokenizer import Tokenizer, user, write_settings
 from edgeproof.checks.probes import passage
-from edgeproof.checks.token_ids import UNUSUAL, Texts, rendered
+from edgeproof.checks.token_ids import CHATS, UNUSUAL, Texts, rendered
 from edgeproof.errors import InputError
 from edgeproof.formats.gguf.library import Llama
 from edgeproof.formats.gguf.pieces import sentencepiece_model
@@ -100,12 +100,34 @@ def _tokenizer_name(name: str, source: Tokenizer) -> str:
     return f"{name} (Phi-3 tokenizer)" if like_phi else name
 
 
+def framing_tokens(source: Tokenizer) -> set[int]:
+    """Those that open and close texts and turns, and so are never part of an answer."""
+    roles = ("bos_token", "eos_token", "pad_token", "unk_token")
+    texts = [source.special[role] for role in roles if role in source.special]
+    for kind in ("a system message", "several turns"):
+        with suppress(InputError):
+            texts.append(source.render(*CHATS[kind]))
+    framing = {token for text in texts for token in source.encode(text)}
+    return framing | set(source.stop_ids)
+
+
 def _mark_added(writer: Any, source: Tokenizer) -> None:
-    """Some families' code misses a token that was added in the place of an unused one."""
-    kinds = _value(writer, KEYS.TOKEN_TYPE)
+    """Servers hide control tokens, so one that an answer may hold, such as a label, is not one.
+
+    Some families' code also misses a token that was added in the place of an unused one.
+    """
+    kinds, framing = _value(writer, KEYS.TOKEN_TYPE), framing_tokens(source)
     for token, added in source.backend.get_added_tokens_decoder().items():
-        if kinds[token : token + 1] == [gguf.TokenType.NORMAL] and "▁" not in added.content:
-            kinds[token] = gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
+        kind = kinds[token] if token < len(kinds) else None
+        missed = kind == gguf.TokenType.NORMAL and "▁" not in added.content
+        if missed and added.special:
+            kind = gguf.TokenType.CONTROL
+        elif missed:
+            kind = gguf.TokenType.USER_DEFINED
+        if kind == gguf.TokenType.CONTROL and token not in framing:
+            kind = gguf.TokenType.USER_DEFINED
+        if kind is not None:
+            kinds[token] = kind
 
 
 def _set_ends(writer: Any, source: Tokenizer) -> None:

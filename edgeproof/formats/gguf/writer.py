@@ -10,13 +10,14 @@ import torch
 from edgeproof_llama import gguf
 from torch import Tensor
 
-from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.config.recipe import Recipe
 from edgeproof.formats.gguf.blocks import TYPE_NAMES, pack
 from edgeproof.formats.gguf.carry import carried
 from edgeproof.formats.gguf.converter import Tensors, converting
-from edgeproof.formats.gguf.modelfile import write_modelfile
+from edgeproof.formats.gguf.fp16_range import overflowing
+from edgeproof.formats.gguf.ollama.modelfile import write_modelfile
 from edgeproof.formats.gguf.traits import TYPES
+from edgeproof.formats.interface import Export
+from edgeproof.formats.second import Untraced
 from edgeproof.quantize.rounding import Quantized
 
 LARGE = 2**26
@@ -40,20 +41,21 @@ def add_matrix(writer: Any, name: str, matrix: Quantized, stacked: tuple[int, ..
 
 
 def write_file(
-    source: Tokenizer,
+    export: Export | Untraced,
     tensors: Tensors,
     integers: dict[str, Stored],
-    recipe: Recipe,
-    context: int,
-    stem: Path,
+    folder: Path,
     add_tensor: Callable[..., None] | None = None,
 ) -> None:
     """`add_tensor` takes the place of that method of llama.cpp's writer."""
-    file = stem.with_name(f"{stem.name}-{TYPES[recipe.bits]}.gguf")
-    with converting(source, stem.name, tensors) as new_converter:
+    source, recipe = export.tokenizer, export.recipe
+    file = folder / f"{export.name}-{TYPES[recipe.bits]}.gguf"
+    with converting(source, export.name, tensors, export.about.credits) as new_converter:
         # Some families keep tensors back to join them, so the trials go through another.
         converter, twin = new_converter(), new_converter()
         writer = converter.gguf_writer
+        if not recipe.quantized:
+            converter.in_fp32 = overflowing(export.model, source)
         converter.get_tensors = lambda: _floats(converter, twin, integers)
         if add_tensor:
             writer.add_tensor = partial(add_tensor, writer)
@@ -64,7 +66,7 @@ def write_file(
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-    write_modelfile(source, file, context)
+    write_modelfile(source, file, export.context, export.about.tools)
 
 
 def _floats(converter: Any, twin: Any, integers: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:

@@ -1,6 +1,6 @@
 """The second route, for models that have no graph. A format serves it with an `untraced.py`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -10,6 +10,7 @@ from torch import Tensor
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import Recipe
 from edgeproof.formats import FORMATS
+from edgeproof.formats.interface import About
 from edgeproof.quantize.store import Weights
 from edgeproof.records.manifest import Quantization
 
@@ -26,6 +27,7 @@ class Untraced:
     tokenizer: Tokenizer
     recipe: Recipe
     context: int
+    about: About = field(default_factory=About)
 
 
 class SecondRoute(Protocol):

@@ -1,12 +1,15 @@
 """GGUF files of tiny models, written without the stages, and copies with their metadata changed."""
 
+from importlib.resources import files
+
 from edgeproof_llama import gguf
 
+from edgeproof.checkpoint.credits import credits_of
 from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.config.recipe import Recipe
 from edgeproof.formats.gguf import format as target
-from edgeproof.formats.interface import Export
+from edgeproof.formats.interface import About, Export
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.store import Weights
 from tests.vocabularies import checkpoint_of
@@ -14,18 +17,24 @@ from tests.vocabularies import checkpoint_of
 CONTEXT = 128
 
 
-def exported(source, folder, recipe="gguf-f16"):
-    checkpoint = checkpoint_of(source)
+def released(name):
+    """A model's own chat template, from llama.cpp's collection."""
+    return (files("edgeproof_llama") / f"models/templates/{name}.jinja").read_text()
+
+
+def exported(source, folder, recipe="gguf-f16", context=CONTEXT, tools=(), kwargs=None):
+    checkpoint = checkpoint_of(source).but(chat_template_kwargs=kwargs or {})
     model = load_model(checkpoint)
     folder.mkdir()
     return Export(
-        graph=trace("tiny", model, CONTEXT),
+        graph=trace("tiny", model, context),
         weights=Weights(model.get_parameter, folder),
         model=model,
         tokenizer=write_sidecars(checkpoint, model, folder / "artifact"),
         recipe=Recipe.model_validate(recipe),
-        context=CONTEXT,
+        context=context,
         name=source.name,
+        about=About(credits_of(checkpoint, None), list(tools)),
     )
 
 

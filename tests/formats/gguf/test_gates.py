@@ -72,3 +72,8 @@ def test_shards_are_one_model_and_a_vision_tower_is_none(tmp_path):
         file.write_bytes(b"GGUF")
     traits, file = locate(tmp_path)
     assert (file, traits.model_bytes(file)) == (shards[0], 8)
+
+
+def test_a_model_may_be_named_like_a_vision_tower(tmp_path):
+    (file := tmp_path / "my-mmproj-test-Q8_0.gguf").write_bytes(b"GGUF")
+    assert locate(tmp_path)[1] == file

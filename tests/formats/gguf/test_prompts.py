@@ -1,6 +1,5 @@
 """The tokenizer, template, BOS and stop tokens in a file, and each way in which they go wrong."""
 
-import json
 import shutil
 
 import pytest
@@ -171,15 +170,3 @@ def test_a_prompt_cache_that_keeps_an_abandoned_answer_fails(good, tmp_path, mon
 
     monkeypatch.setattr(runner, "go_back", keeping)
     assert check_turns(runner, probes).value > 0.1
-
-
-def test_ollamas_files_name_the_model_and_its_stops(good):
-    file, _ = good
-    lines = file.with_name("Modelfile").read_text().splitlines()
-    assert lines[0] == f"FROM ./{file.name}"
-    assert lines[-3:] == [
-        'PARAMETER stop "<eos>"',
-        'PARAMETER stop "<end_of_turn>"',
-        f"PARAMETER num_ctx {CONTEXT}",
-    ]
-    assert json.loads(file.with_name("params").read_text()) == {"stop": ["<eos>", "<end_of_turn>"]}

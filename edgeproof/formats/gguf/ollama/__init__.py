@@ -1,0 +1,1 @@
+"""Ollama, whose templates are in Go's language: the Modelfile, and its checks."""
