@@ -12,7 +12,7 @@ from edgeproof.checks.original import final_states, logits_of
 from edgeproof.checks.probes import SHORT_EXCHANGES
 
 ABSURD = 2 / 3
-"""Of the loss of guessing among all tokens. Trained models of 80M weights and up have a third."""
+"""Of the loss of guessing among all tokens. Small trained models have about a third."""
 
 
 def loss_warnings(lead: Lead, vocabulary: int) -> list[str]:

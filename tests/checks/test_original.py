@@ -222,6 +222,11 @@ def test_an_untrained_end_of_turn_is_named(tiny):
     assert "none of 24 short answers with a stop token (<eos>, <end_of_turn>)" in warning
 
 
+def test_a_turn_that_ends_in_text_needs_no_stop_token(tmp_path):
+    save_tokenizer(tmp_path, TEMPLATE.replace("<end_of_turn>", "<|done|>"))
+    assert stop_warnings(tiny_model("llama"), Tokenizer(tmp_path), CONTEXT) == []
+
+
 def test_a_model_that_stops_only_after_closing_its_thought_gets_no_warning(tmp_path):
     template = (TEMPLATES / "Qwen3.5-4B.jinja").read_text(encoding="utf-8")
     save_tokenizer(tmp_path, template.replace("<|im_end|>", "<end_of_turn>"))

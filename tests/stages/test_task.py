@@ -70,7 +70,7 @@ def test_a_file_that_does_the_task_passes_and_its_rows_stay_private(tuned, task,
     assert [result.metrics[f"task_{k}"] for k in ("score", "score_original", "agreement")] == [
         1
     ] * 3
-    assert result.warnings[0].startswith("4 rows are too few to tell")
+    assert result.warnings[-1].startswith("4 rows are too few to tell")
     assert "| Task score | 100.0% |" in (result.path / "README.md").read_text()
     report = result.report.read_text()
     assert result.report.parent == result.path
