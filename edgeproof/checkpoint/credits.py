@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from edgeproof.checkpoint.licence import stated_licence
-from edgeproof.checkpoint.model_card import card_metadata
+from edgeproof.checkpoint.licence import own_card, stated_licence
 from edgeproof.checkpoint.source import Checkpoint
 
 REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -16,8 +15,7 @@ def credits_of(checkpoint: Checkpoint, licence: str | None) -> dict[str, Any]:
 
     Trainers write their own paths into cards, so only the Hub's ids are kept.
     """
-    has_card = "README.md" in checkpoint.digests
-    card = card_metadata(checkpoint.folder / "README.md" if has_card else None)
+    card = own_card(checkpoint)
     stated = stated_licence(checkpoint)
     credits: dict[str, Any] = (
         stated if licence in (None, stated["license"]) else {"license": licence}

@@ -35,7 +35,7 @@ class Shape:
         self.parameters = self.stored / _bytes_a_weight(
             config, self.stored / (blocks + tables or 1)
         )
-        if checkpoint.base:
+        if checkpoint.base or checkpoint.adapter_weights:
             self.stored += int(4 * self.parameters)  # An adapter is merged in fp32.
         # The files may hold a vision tower too, and a config may not say that a layer has no gate.
         room = self.parameters - tables

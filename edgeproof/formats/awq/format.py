@@ -119,7 +119,7 @@ def load(file: Path, context: int) -> TransformersRunner:
 
 @torch.no_grad()
 def check_runtime(subject: Subject) -> Evidence:
-    prompt = subject.tokenizer.plain(passage("essay"))[:PROMPT_TOKENS]
+    prompt = subject.tokenizer.opening(passage("essay"))[:PROMPT_TOKENS]
     model, tokens = _from_pretrained(subject.file.parent), torch.tensor([prompt])
     logits = model(tokens).logits[0, :-1].float()
     clock: list[float] = []

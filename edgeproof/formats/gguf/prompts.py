@@ -34,7 +34,7 @@ def _bos(llama: Llama, source: Tokenizer) -> Measurement:
     def count(ids: list[int]) -> int:
         return len(list(takewhile(lambda token: token == source.bos_id, ids)))
 
-    counts = {"plain text": (count(llama.encode("a", framed=True)), count(source.plain("a")))}
+    counts = {"plain text": (count(llama.encode("a", framed=True)), count(source.opening("a")))}
     if source.template and llama.template:
         try:
             chat = llama.encode(llama.render([user("a")], True, None), framed=True)

@@ -57,7 +57,7 @@ def samples(tokenizer: Tokenizer, vocabulary: int, length: int) -> list[list[int
     question, _, answer = text.partition("\n\n")
     noise = torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0))
     chat = tokenizer.chat([user(question), assistant(answer)], answer=False)
-    return [ids[:length] for ids in (tokenizer.plain(answer), chat, noise.tolist())]
+    return [ids[:length] for ids in (tokenizer.opening(answer), chat, noise.tolist())]
 
 
 @torch.inference_mode()

@@ -51,17 +51,17 @@ def check_runtime(subject: Subject) -> Evidence:
     padding = _check_padding(runner, trial)
     example = answered_example(runner, tokenizer)
     del runner
-    texts = [tokenizer.chat([user(passage("prose"))]), tokenizer.plain(passage("code"))]
+    texts = [tokenizer.chat([user(passage("prose"))]), tokenizer.opening(passage("code"))]
     most = min(HEADROOM_TOKENS, subject.context)
     headroom = check_headroom(subject.file, [text[:most] for text in texts])
-    full = list(islice(cycle(tokenizer.plain(passage("filler"))), subject.context))
+    full = list(islice(cycle(tokenizer.opening(passage("filler"))), subject.context))
     buffers = check_buffers(subject.file, full)
     evidence = Evidence(measurements=(padding, headroom, *buffers), example=example)
     return evidence + check_provider(subject, "cpu", trial) + check_provider(subject, "wasm", trial)
 
 
 def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Trial:
-    tokens = tokenizer.plain(passage("filler"))[:length]
+    tokens = tokenizer.opening(passage("filler"))[:length]
     long, short = batches.single(tokens), tokens[:SHORT]
     chat = [user(QUESTION)] if tokenizer.template else None
     prompts: list[object] = [TEXT]

@@ -105,7 +105,7 @@ load = Pt2Runner
 
 
 def check_runtime(subject: Subject) -> Evidence:
-    prompt = subject.tokenizer.plain(passage("filler"))[: min(400, subject.context // 2)]
+    prompt = subject.tokenizer.opening(passage("filler"))[: min(400, subject.context // 2)]
     runner = load(subject.file, subject.context)
     expected = greedy(runner, prompt, (), NEW_TOKENS)
     example = answered_example(runner, subject.tokenizer)
