@@ -191,13 +191,13 @@ def publish_folder(
 ) -> str:
     """Publish a folder that passed its checks. Returns where it now is."""
     limits = {"max_regression": max_regression, "max_task_regression": max_task_regression}
-    target = {"to": str(to), "private": private, **limits}
+    target: dict[str, object] = {"to": str(to), "private": private, **limits}
     return publish(folder, target, task, force, waive).location
 
 
-def rollback(target: Location, *, recipe: str | None = None) -> str:
+def rollback(target: Location, *, recipe: str | None = None, force: bool = False) -> str:
     """Restore the release before the current one. Returns where it is."""
-    return roll_back(target, recipe).location
+    return roll_back(target, recipe, force).location
 
 
 def releases(target: Location, *, recipe: str | None = None) -> list[Listed]:

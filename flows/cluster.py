@@ -17,6 +17,7 @@ from edgeproof.records.manifest import REPORT
 from edgeproof.records.outcome import Outcome
 from edgeproof.service.internals import flush
 from edgeproof.stages.exchange import Exchange, Inputs, Parcel
+from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.keys import code
 from edgeproof.stages.machine import Machine, stages_to_run
 from edgeproof.stages.plan import JobPlan, plan_job
@@ -72,7 +73,10 @@ class Cluster:
 
     def convert(self, plan: JobPlan) -> Outcome:
         def keep(folder: Path) -> Usage:
-            returned = self._run(plan)
+            # A Hub model's files are fetched by the node, and never by this machine.
+            local = {path: digest for path, digest in plan.files.items() if path.exists()}
+            with unchanged(local, self.machine.workspace):
+                returned = self._run(plan)
             if error := returned.outcome.error:
                 raise InputError(error) if returned.outcome.refused else EdgeproofError(error)
             returned.outcome.write(folder / OUTCOME)

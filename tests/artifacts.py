@@ -5,6 +5,7 @@ import random
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.recipe import Recipe
+from edgeproof.formats.executorch.traits import CONSTANTS_CHECK
 from edgeproof.publish.card import write_card
 from edgeproof.records.base import sha256
 from edgeproof.records.evidence import Sample
@@ -61,6 +62,7 @@ def manifest(recipe="xnnpack-8da8w", name="tiny", weights=0, kl=0.02, passed=Tru
             Check(gate="long-context", name="late KL", status="passed", value=0.01, limit=0.05),
             Check(gate="generation", name="stop tokens", status="passed"),
             Check(gate="runtime", name="stock runner", status="passed"),
+            Check(gate="runtime", name=CONSTANTS_CHECK, status="passed"),
             Check(gate="generation", name="stop", status="not applicable", detail="no template"),
             Check(gate="runtime", name="browser: wasm", status="not run", detail="no Chromium"),
         ),

@@ -244,7 +244,7 @@ def publish(
     task: Task = None,
     waive: Waive = None,
     force: Annotated[
-        bool, Option("--force", help="Replace another model, or publish what was rolled back.")
+        bool, Option("--force", help="Publish what a guard of the target refuses.")
     ] = False,
 ) -> None:
     """Publish a folder that passed its checks."""
@@ -259,11 +259,12 @@ def publish(
 def rollback(
     target: Annotated[str, Argument(help="Where the release was published.")],
     recipe: Annotated[str | None, Option(help="Which one, where several share the place.")] = None,
+    force: Annotated[bool, Option("--force", help="Restore it despite a known fault.")] = False,
 ) -> None:
     """Restore the previous release."""
     from edgeproof.stages.releases import roll_back
 
-    done = roll_back(target, recipe)
+    done = roll_back(target, recipe, force)
     display.release("Restored", done)
     display.line(f"Release {done.replaced} is held back: only --force publishes it again.")
 

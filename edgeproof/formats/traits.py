@@ -10,6 +10,7 @@ from edgeproof.formats.programs import Program
 
 if TYPE_CHECKING:
     from edgeproof.checkpoint.tokenizer import Tokenizer
+    from edgeproof.records.manifest import Manifest
 
 SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "additional_chat_templates/*")
 
@@ -63,6 +64,10 @@ class Traits:
 
     def check_window(self, source: "Tokenizer", window: int) -> None:
         """Raise an InputError if its runtime would ignore a window that the context goes past."""
+
+    def known_fault(self, manifest: "Manifest") -> str | None:
+        """What is wrong with a file that passed, by what was learnt after its checks."""
+        return None
 
     def held_tokenizer(self, file: Path) -> "Tokenizer | None":
         """The tokenizer inside a model file, if the format keeps it there."""

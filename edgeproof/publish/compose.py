@@ -1,6 +1,7 @@
 """Put one release together from one artifact, or from several variants of one model."""
 
 import json
+import re
 
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.publish.artifact import Artifact, content_of
@@ -9,21 +10,48 @@ from edgeproof.publish.layout import ORIGINALS, Blob
 from edgeproof.publish.places import ALONE
 from edgeproof.publish.store import Store
 from edgeproof.records.base import fingerprint
-from edgeproof.records.manifest import MANIFEST, REPORT, Source
+from edgeproof.records.manifest import MANIFEST, REPORT, File, Source
 
 CONFIG = "config.json"
 SHARED = (CARD, CONFIG, MANIFEST)
+NOT_ALWAYS_RECORDED = re.compile(
+    r"(vocab|tekken|emoji|tokenizer\.[\d.]+)\.json|(merges|vocab)\.txt|bpe\.codes"
+    r"|(?!tokenizer\.)[\w.]+\.model|additional_chat_templates/.+"
+)
+"""The source's files of which manifests from 0.1.0 have no digest."""
 
 
 def belong_together(one: Artifact, other: Artifact) -> bool:
-    """Whether they are variants of the same weights, with the same tokenizer."""
+    """Whether they are variants of one source, with the same ids and prompts.
+
+    The files that we write do not decide, since a later release may spell them otherwise.
+    """
     if ALONE in (one.slot, other.slot) or one.slot == other.slot:
         return False
-    own = {*one.traits.variant_files, *other.traits.variant_files}
-    both = {name for name in (one.blobs.keys() - own) & other.blobs.keys() if not _may_differ(name)}
-    return source_key(one) == source_key(other) and all(
-        one.blobs[name].file == other.blobs[name].file for name in both
+    return (
+        same_source(one.manifest.source, other.manifest.source)
+        and one.manifest.chat_template_kwargs == other.manifest.chat_template_kwargs
+        and _kept_tokens(one) == _kept_tokens(other)
     )
+
+
+def same_source(one: Source | None, other: Source | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    names = {*one.digests, *other.digests}
+    unrecorded = names - (one.digests.keys() & other.digests.keys())
+    compared = names - set(filter(NOT_ALWAYS_RECORDED.fullmatch, unrecorded))
+    digests = [
+        {name: source.digests.get(name) for name in compared if _shapes_the_model(name)}
+        for source in (one, other)
+    ]
+    return digests[0] == digests[1] and same_source(one.base, other.base)
+
+
+def _kept_tokens(artifact: Artifact) -> File | None:
+    """A trimmed vocabulary is not the source's, so only its own file tells which it is."""
+    manifest = artifact.manifest
+    return manifest.files.get("tokenizer.json") if manifest.metrics.get("vocabulary") else None
 
 
 def source_key(artifact: Artifact) -> str:
@@ -61,12 +89,12 @@ def _shared_files(artifacts: list[Artifact], store: Store) -> dict[str, Blob]:
     return shared | {MANIFEST: Blob.of(text.encode())}
 
 
-def _may_differ(name: str) -> bool:
-    return name in (*SHARED, REPORT) or LEGAL_FILE.fullmatch(name) is not None
+def _shapes_the_model(name: str) -> bool:
+    return name not in (CARD, MANIFEST, REPORT) and not LEGAL_FILE.fullmatch(name)
 
 
 def _weights(source: Source | None) -> list[dict[str, str]]:
     if source is None:
         return []
-    digests = {k: v for k, v in source.digests.items() if k == CONFIG or not _may_differ(k)}
+    digests = {k: v for k, v in source.digests.items() if _shapes_the_model(k)}
     return [digests, *_weights(source.base)]

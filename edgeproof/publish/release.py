@@ -129,7 +129,7 @@ def check_targets(jobs: list[Job]) -> None:
 def publish(
     folder: Path, target: Target, force: bool = False, waived: Collection[str] = ()
 ) -> Published:
-    """`force` replaces another model, and publishes what a rollback has held back."""
+    """`force` replaces another model, and publishes what is held back or has a known fault."""
     artifacts = local_artifacts(folder, Workspace.open())
     for artifact in artifacts:
         _refuse_unchecked(artifact, folder, waived)
@@ -143,7 +143,7 @@ def publish(
     return _commit(store, lambda place: place.adding(artifacts, target.max_regression, force))
 
 
-def rollback(target: Target, recipe: str | None = None) -> Published:
+def rollback(target: Target, recipe: str | None = None, force: bool = False) -> Published:
     """Restore the release before the current one, at or below the target."""
     recipe = recipe and recipe.strip().lower()
     top, stores = _places(target, recipe)
@@ -166,7 +166,7 @@ def rollback(target: Target, recipe: str | None = None) -> Published:
         """A retry must not go back a second step."""
         now = place.head.index
         if not first:
-            first.append((now, place.rolled_back(slot)))
+            first.append((now, place.rolled_back(slot, force)))
         start, change = first[0]
         if now == change.index:
             return replace(change, write=())

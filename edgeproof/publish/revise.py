@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from edgeproof.errors import PublishError
 from edgeproof.publish.artifact import Artifact, stored_artifacts
 from edgeproof.publish.card import CARD
-from edgeproof.publish.compose import belong_together, compose, source_key
+from edgeproof.publish.compose import belong_together, compose, same_source, source_key
 from edgeproof.publish.layout import Blob, Index, Release, Stored, Version, Withdrawn
 from edgeproof.publish.lineage import check_succession, origin_in
 from edgeproof.publish.store import Change, Head, Store
@@ -63,10 +63,12 @@ class Place:
             arrived = {slot for slot, file in kept.items() if before.get(slot) != file}
             for slot in displaced | arrived if displaced else ():
                 history[slot] = (version, *history.get(slot, ()))[: self.store.depth]
+        if not force:
+            self._refuse_known_faults(new)
         message = f"Publish {', '.join(each.recipe for each in new)}"
         return self._change(artifacts, history, withdrawn, message)
 
-    def rolled_back(self, slot: str) -> Change:
+    def rolled_back(self, slot: str, force: bool = False) -> Change:
         index, live = self.head.index, self.head.version
         if not (index and live and index.history.get(slot)):
             raise PublishError(f"{self.store.location} has no earlier release to roll back to.")
@@ -85,6 +87,8 @@ class Place:
             for other, versions in history.items():
                 if other != slot and versions and versions[0].release == version.release:
                     history[other] = versions[1:]
+        if not force:
+            self._refuse_known_faults(artifacts)
         staying = [each.manifest for each in artifacts]
         leaving = [
             Withdrawn(slot=each.slot, source=source_key(each), version=live)
@@ -95,12 +99,22 @@ class Place:
         message = f"Roll back to release {version.release.id}"
         return self._change(artifacts, history, withdrawn, message, version)
 
+    def _refuse_known_faults(self, coming: list[Artifact]) -> None:
+        live = [each.manifest for each in self.artifacts.values()]
+        for artifact in coming:
+            fault = artifact.traits.known_fault(artifact.manifest)
+            if fault and artifact.manifest not in live:
+                raise PublishError(
+                    f"{self.store.location} keeps its release: {artifact.recipe} {fault}. "
+                    "Convert the model again, or add --force to make this file live all the same."
+                )
+
     def _holds_on(self, new: Artifact) -> list[Withdrawn]:
         """The rollbacks that it would undo, in its own slot or by bringing its weights back."""
         live, source = self.artifacts.values(), source_key(new)
         if not self.head.index or any(each.manifest == new.manifest for each in live):
             return []
-        displaces = any(source_key(each) != source for each in live)
+        displaces = any(not same_source(each.manifest.source, new.manifest.source) for each in live)
         held = (each for each in self.head.index.withdrawn if each.source == source)
         return [each for each in held if displaces or each.slot == new.slot]
 

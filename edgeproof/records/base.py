@@ -25,8 +25,14 @@ class Record(BaseModel):
 
 def fingerprint(*parts: object) -> str:
     """A short digest of any records and JSON values."""
-    text = json.dumps(to_jsonable_python(parts), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+    values = json.loads(json.dumps(to_jsonable_python(parts)), parse_float=_number)
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _number(text: str) -> float:
+    """10.0 is 10: a default is not validated, so it may be either."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def sha256(path: Path) -> str:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from edgeproof.checkpoint.source import confirm_unchanged
 from edgeproof.errors import Crash, EdgeproofError
 from edgeproof.process.children import Children
 from edgeproof.process.count import OnCount
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import Route
+from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.keys import code, versions
 from edgeproof.stages.package import EVIDENCE
 from edgeproof.stages.plan import GATES, JobPlan
@@ -51,8 +51,11 @@ def run_stage(
     log = workspace.folder("logs") / f"{stage}-{plan.stage_keys[stage]}.log"
 
     def build(folder: Path) -> Usage:
+        # That stage runs before the weights are downloaded.
+        files = {} if stage == "foresee" else plan.files
         try:
-            usage = CHILDREN.call(stage, given, folder, log, plan.job.timeout_minutes, on_count)
+            with unchanged(files, workspace):
+                usage = CHILDREN.call(stage, given, folder, log, plan.job.timeout_minutes, on_count)
         except Crash as crash:
             if stage not in GATES:
                 raise
@@ -60,8 +63,6 @@ def run_stage(
             failure = confirm(stage, "runs", False, str(crash))  # type: ignore[arg-type]
             Evidence(measurements=(failure,)).write(folder / EVIDENCE)
             return Usage()
-        if stage != "foresee":  # It runs before the weights are downloaded.
-            confirm_unchanged(plan.checkpoint, workspace)
         log.unlink(missing_ok=True)
         return usage
 

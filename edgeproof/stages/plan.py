@@ -41,6 +41,8 @@ class JobPlan(Record):
     stage_keys: dict[str, str]
     """Each stage's key in the workspace, in the order that they run."""
     memory_bytes: int
+    files: dict[Path, str] = {}  # noqa: RUF012
+    """The digest of each of the user's files that the keys stand for."""
     warnings: tuple[str, ...] = ()
     credits: dict[str, Any] = {}  # noqa: RUF012
     """The licence and origin that a file may carry."""
@@ -65,10 +67,11 @@ def plan_job(
         versions(recipe.format),
         code(package, SECOND, "checks/token_ids.py", "checks/probes"),
     )
-    text, evaluation, task = (
-        path and (path.name, workspace.digest(path))
-        for path in (recipe.calibration, job.evaluation, job.task)
-    )
+    rows = (recipe.calibration, job.evaluation, job.task)
+    files = {path: workspace.digest(path) for path in rows if path}
+    text, evaluation, task = (path and (path.name, files[path]) for path in rows)
+    for part in filter(None, (checkpoint, checkpoint.base)):
+        files |= {part.folder / name: digest for name, digest in part.digests.items()}
     keys, whole, checks = {}, source, code("checks", "data", "records/evidence.py")
     if trims(recipe, checkpoint):
         choice = artifact or (recipe.vocabulary, recipe.languages, text, task)
@@ -85,7 +88,8 @@ def plan_job(
             keys["calibrate"] = fingerprint(source, sample, code(*SAMPLER))
         if recipe.quantized:
             settings = recipe.model_dump(exclude=NOT_IN_THE_WEIGHTS)
-            quantizer = code(*QUANTIZER, f"{package}/format.py")
+            settings["methods"] = sorted(set(recipe.methods))
+            quantizer = (code(*QUANTIZER), writer)
             keys["quantize"] = fingerprint(
                 keys["export"], keys.get("calibrate"), settings, quantizer
             )
@@ -107,6 +111,7 @@ def plan_job(
         context=context,
         stage_keys=keys,
         memory_bytes=memory,
+        files=files,
         credits=credits,
     )
 

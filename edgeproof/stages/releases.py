@@ -19,8 +19,8 @@ def publish(
     return _recorded(release.publish(path, target, force, waived))
 
 
-def roll_back(target: Location, recipe: str | None) -> Published:
-    return _recorded(release.rollback(document.validate(Target, str(target)), recipe))
+def roll_back(target: Location, recipe: str | None, force: bool) -> Published:
+    return _recorded(release.rollback(document.validate(Target, str(target)), recipe, force))
 
 
 def _recorded(published: Published) -> Published:

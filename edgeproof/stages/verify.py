@@ -19,6 +19,7 @@ from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import MANIFEST, REPORT, Manifest, read_manifest
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.execute import CHILDREN
+from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.machine import Machine, warn
 from edgeproof.stages.package import judged
 from edgeproof.stages.plan import JobPlan, plan_job
@@ -46,9 +47,14 @@ def verify_artifact(
         task_rows(job.task)
     checkpoint = resolve(job.model, workspace, job.base)
     job = job.but(recipe=job.recipe.but(vocabulary=trimmed_size(folder, manifest, checkpoint)))
-    read = {os.path.relpath(each, folder): each for each in traits.files_read(file)}
-    digest = fingerprint(file.name, {name: workspace.digest(each) for name, each in read.items()})
-    plan = plan_job(job, checkpoint, workspace, digest)
+    read = {each: workspace.digest(each) for each in traits.files_read(file)}
+    digest = fingerprint(file.name, {os.path.relpath(each, folder): read[each] for each in read})
+
+    def planned(job: Job) -> JobPlan:
+        plan = plan_job(job, checkpoint, workspace, digest)
+        return plan.but(files=plan.files | read)
+
+    plan = planned(job)
     warn([plan.but(warnings=checkpoint.warnings)])
     CHILDREN.warm_up()
     try:
@@ -56,10 +62,10 @@ def verify_artifact(
             machine.begin(job, "download")
             download(checkpoint, workspace)
             if job.context is None and traits.declares_context:
-                declared = job.but(context=_declared(plan, file, machine))
-                plan = plan_job(declared, checkpoint, workspace, digest)
-            entries = _run(plan, file, machine)
-            intact = _intact(manifest, (own, folder), workspace) if manifest else None
+                plan = planned(job.but(context=_declared(plan, file, machine)))
+            with unchanged(read, workspace):  # Even if every stage is cached.
+                entries = _run(plan, file, machine)
+                intact = _intact(manifest, (own, folder), workspace) if manifest else None
             outcome = judged(
                 plan.but(warnings=checkpoint.warnings), entries, traits.model_bytes(file), intact
             )

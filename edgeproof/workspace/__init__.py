@@ -17,7 +17,7 @@ from edgeproof.text.locations import typed_path
 from edgeproof.workspace import collection
 from edgeproof.workspace.entries import Entry, Seal, Usage, partial_of, read_seal, seal_of
 
-__all__ = ["Entry", "Usage", "Workspace", "files_in", "size_of"]
+__all__ = ["Entry", "Usage", "Workspace", "files_in", "size_of", "stamp"]
 
 
 def files_in(folder: Path) -> dict[str, Path]:
@@ -27,6 +27,16 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in files_in(folder).values())
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """What any write to a file changes. None if there is no such file."""
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return None
+    # Unlike the modification time, the change time cannot be set back by `cp -p` or `rsync`.
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @dataclass(frozen=True)
@@ -56,15 +66,14 @@ class Workspace:
 
     def digest(self, path: Path) -> str:
         """A file's SHA-256, read again only when the file has been written to."""
-        stat = path.stat()
-        # Unlike the modification time, the change time cannot be set back by `cp -p` or `rsync`.
-        identity = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        changed_at = path.stat().st_ctime
+        identity = stamp(path)
         memo = self.folder("digests") / fingerprint(identity)
         digest = memo.read_text(errors="replace") if memo.exists() else ""
         if len(digest) != 64:
             digest = sha256(path)
             # A second write within one tick of the file system's clock would go unseen.
-            if time.time() - stat.st_ctime > 2:
+            if time.time() - changed_at > 2 and stamp(path) == identity:
                 memo.write_text(digest)
         return digest
 

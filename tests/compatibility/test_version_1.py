@@ -9,7 +9,7 @@ import pytest
 import edgeproof
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import Gates
-from edgeproof.errors import InputError
+from edgeproof.errors import InputError, PublishError
 from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import read_manifest
 from edgeproof.workspace import Workspace
@@ -53,7 +53,9 @@ def published(tmp_path):
 
 
 def test_a_published_folder_rolls_back(published):
-    edgeproof.rollback(published.parents[1])
+    with pytest.raises(PublishError, match=r"crashes or gives NaN on phones.*--force"):
+        edgeproof.rollback(published.parents[1])
+    edgeproof.rollback(published.parents[1], force=True)
     assert (published / "model.pte").read_text() == "Stands for a model: xnnpack-8da8w 0 0\n"
 
 
@@ -63,7 +65,7 @@ def test_a_published_folder_takes_a_new_release_and_keeps_its_own_to_go_back_to(
     before, new = (published / "model.pte").read_bytes(), artifact(tmp_path / "new", weights=2)
     edgeproof.publish_folder(new, published.parents[1], max_regression=0)
     assert (published / "model.pte").read_bytes() == (new / "model.pte").read_bytes()
-    edgeproof.rollback(published)
+    edgeproof.rollback(published, force=True)
     assert (published / "model.pte").read_bytes() == before
 
 

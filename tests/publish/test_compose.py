@@ -9,7 +9,10 @@ import pytest
 from edgeproof.config.pipeline import Target
 from edgeproof.errors import PublishError
 from edgeproof.publish.release import publish, rollback
-from tests.artifacts import artifact, contents, holds
+from edgeproof.records.manifest import File, read_manifest
+from tests.artifacts import artifact, contents, holds, manifest
+
+TRIMMED = {"vocabulary": 300, "size_mb": 0.001}
 
 
 def models_in(files):
@@ -121,3 +124,43 @@ def test_dtypes_that_publish_their_reports_stay_together(folder, tmp_path):
         b"onnx-q8",
         b"onnx-q4",
     )
+
+
+def respelt(folder, recipe, digests=(), text="{}", **changes):
+    """An artifact of the usual weights, with other bytes in the files that we write."""
+    source = manifest().source
+    made = artifact(folder, recipe, source=source.but(digests=source.digests | dict(digests)))
+    described = read_manifest(made).but(**changes)
+    for name in ("tokenizer.json", "tokenizer_config.json", "template"):
+        (made / name).write_text(text)
+        file = File(sha256=hashlib.sha256(text.encode()).hexdigest(), size=len(text))
+        described = described.but(files=described.files | {name: file})
+    described.write(made / "manifest.json")
+    return made
+
+
+@pytest.mark.parametrize("recipes", [("onnx-fp32", "onnx-q8"), ("gguf-q4", "gguf-q8")])
+def test_variants_of_one_source_stay_together_however_we_spell_its_files(folder, tmp_path, recipes):
+    old = respelt(tmp_path / "old", recipes[0], text="{ }")
+    new = respelt(tmp_path / "new", recipes[1], {"merges.txt": "1", "README.md": "2"})
+    publish(old, folder.target)
+    published = publish(new, folder.target)
+    assert (published.recipes, published.removed) == (recipes, ())
+    files = folder.files(published.location)
+    assert files["tokenizer_config.json"] == b"{ }"
+    assert files[f"manifests/{recipes[1]}/tokenizer_config.json"] == b"{}"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"digests": {"chat_template.jinja": "1"}}),
+        ({"digests": {"merges.txt": "1"}}, {"digests": {"merges.txt": "2"}}),
+        ({}, {"chat_template_kwargs": {"enable_thinking": False}}),
+        ({}, {"metrics": TRIMMED}),
+        ({"metrics": TRIMMED}, {"metrics": TRIMMED, "text": "[]"}),
+    ],
+)
+def test_variants_with_other_ids_or_prompts_do_not(folder, tmp_path, before, after):
+    publish(respelt(tmp_path / "old", "onnx-q4", **before), folder.target)
+    assert publish(respelt(tmp_path / "new", "onnx-q8", **after), folder.target).removed

@@ -76,6 +76,6 @@ def test_the_first_release_s_bucket_is_listed_added_to_and_rolled_back(s3, make)
     location = publish(new := make(weights=2), s3.target).location
     assert holds(s3.files(location), new)
     for row in rows:
-        assert rollback(Target(to=location)).release == row.release
+        assert rollback(Target(to=location), force=True).release == row.release
         stored = FIRST_RELEASE / "bucket/tiny/xnnpack-8da8w/releases" / row.release
         assert s3.files(location) == contents(stored)

@@ -5,9 +5,10 @@ import pytest
 
 from edgeproof.config.pipeline import Target
 from edgeproof.errors import InputError, PublishError
+from edgeproof.formats.executorch.traits import CONSTANTS_CHECK
 from edgeproof.publish.release import publish, rollback
 from edgeproof.records.manifest import File, read_manifest
-from tests.artifacts import contents, holds
+from tests.artifacts import contents, holds, manifest
 
 
 def test_a_release_is_the_artifact_and_an_index(site, make):
@@ -174,3 +175,13 @@ def test_an_index_that_cannot_be_read_is_left_alone(shared, make, index, message
     with pytest.raises(PublishError, match=message):
         publish(make(weights=1), shared.target)
     assert shared.files(location) == before
+
+
+def test_a_pte_that_crashes_on_phones_goes_live_only_by_force(folder, make):
+    checks = tuple(each for each in manifest().checks if each.name != CONSTANTS_CHECK)
+    old = make(checks=checks)
+    with pytest.raises(PublishError, match=r"crashes or gives NaN on phones.*--force"):
+        publish(old, folder.target)
+    assert publish(old, folder.target, force=True).uploaded
+    assert not publish(old, folder.target).uploaded
+    assert publish(make("pt2", checks=checks), folder.target).uploaded

@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import edgeproof
+from edgeproof import api
 from edgeproof.errors import InputError
 from edgeproof.stages import plan as planning
-from edgeproof.stages.execute import run_stage
+from edgeproof.stages.execute import CHILDREN, run_stage
 from edgeproof.workspace import Usage
-from tests.jobs import build, planned
+from tests.jobs import build, lowered, planned
 from tests.models import tiny_model
 
 
@@ -82,3 +84,51 @@ def test_too_little_disk_is_refused(tiny, workspace):
     huge = plan.checkpoint.but(weights={"model.safetensors": 10**15})
     with pytest.raises(InputError, match=r"GB of disk.*edgeproof gc"):
         planning.check_disk(plan.but(checkpoint=huge), workspace)
+
+
+@pytest.mark.parametrize("role", ["task", "evaluation", "calibration"])
+@pytest.mark.parametrize("put_back", [False, True])
+def test_rows_that_change_during_a_stage_are_not_cached(
+    tiny, tmp_path, workspace, monkeypatch, role, put_back
+):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(text := '{"prompt": "a", "completion": "b"}\n')
+    recipe = {"base": "xnnpack-8da4w"} | ({role: rows} if role == "calibration" else {})
+    plan = planned(tiny(), recipe, **({} if role == "calibration" else {role: rows}))
+
+    def stage(*arguments):
+        time.sleep(0.02)  # A tick of the file system's clock.
+        rows.write_text(text.replace("b", "c"))
+        if put_back:
+            rows.write_text(text)
+        return Usage()
+
+    monkeypatch.setattr(CHILDREN, "call", stage)
+    with pytest.raises(InputError, match=r"rows\.jsonl changed during the run"):
+        run_stage("parity", plan, workspace)
+    assert workspace.find("parity", plan.stage_keys["parity"]) is None
+
+
+def test_an_artifact_that_is_swapped_during_verify_leaves_no_verdict(tiny, tmp_path, workspace):
+    good = lowered(tiny())
+    folder = shutil.copytree(lowered(tiny(seed=1)), tmp_path / "artifact")
+
+    def swap(model, recipe, stage):
+        if stage == "parity":
+            shutil.copyfile(good / "model.pte", folder / "model.pte")
+
+    with pytest.raises(InputError, match=r"model\.pte changed during the run"):
+        edgeproof.verify(folder, tiny(), context=128, progress=swap)
+    assert not list(workspace.root.glob("stages/parity/*.json"))
+
+
+def test_flags_and_a_pipeline_with_the_same_settings_share_every_stage(tiny, tmp_path, monkeypatch):
+    (text := tmp_path / "text.txt").write_text("Some text.\n" * 200)
+    keys = (
+        "vocabulary: 300, max_size: 5, calibration: text.txt, methods: [gptq, rotate, awq, search]"
+    )
+    pipeline = tmp_path / "pipeline.yaml"
+    pipeline.write_text(f"models: {tiny()}\nrecipes: {{base: xnnpack-8da4w, {keys}}}\n")
+    monkeypatch.setattr(api, "_run", lambda matrix: matrix.planned[0].stage_keys)
+    by_flags = api.convert(tiny(), "xnnpack-8da4w", vocabulary=300, max_size=5.0, calibration=text)
+    assert by_flags == api.run(pipeline)

@@ -13,9 +13,9 @@ from typing import IO
 
 from edgeproof.formats.executorch.container import Table, flatc
 from edgeproof.formats.executorch.library import PROGRAM_SCHEMA, XNNPACK_SCHEMA, packaged
+from edgeproof.formats.executorch.traits import CONSTANTS_CHECK
 from edgeproof.records.evidence import Measurement, confirm, not_applicable
 
-NAME = "its constants outlive loading in ExecuTorch before 1.6"
 PACKED = {"filter_id", "bias_id"}
 PACKS_SECOND_INPUT = {"XNNBatchMatrixMultiply", "XNNPReLU"}
 
@@ -24,13 +24,13 @@ def check_constants(file: Path) -> Measurement:
     with file.open("rb") as pte:
         graphs = _tables(XNNPACK_SCHEMA, list(_delegates(pte)))
     if not graphs:
-        return not_applicable("runtime", NAME, "it has no XNNPACK delegate in a segment")
+        return not_applicable("runtime", CONSTANTS_CHECK, "it has no XNNPACK delegate in a segment")
     readers = [kind for graph in graphs for kind in _unpacked_readers(graph)]
     fault = (
         f"{len(readers)} XNNPACK operations ({', '.join(sorted(set(readers)))}) read constants "
         "that phones free, and would crash or give NaN. Convert it again with edgeproof"
     )
-    return confirm("runtime", NAME, not readers, fault)
+    return confirm("runtime", CONSTANTS_CHECK, not readers, fault)
 
 
 def _delegates(pte: IO[bytes]) -> Iterator[bytes]:

@@ -83,5 +83,9 @@ class Gguf(Traits):
             return [file]
         return sorted(file.parent.glob(f"{escape(file.name[: shard.start()])}-?????{shard[1]}"))
 
+    def files_read(self, file: Path) -> list[Path]:
+        modelfile = file.with_name(MODELFILE)
+        return super().files_read(file) + ([modelfile] if modelfile.is_file() else [])
+
     def variant(self, recipe: Mapping[str, Any]) -> str:
         return TYPES[recipe["bits"]]
