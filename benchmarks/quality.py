@@ -11,6 +11,7 @@ from edgeproof.checkpoint.source import resolve
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import summary
 from edgeproof.checks.evaluation import score_texts
+from edgeproof.config.rows import RowFile
 from edgeproof.data.windows import evaluation_windows
 from edgeproof.formats.locate import locate
 from edgeproof.workspace import Workspace
@@ -33,7 +34,7 @@ def figures(artifact: Path, model: str, texts: dict[str, Path]) -> dict[str, dic
             score_texts(
                 runner,
                 original,
-                evaluation_windows(path, tokenizer, 10**6, WINDOW),
+                evaluation_windows(RowFile(path), tokenizer, 10**6, WINDOW),
             )
         )
         for kind, path in texts.items()

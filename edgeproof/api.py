@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from edgeproof.checks.function import stored
 from edgeproof.config import document
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline, Target
 from edgeproof.config.recipe import Recipe
@@ -20,12 +21,18 @@ from edgeproof.stages.machine import Machine, Progress, stages_to_run, warn
 from edgeproof.stages.matrix import Matrix
 from edgeproof.stages.plan import JobPlan, preflight
 from edgeproof.stages.releases import publish, roll_back
+from edgeproof.stages.rows import check_has_task
 from edgeproof.stages.verify import verify_artifact
 from edgeproof.text.locations import Location, typed, typed_path
 from edgeproof.workspace import Workspace
 
 if TYPE_CHECKING:
     from edgeproof.formats.loaded import LoadedModel
+
+Scoring = str | Callable[..., object]
+"""A built-in scoring's name, FILE.py:NAME, or a function."""
+Limits = dict[str, Any] | str | Sequence[str]
+"""The keys of `gates`, as a dict or as KEY=VALUE."""
 
 
 class Planned(Record):
@@ -59,7 +66,10 @@ def convert(
     evaluation: Location | None = None,
     name: str | None = None,
     task: Location | None = None,
-    scoring: str | None = None,
+    scoring: Scoring | None = None,
+    prompt_column: str | Sequence[str] = (),
+    answer_column: str | None = None,
+    gates: Limits | None = None,
     base: Location | None = None,
     chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
@@ -75,7 +85,8 @@ def convert(
         "targets": to,
         "chat_template_kwargs": chat_template_kwargs,
     }
-    settings |= {"evaluation": evaluation, "task": task, "scoring": scoring, "device": device}
+    settings |= {"evaluation": evaluation, "gates": gates, "device": device}
+    settings |= _task_keys(task, scoring, prompt_column, answer_column)
     pipeline = _tuned_for(document.validate(Pipeline, settings), tune_minutes)
     budget = {"max_kl": max_kl, "max_size": max_size}
     pipeline = _changed(pipeline, budget, lambda recipe: recipe.bits == 4)
@@ -138,7 +149,10 @@ def verify(
     budget: str | None = None,
     context: int | None = None,
     task: Location | None = None,
-    scoring: str | None = None,
+    scoring: Scoring | None = None,
+    prompt_column: str | Sequence[str] = (),
+    answer_column: str | None = None,
+    gates: Limits | None = None,
     base: Location | None = None,
     chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
@@ -153,7 +167,9 @@ def verify(
         "base": base and typed(base),
         "chat_template_kwargs": chat_template_kwargs,
     }
-    model = document.validate(Model, source | {"task": task, "scoring": scoring, "device": device})
+    settings = {"gates": gates, "device": device}
+    task_keys = _task_keys(task, scoring, prompt_column, answer_column)
+    model = document.validate(Model, {**source, **settings, **task_keys})
     return verify_artifact(typed_path(path), model, budget, context, machine, waive).result()
 
 
@@ -169,13 +185,16 @@ def compare(
     second: Location,
     *,
     task: Location | None = None,
-    scoring: str | None = None,
+    scoring: Scoring | None = None,
+    prompt_column: str | Sequence[str] = (),
+    answer_column: str | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
     """Let two artifacts answer the same rows: a task's, or some short questions."""
-    given = document.validate(Overrides, {"task": task, "scoring": scoring})
+    given = document.validate(Overrides, _task_keys(task, scoring, prompt_column, answer_column))
+    check_has_task(given)
     paths = (typed_path(first), typed_path(second))
-    return compare_artifacts(paths, given.task, given.scoring, progress)
+    return compare_artifacts(paths, given.task_file, given.scoring, progress)
 
 
 def publish_folder(
@@ -186,13 +205,17 @@ def publish_folder(
     max_regression: float | None = None,
     max_task_regression: float | None = None,
     task: Location | None = None,
+    scoring: Scoring | None = None,
+    prompt_column: str | Sequence[str] = (),
+    answer_column: str | None = None,
     waive: str | Sequence[str] = (),
     force: bool = False,
 ) -> str:
     """Publish a folder that passed its checks. Returns where it now is."""
     limits = {"max_regression": max_regression, "max_task_regression": max_task_regression}
     target: dict[str, object] = {"to": str(to), "private": private, **limits}
-    return publish(folder, target, task, force, waive).location
+    task_keys = _task_keys(task, scoring, prompt_column, answer_column)
+    return publish(folder, target, task_keys, force, waive).location
 
 
 def rollback(target: Location, *, recipe: str | None = None, force: bool = False) -> str:
@@ -203,6 +226,21 @@ def rollback(target: Location, *, recipe: str | None = None, force: bool = False
 def releases(target: Location, *, recipe: str | None = None) -> list[Listed]:
     """The releases that are kept at or below a target."""
     return release.releases(document.validate(Target, str(target)), recipe)
+
+
+def _task_keys(
+    task: Location | None,
+    scoring: Scoring | None,
+    prompt_column: str | Sequence[str],
+    answer_column: str | None,
+) -> dict[str, object]:
+    """A pipeline's keys that say what the task is, and how it is scored."""
+    return {
+        "task": task,
+        "scoring": stored(scoring) if callable(scoring) else scoring,
+        "prompt_column": prompt_column,
+        "answer_column": answer_column,
+    }
 
 
 def _changed(pipeline: Pipeline, keys: dict[str, Any], takes: Callable[[Recipe], bool]) -> Pipeline:

@@ -149,4 +149,5 @@ def _key(plan: JobPlan) -> str:
     job = plan.job.model_dump(mode="json", exclude={"targets", "timeout_minutes"})
     source = (plan.checkpoint.name, plan.checkpoint.revision)
     packager = code("publish", "stages", "tracking")
-    return fingerprint(plan.stage_keys, job, source, plan.warnings, packager)
+    files = list(plan.files.values())  # A scoring function is among them, and in no stage's key.
+    return fingerprint(plan.stage_keys, job, source, files, plan.warnings, packager)

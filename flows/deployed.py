@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from edgeproof.config import document
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Pipeline, Ray
 from edgeproof.config.recipe import built_in
+from edgeproof.config.served import check_code_is_allowed, held_to
 from edgeproof.errors import EdgeproofError
 from edgeproof.flows.job import Run
 from edgeproof.flows.matrix import run_matrix
@@ -26,7 +27,7 @@ FIELDS = {
     "targets[0].to": "to",
     "recipes[0].vocabulary": "vocabulary",
     "recipes[0].languages": "languages",
-    "gates.waive": "waive",
+    "prompt_column[0]": "prompt_column",
 }
 """The form's names for the keys of its pipeline."""
 
@@ -57,6 +58,11 @@ def convert(
     languages: str = "",
     chat_template_kwargs: str = "",
     waive: str = "",
+    gates: str = "",
+    scoring: str = "",
+    prompt_column: str = "",
+    answer_column: str = "",
+    pipeline: dict[str, Any] = {},  # noqa: B006
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
 
@@ -69,23 +75,46 @@ def convert(
         base: For an adapter, the full-precision model to merge it into, if not the one it names.
         force: Make every stage again, though it is cached, and publish what was rolled back.
         task: A file of your own rows, on the worker. Each artifact must answer them about as well
-            as the original does.
+            as the original does. By default, the pipeline's.
         vocabulary: Keep only this many tokens, for a smaller and faster file. Their ids change.
         languages: Whose tokens to keep, such as "en, fr". By default, English.
         chat_template_kwargs: What the chat template was given in training, as JSON, such as
             {"enable_thinking": false}.
         waive: Programs that the worker may lack, such as "node, browser". The file is then
             published without having run in them.
+        gates: Limits to set over the pipeline's, such as "min_task_score=0.9, max_kl=0.1".
+        scoring: How the task is scored: whole, exact, json, contains or chrf. Or FILE.py:NAME, if
+            the pipeline names that file. By default, as in the pipeline.
+        prompt_column: The task's columns that make the prompt, if they have no usual name.
+        answer_column: The task's column of right answers, if it has no usual name; or none.
+        pipeline: The deployed pipeline, whose gates and rows judge this model. Leave it as it is.
     """
     if not recipes:
         return _refused("recipes: none is chosen. Choose at least one.")
     models = {"model": model, "base": base.strip() or None}
     trimming = {"vocabulary": vocabulary, "languages": languages.strip() or None}
     chosen = [{"base": name} | trimming for name in recipes]
-    keys = {"models": models, "recipes": chosen, "context": context, "targets": to.strip() or None}
+    keys: dict[str, Any] = {
+        "models": models,
+        "recipes": chosen,
+        "context": context,
+        "targets": to.strip() or None,
+    }
     keys["chat_template_kwargs"] = chat_template_kwargs.strip() or None
-    keys["gates"] = {"waive": waive}
-    return _run(keys | {"task": task.strip() or None} | resources.model_dump(), force, FIELDS)
+    keys["gates"] = gates
+    keys["task"] = task.strip() or None
+    keys["scoring"] = scoring.strip() or None
+    keys["prompt_column"] = [name for name in prompt_column.split(",") if name.strip()]
+    keys["answer_column"] = answer_column.strip() or None
+    try:
+        asked = document.validate(Pipeline, keys | resources.model_dump())
+        if pipeline:
+            asked = held_to(document.validate(Pipeline, pipeline), asked)
+        matrix = _matrix(asked, force, waive)
+    except EdgeproofError as error:
+        key, colon, fault = str(error).partition(":")
+        return _refused(FIELDS.get(key, key) + colon + fault)
+    return run_matrix(Run(matrix))
 
 
 @flow(name="edgeproof-pipeline", persist_result=False)
@@ -96,16 +125,16 @@ def run(pipeline: dict[str, Any], force: bool = False) -> State[Any]:
         pipeline: The keys of a pipeline file. Paths are read on the worker.
         force: Make every stage again, though it is cached, and publish what was rolled back.
     """
-    return _run(pipeline, force, {})
-
-
-def _run(keys: dict[str, Any], force: bool, fields: dict[str, str]) -> State[Any]:
     try:
-        matrix = Matrix(document.validate(Pipeline, keys), force=force)
+        matrix = _matrix(document.validate(Pipeline, pipeline), force)
     except EdgeproofError as error:
-        key, colon, fault = str(error).partition(":")
-        return _refused(fields.get(key, key) + colon + fault)
+        return _refused(str(error))
     return run_matrix(Run(matrix))
+
+
+def _matrix(pipeline: Pipeline, force: bool, waive: str = "") -> Matrix:
+    check_code_is_allowed(pipeline)
+    return Matrix(pipeline, force=force, waive=waive)
 
 
 def _refused(reason: str) -> State[Any]:

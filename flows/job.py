@@ -22,6 +22,7 @@ from edgeproof.tasks.convert import (
     package,
     quantize,
     reference,
+    rows,
     trim,
 )
 from edgeproof.tasks.publish import publish
@@ -32,7 +33,7 @@ from edgeproof.workspace import Entry
 
 STAGES = {
     each.task.name: each
-    for each in (trim, export, reference, answers, calibrate, quantize, lower, *checks)
+    for each in (rows, trim, export, reference, answers, calibrate, quantize, lower, *checks)
 }
 
 

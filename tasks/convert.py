@@ -5,6 +5,7 @@ from edgeproof.records.outcome import Outcome
 from edgeproof.stages import package as packaging
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.plan import GATES, JobPlan
+from edgeproof.stages.rows import check_original
 from edgeproof.tasks import Step, step
 from edgeproof.workspace import Entry
 
@@ -20,11 +21,15 @@ def download(plan: JobPlan, machine: Machine) -> None:
 def _stage(name: str) -> Step[[JobPlan, Machine], Entry]:
     @step(f"{name} · {JOB}", name)
     def run(plan: JobPlan, machine: Machine) -> Entry:
-        return machine.run_stage(name, plan)
+        entry = machine.run_stage(name, plan)
+        if name == "answers":  # Now, and not after minutes of quantising.
+            check_original(plan.job, entry.folder)
+        return entry
 
     return run
 
 
+rows = _stage("rows")
 trim = _stage("trim")
 export = _stage("export")
 reference = _stage("reference")

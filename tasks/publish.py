@@ -17,8 +17,10 @@ def publish(outcome: Outcome, machine: Machine, target: Target, place: str) -> O
     assert folder
     machine.begin(job, "publish")
     try:
-        check_task_regression(folder, target, job.task, job.scoring, job.recipe.calibration)
-        done = release.publish(folder, target, force=bool(machine.forced))
+        force = bool(machine.forced)
+        rows, calibration = job.task_file, job.calibration_file
+        check_task_regression(folder, target, rows, job.scoring, calibration, force)
+        done = release.publish(folder, target, force)
         state: Any = "published" if done.uploaded else "unchanged"
         told = Publication(
             location=done.location, state=state, release=done.release, files=done.files

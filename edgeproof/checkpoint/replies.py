@@ -76,6 +76,7 @@ BARE_JSON: Field = {
     "content": "json",
 }
 """Llama 3's. With no mark to tell it from a record, it counts only where tools were offered."""
+CALL_FIELDS = {"id", "type", "function", "name", "arguments", "parameters"}
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Reply:
 
 class ReplyParser:
     def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
         self.syntaxes = dict(SYNTAXES)
         own = _own_syntax(tokenizer)
         if own:
@@ -120,15 +122,32 @@ class ReplyParser:
         syntaxes = self.syntaxes | ({"bare JSON": BARE_JSON} if tools else {})
         for name, field in syntaxes.items():
             if re.search(field["open_pattern"], said):
-                return _with_calls(replace(reply, syntax=name), field, tools)
+                return self._whole_calls(replace(reply, syntax=name), field, tools)
         return reply
+
+    def _whole_calls(self, reply: Reply, field: Field, tools: Tools) -> Reply:
+        """The reply with its calls parsed, unless that leaves the start of another in its text."""
+        parsed = _with_calls(reply, field, tools)
+        marks = (each["open_pattern"] for each in self.syntaxes.values())
+        if any(re.search(mark, parsed.content) for mark in marks):
+            return reply
+        return parsed
+
+
+def starts_thought(text: str, prompt: str = "") -> bool:
+    """Whether an answer opens with a thought, or its prompt has opened one."""
+    return any(_opens(text, prompt, opening) for opening, _ in THOUGHT_MARKS)
+
+
+def _opens(text: str, prompt: str, opening: str) -> bool:
+    return prompt.rstrip().endswith(opening) or text.lstrip().startswith(opening)
 
 
 def split_thoughts(text: str, prompt: str = "") -> tuple[str, str]:
     """The thoughts, and what follows them. After a thought that never ends, nothing does."""
     for opening, closing in THOUGHT_MARKS:
-        opened = prompt.rstrip().endswith(opening) or text.lstrip().startswith(opening)
-        if opened:
+        # Some models leave out the opening mark.
+        if _opens(text, prompt, opening) or closing in text:
             thoughts, _, said = text.lstrip().removeprefix(opening).partition(closing)
             return thoughts, said
     return "", text
@@ -147,9 +166,12 @@ def _with_calls(reply: Reply, field: Field, tools: Tools) -> Reply:
     try:
         parsed = parse_response(reply.content, template, prefix="", tools=tools)
         regions = [each if isinstance(each, list) else [each] for each in parsed.get("calls", [])]
-        calls = tuple(_call(value) for region in regions for value in region)
+        values = [value for region in regions for value in region]
+        calls = tuple(map(_call, values))
     except (ValueError, RecursionError):
         return reply
+    if field is BARE_JSON and any(value.keys() - CALL_FIELDS for value in values):
+        return reply  # It is a record that happens to have a name.
     return replace(reply, content=parsed.get("content", "").strip(), calls=calls)
 
 

@@ -1,6 +1,5 @@
 """KL on the user's own text, and on the tokens of its answers alone."""
 
-from pathlib import Path
 from typing import Any
 
 from edgeproof.checkpoint.lead import choose_lead, first_scored
@@ -8,8 +7,8 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import Score, mean_kl, summary
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, expected_for, score, stepwise
-from edgeproof.data.task import answered_chats
-from edgeproof.data.windows import evaluation_windows
+from edgeproof.config.rows import RowFile
+from edgeproof.data.windows import answered_chats, evaluation_windows
 from edgeproof.records.evidence import Evidence, Measurement
 
 TOKENS, ANSWER_TOKENS = 8192, 2048
@@ -25,11 +24,11 @@ def score_texts(runner: Runner, model: Any, windows: list[list[int]]) -> list[Sc
 
 
 def check_evaluation(
-    runner: Runner, model: Any, tokenizer: Tokenizer, path: Path, calibration: Path | None
+    runner: Runner, model: Any, tokenizer: Tokenizer, file: RowFile, calibration: RowFile | None
 ) -> Evidence:
     """A fine-tune was never trained to predict its prompts, so the gate is on any answers."""
     lead = choose_lead(model, tokenizer)
-    windows = evaluation_windows(path, tokenizer, TOKENS, runner.context, calibration, lead)
+    windows = evaluation_windows(file, tokenizer, TOKENS, runner.context, calibration, lead)
     if not windows:
         return Evidence()
     scores = []
@@ -41,7 +40,7 @@ def check_evaluation(
     metrics = {f"{name}_evaluation": figures[name] for name in ("kl", "top1", "perplexity_ratio")}
     answers = []
     for tokens, start in answered_chats(
-        path, tokenizer, ANSWER_TOKENS, runner.context, calibration
+        file, tokenizer, ANSWER_TOKENS, runner.context, calibration
     ):
         steps = stepwise(runner, tokens, range(start - 1, len(tokens) - 1))
         answers += score(steps, expected_for(model, tokens), tokens)

@@ -1,93 +1,96 @@
-"""Whether an answer is the right one, under each kind of scoring."""
+"""Whether an answer is the right one, under each built-in scoring."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from decimal import Decimal
-from itertools import combinations
 from typing import Any
 
-from edgeproof.records.task import Scoring
+from edgeproof.checks.wording import contains, same_whole
+from edgeproof.records.task import BuiltInScoring, Said
 
-LETTER = r"[^\W\u2e80-\ud7ff]"
-"""Of a script that puts spaces between its words."""
-FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
-MARK = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
-FACT_WORDS = 4
+FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
+NOT_JSON = object()
 
 
-def _number(text: str) -> tuple[Decimal]:
-    """So that 1 equals 1.0, and not true."""
-    return (Decimal(text),)
+def score(
+    scoring: BuiltInScoring,
+    expected: Said,
+    answer: Said,
+    prompt: str = "",
+    others: Collection[str] = (),
+) -> float:
+    """From 0 to 1. Only `chrf` gives a score between them.
+
+    `others` are the task's right answers as `wording.folded` gives them, which `contains` needs.
+    """
+    if answer.cut_off:
+        return 0
+    if expected.calls or answer.calls:
+        # An app finds a model's calls by that model's own marks.
+        return float(expected.syntax == answer.syntax and _same_calls(expected, answer))
+    if scoring == "chrf":
+        from sacrebleu.metrics import CHRF
+
+        return float(CHRF().sentence_score(answer.content, [expected.content]).score) / 100
+    if scoring == "contains":
+        return float(contains(expected.content, answer.content, prompt, others))
+    return float(_same_content(scoring, expected, answer))
 
 
-DECODER = json.JSONDecoder(parse_int=_number, parse_float=_number, strict=False)
+def agree(scoring: BuiltInScoring, first: Said, second: Said) -> bool:
+    """Whether two models gave the same answer, though each may spell calls in its own way."""
+    if first.cut_off or second.cut_off or not (first.content or first.calls):
+        return first.text == second.text
+    if first.calls or second.calls:
+        return _same_calls(first, second)
+    return _same_content(scoring, first, second)
 
 
-def choose_scoring(right: Sequence[str]) -> Scoring:
-    """`contains` is for short facts. Labels repeat, and one may be a part of another."""
-    texts = [_plain(each) for each in right]
-    if any(_calls(text) or isinstance(_parsed(text), dict | list) for text in texts):
-        return "json"
-    distinct = {text.casefold() for text in texts}
-    short = all(0 < len(text.split()) <= FACT_WORDS for text in distinct)
-    facts = short and 2 * len(distinct) > len(texts)
-    words = (text.split() for text in distinct)
-    runs = (
-        " ".join(w[a:b])
-        for w in words
-        for a, b in combinations(range(len(w) + 1), 2)
-        if b - a < len(w)
-    )
-    return "contains" if facts and distinct.isdisjoint(runs) else "exact"
+def _same_calls(first: Said, second: Said) -> bool:
+    """The same calls in the same order. An argument that is null is one that was left out."""
+
+    def calls(said: Said) -> list[tuple[str, Any]]:
+        return [(call.name, _comparable(call.arguments, True)) for call in said.calls]
+
+    return calls(first) == calls(second)
 
 
-def matches(scoring: Scoring, right: str, answer: str) -> bool:
-    right, answer = _plain(right), _plain(answer)
-    if scoring == "json" and (
-        calls := _calls(right)
-    ):  # An app finds them by the marks around them.
-        return calls == _calls(answer) and set(MARK.findall(right)) <= set(MARK.findall(answer))
-    if scoring == "json" and (value := _parsed(right)) is not None:
-        return bool(value == _parsed(answer))
-    right, answer = " ".join(right.split()), " ".join(answer.split())
-    return right == answer or (scoring == "contains" and _contains(answer, right))
+def _same_content(scoring: BuiltInScoring, expected: Said, answer: Said) -> bool:
+    right = expected.content
+    given = answer.content
+    if scoring != "exact":
+        may_be_fenced = scoring == "json" or bool(FENCED.fullmatch(right))
+        value = _parsed(right, may_be_fenced, expected.nulls_are_absent)
+        is_json = value is not NOT_JSON if scoring == "json" else isinstance(value, dict | list)
+        if is_json:
+            return bool(value == _parsed(given, may_be_fenced, expected.nulls_are_absent))
+    # A call that could not be parsed is no prose, in which letter case would not matter.
+    if scoring in ("exact", "json") or expected.syntax:
+        return right.split() == given.split()
+    return same_whole(right, given)
 
 
-def _contains(text: str, part: str) -> bool:
-    """Not as a piece of a longer word or number."""
-    whole = rf"(?<!{LETTER})(?<!\d[.,]){re.escape(part)}(?![.,]\d)(?!{LETTER})"
-    return bool(part and re.search(whole, text, re.IGNORECASE))
+def _parsed(text: str, may_be_fenced: bool, nulls_are_absent: bool) -> Any:
+    """The text's one JSON value in a form to compare, or NOT_JSON."""
+    fenced = FENCED.fullmatch(text) if may_be_fenced else None
+    try:
+        value = json.loads(fenced[1] if fenced else text, parse_float=Decimal)
+        return _comparable(value, nulls_are_absent)
+    except (ValueError, RecursionError, ArithmeticError):
+        return NOT_JSON
 
 
-def _plain(text: str) -> str:
-    """Without a reasoning model's thoughts."""
-    return text.rpartition("</think>")[2].strip()
-
-
-def _parsed(text: str) -> Any:
-    with suppress(ValueError, RecursionError, ArithmeticError):
-        return DECODER.decode(FENCE.sub("", text))
-    return None
-
-
-def _calls(text: str) -> list[tuple[str, Any]]:
-    """Each tool call's name and arguments, whatever surrounds them."""
-    calls = []
-    for value in _objects(text):
-        match value.get("function", value):
-            case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given}:
-                calls.append((name, _parsed(given) if isinstance(given, str) else given))
-    return calls
-
-
-def _objects(text: str) -> Iterator[dict[str, Any]]:
-    at = 0
-    while (at := text.find("{", at)) >= 0:
-        try:
-            value, at = DECODER.raw_decode(text, at)
-        except (ValueError, RecursionError, ArithmeticError):
-            at += 1
-        else:
-            yield value
+def _comparable(value: Any, nulls_are_absent: bool) -> Any:
+    """The value with its booleans marked, since to Python true equals 1."""
+    if isinstance(value, bool):
+        return ("boolean", value)
+    if isinstance(value, list):
+        return [_comparable(item, nulls_are_absent) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: _comparable(item, nulls_are_absent)
+            for key, item in value.items()
+            if item is not None or not nulls_are_absent
+        }
+    return value

@@ -1,10 +1,18 @@
 """Hold measurements against limits. Needs no torch, so a changed gate is judged at once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 
 from edgeproof.config.gates import Gates
-from edgeproof.records.evidence import Figure, Measurement
+from edgeproof.records.evidence import Figure, Gate, Measurement
 from edgeproof.records.manifest import Check
+
+MAY_NOT_APPLY: dict[str, tuple[Gate, str]] = {
+    "max_evaluation_kl": ("parity", "no evaluation text is left to measure"),
+    "min_task_score": ("task", "no row was scored against a right answer"),
+    "min_recall_ratio": ("long-context", "the original recalls too few facts to compare with"),
+    "min_stop_ratio": ("generation", "the original ends too few turns to compare with"),
+}
+"""The limits whose figure a model or a file of rows may not give, each with its gate and why."""
 
 
 def judge(measurement: Measurement, gates: Gates) -> Check:
@@ -34,6 +42,19 @@ def judge(measurement: Measurement, gates: Gates) -> Check:
         return check.but(status="passed", value=value, limit=float(limit))
     position = _onset(measurement.kl, limit) if measurement.kl else measurement.position
     return check.but(value=value, limit=float(limit), first_bad_position=position)
+
+
+def unapplied(checks: Sequence[Check], gates: Gates, defaults: Gates) -> Iterator[Check]:
+    """A failure for each limit that is stricter than its default, and that judged nothing."""
+    applied = {check.key for check in checks}
+    failed = {check.gate for check in checks if check.status == "failed"}
+    for key, (gate, why) in MAY_NOT_APPLY.items():
+        limit = getattr(gates, key)
+        default = getattr(defaults, key)
+        is_set = limit is not None and (default is None or limit > default)
+        if is_set and key not in applied and gate not in failed:
+            name = f"gates.{key} could not be applied"
+            yield Check(gate=gate, name=name, status="failed", key=key, detail=why)
 
 
 def _late_ratio(measurement: Measurement, least_baseline: float) -> float | None:

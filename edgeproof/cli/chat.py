@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import edgeproof
-from edgeproof.data.shapes import Message
+from edgeproof.data.messages import Message
 from edgeproof.data.tools import read_tools
 from edgeproof.formats.locate import locate
 from edgeproof.text.locations import typed_path

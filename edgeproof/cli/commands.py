@@ -43,7 +43,20 @@ Waive = Annotated[
 ]
 DATA_HELP = "A JSONL, JSON, CSV, Parquet or text file"
 Task = Annotated[Path | None, Option(help=f"{DATA_HELP} of rows to answer.")]
-Scoring = Annotated[str | None, Option(help="exact, json or contains. [default: by the rows]")]
+Scoring = Annotated[
+    str | None,
+    Option(help="whole, exact, json, contains, chrf, or your own FILE.py:NAME. [default: whole]"),
+]
+PromptColumn = Annotated[
+    list[str] | None, Option(metavar="NAME", help="A column of the rows' prompt; repeatable.")
+]
+AnswerColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column of their right answers, or none.")
+]
+Gate = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="Set a limit, such as min_task_score=0.9; repeatable."),
+]
 TARGET_HELP = "A folder, s3://bucket/prefix or hf://owner/repo."
 
 
@@ -93,6 +106,9 @@ def convert(
     name: Annotated[str | None, Option(help="The model's name in targets and MLflow.")] = None,
     task: Task = None,
     scoring: Scoring = None,
+    prompt_column: PromptColumn = None,
+    answer_column: AnswerColumn = None,
+    gate: Gate = None,
     base: Base = None,
     chat_template_kwargs: TemplateKwargs = None,
     device: Device = None,
@@ -119,6 +135,9 @@ def convert(
             name=name,
             task=task,
             scoring=scoring,
+            prompt_column=prompt_column or (),
+            answer_column=answer_column,
+            gates=gate,
             base=base,
             chat_template_kwargs=chat_template_kwargs,
             device=device,
@@ -161,6 +180,9 @@ def verify(
     context: Annotated[int | None, Option(help="[default: what it declares, or 2048]")] = None,
     task: Task = None,
     scoring: Scoring = None,
+    prompt_column: PromptColumn = None,
+    answer_column: AnswerColumn = None,
+    gate: Gate = None,
     base: Base = None,
     chat_template_kwargs: TemplateKwargs = None,
     device: Device = None,
@@ -177,6 +199,9 @@ def verify(
             context=context,
             task=task,
             scoring=scoring,
+            prompt_column=prompt_column or (),
+            answer_column=answer_column,
+            gates=gate,
             base=base,
             chat_template_kwargs=chat_template_kwargs,
             device=device,
@@ -189,11 +214,25 @@ def verify(
 
 @app.command()
 def compare(
-    first: Path, second: Path, task: Task = None, scoring: Scoring = None, json: Json = False
+    first: Path,
+    second: Path,
+    task: Task = None,
+    scoring: Scoring = None,
+    prompt_column: PromptColumn = None,
+    answer_column: AnswerColumn = None,
+    json: Json = False,
 ) -> None:
     """Set two artifacts side by side."""
     with shown_progress(quiet=json) as progress:
-        found = edgeproof.compare(first, second, task=task, scoring=scoring, progress=progress)
+        found = edgeproof.compare(
+            first,
+            second,
+            task=task,
+            scoring=scoring,
+            prompt_column=prompt_column or (),
+            answer_column=answer_column,
+            progress=progress,
+        )
     display.comparison(found, json)
 
 
@@ -242,6 +281,9 @@ def publish(
         float | None, Option(help="Refuse a task score this much under the live one's.")
     ] = None,
     task: Task = None,
+    scoring: Scoring = None,
+    prompt_column: PromptColumn = None,
+    answer_column: AnswerColumn = None,
     waive: Waive = None,
     force: Annotated[
         bool, Option("--force", help="Publish what a guard of the target refuses.")
@@ -251,7 +293,11 @@ def publish(
     from edgeproof.stages.releases import publish
 
     limits = {"max_regression": max_regression, "max_task_regression": max_task_regression}
-    done = publish(folder, {"to": to, "private": not public, **limits}, task, force, waive or ())
+    target: dict[str, object] = {"to": to, "private": not public, **limits}
+    columns = {"prompt_column": prompt_column, "answer_column": answer_column}
+    done = publish(
+        folder, target, {"task": task, "scoring": scoring, **columns}, force, waive or ()
+    )
     display.release("Published" if done.uploaded else "Already holds", done)
 
 

@@ -31,6 +31,7 @@ FIGURES = {
     "task": ("task_score", ".1%"),
     "MB": ("size_mb", ".4g"),
     "KL": ("kl", ".2g"),
+    "trim loss": ("vocabulary_loss", "+.1%"),
     "top-1": ("top1", ".1%"),
     "tok/s": ("decode_tok_s", ".0f"),
 }
@@ -90,8 +91,7 @@ def _status(row: "Result") -> str:
 def _notes(row: "Result") -> Iterator[str | None]:
     yield row.reason
     if row.scoring:
-        original, rows = row.metrics["task_score_original"], row.metrics["task_rows"]
-        yield f"task: {rows:.0f} rows, {row.scoring} scoring; the original scores {original:.1%}"
+        yield _task(row.metrics, row.scoring)
     if row.metrics.get("vocabulary"):
         yield _vocabulary(row.metrics)
     yield from row.notes
@@ -102,15 +102,28 @@ def _notes(row: "Result") -> Iterator[str | None]:
         yield PUBLICATIONS[each.state].format(release=each.release, files=each.files)
 
 
+def _task(metrics: Metrics, scoring: str) -> str:
+    rows = f"task: {metrics['task_rows']:.0f} rows"
+    if "task_score" in metrics:
+        note = (
+            f"{rows}, {scoring} scoring; the original scores {metrics['task_score_original']:.1%}"
+        )
+    else:
+        agreement = metrics["task_agreement"]
+        note = f"{rows} with no right answers; agreement with the original is {agreement:.1%}"
+    if metrics.get("task_cut_off"):
+        note += f"; {metrics['task_cut_off']:.0f} answers were cut off"
+    return note
+
+
 def _vocabulary(metrics: Metrics) -> str:
-    """On the user's text that says most: what no token was chosen from comes first."""
-    kinds = ("evaluation", "task", "calibration", "prose")
-    kind = next(kind for kind in kinds if f"length_ratio_{kind}" in metrics)
-    cut, ratio = (metrics[f"{name}_{kind}"] or 0 for name in ("cut_probability", "length_ratio"))
+    from edgeproof.publish.figures import trimming_costs
+
+    losses = ", ".join(f"{cost.loss} on {cost.text}" for cost in trimming_costs(metrics))
     return (
         f"vocabulary: {metrics['vocabulary']:,.0f} of {metrics['vocabulary_original']:,.0f} "
-        f"tokens, with new ids. On {'English prose' if kind == 'prose' else f'the {kind} text'}, "
-        f"{cut:.1%} of the probability was cut, and there are {ratio - 1:.1%} more tokens."
+        f"tokens, with new ids. KL is over those alone. Cutting the others changes the loss by "
+        f"{losses}."
     )
 
 
@@ -149,6 +162,8 @@ def releases(rows: Sequence["Listed"], as_json: bool) -> None:
 def comparison(found: "Comparison", as_json: bool) -> None:
     if as_json:
         return _print_json([found])
+    from edgeproof.publish.figures import marks
+
     sides = {"A": found.first, "B": found.second}
     shown = _measured([side.metrics for side in sides.values()])
     table(
@@ -161,9 +176,8 @@ def comparison(found: "Comparison", as_json: bool) -> None:
         line(f"With {found.scoring} scoring, B less A is {-found.drop + 0:+.3f} ± {margin}.")
     for pair in found.differing[:DIFFERING]:
         line(f"\nline {pair.line}: {_short(pair.prompt)}")
-        for name, answer, right in zip(sides, pair.answers, pair.right, strict=True):
-            mark = "" if pair.expected is None else ", right" if right else ", wrong"
-            line(f"  {name}{mark}: {_short(answer)}")
+        for which, name in enumerate(sides):
+            line(f"  {', '.join([name, *marks(pair, which)])}: {_short(pair.answers[which])}")
     if (more := len(found.differing) - DIFFERING) > 0:
         line(f"\n--json has {more} more, and each in full.")
 

@@ -1,13 +1,15 @@
 """The limits that an artifact must stay within."""
 
+import re
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from edgeproof.config.programs import ProgramNames
 from edgeproof.config.settings import Settings
 
 Budget = Literal["fp32", "fp16", "8bit", "4bit", "awq-gemm"]
+ASSIGNMENT = re.compile(r"(?:\A|[\s,;]+)(?:gates\.)?([\w-]+)\s*[=:]\s*")
 
 
 class Gates(Settings):
@@ -33,12 +35,23 @@ class Gates(Settings):
     max_evaluation_kl: float | None = Field(default=None, gt=0)
     """On the evaluation rows' answers, or on all of their text if they have none."""
     max_task_drop: float | None = Field(default=None, ge=0, le=1)
-    """The original's share of right answers, less the artifact's."""
+    """The original's score less the artifact's, or the share of answers that differ from its."""
     min_task_score: float | None = Field(default=None, ge=0, le=1)
+    max_vocabulary_loss: float | None = Field(default=None, ge=0)
+    """How much a smaller vocabulary may add to a text's loss, as a share of the original's."""
     require: ProgramNames | None = None
     """Programs that a job cannot go without, though they are optional or waived."""
     waive: ProgramNames | None = None
     """Programs that a job may go without. Their checks are then recorded as `not run`."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_text(cls, value: Any, validate: Any) -> Any:
+        """Accept "max_kl=0.1, min_top1=0.9", or a list of such texts."""
+        texts = [value] if isinstance(value, str) else value
+        if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
+            value = {key: given for text in texts for key, given in _assignments(text).items()}
+        return validate(value)
 
     def over(self, defaults: "Gates") -> "Gates":
         return defaults.but(**self.model_dump(exclude_none=True))
@@ -47,6 +60,15 @@ class Gates(Settings):
         """The default of each limit that has another value here."""
         limits = defaults.model_dump(exclude={"require", "waive"}, exclude_none=True)
         return {key: value for key, value in limits.items() if getattr(self, key) != value}
+
+
+def _assignments(text: str) -> dict[str, str]:
+    before, *parts = ASSIGNMENT.split(text.strip(" \t\r\n,;"))
+    keys = [key.lower().replace("-", "_") for key in parts[0::2]]
+    values = parts[1::2]
+    if before or not all(values):
+        raise ValueError(f"give KEY=VALUE, such as min_task_score=0.9, not {text.strip()!r}.")
+    return dict(zip(keys, values, strict=True))
 
 
 def _budget(kl: float, top1: float, perplexity: float) -> Gates:
@@ -64,6 +86,7 @@ def _budget(kl: float, top1: float, perplexity: float) -> Gates:
         min_fp16_headroom=4,
         max_buffer_mib=128,
         max_task_drop=0.03,
+        max_vocabulary_loss=0.1,
         require=(),
         waive=(),
     )

@@ -10,11 +10,13 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from edgeproof.config.gates import BUDGETS, Gates
 from edgeproof.config.recipe import Recipe
+from edgeproof.config.rows import ColumnName, Columns, RowFile
+from edgeproof.config.scoring import Function, ScoringChoice
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of
 from edgeproof.config.target import Target as Target
 from edgeproof.config.template import TemplateKwargs, Value
 from edgeproof.records.base import Record
-from edgeproof.records.task import Scoring
+from edgeproof.records.task import BuiltInScoring
 from edgeproof.text.locations import typed, typed_path
 from edgeproof.text.names import named_origin, origin_of, safe_name
 
@@ -42,14 +44,22 @@ class Overrides(Settings):
     """The user's own text. Its KL is reported beside the checks."""
     task: LocalPath | None = None
     """The user's own rows, which the original and the artifact both answer."""
-    scoring: Annotated[Scoring | None, AnyCase] = None
-    """By default, it is chosen from the rows."""
+    scoring: ScoringChoice | None = None
+    """By default, whole answers are compared."""
+    prompt_column: Annotated[tuple[ColumnName, ...], OneOrMany] = ()
+    """The columns whose texts make a row's prompt, where they have no usual name."""
+    answer_column: ColumnName | None = None
     publish_rows: bool | None = None
     """Publish the report too, with the task's rows that it shows."""
     license: Annotated[str | None, AnyCase] = Field(
         default=None, pattern=r"^[a-z0-9]+([.-]+[a-z0-9]+)*\+*$"
     )
     """The Hub's id of the licence that the model is published under, in place of its card's."""
+
+    @property
+    def task_file(self) -> RowFile | None:
+        columns = Columns(self.prompt_column, self.answer_column)
+        return RowFile(self.task, columns) if self.task else None
 
 
 class Model(Overrides):
@@ -97,7 +107,8 @@ class Job(Record):
     evaluation: Path | None
     timeout_minutes: float
     task: Path | None = None
-    scoring: Scoring | None = None
+    scoring: BuiltInScoring | Function | None = None
+    columns: Columns = Columns()
     publish_rows: bool = False
     base: str | None = None
     license: str | None = None
@@ -105,6 +116,35 @@ class Job(Record):
     chat_template_kwargs: dict[str, Value] = {}  # noqa: RUF012
     origin: str | None = None
     """What stays the same from one version of a model to the next."""
+
+    @property
+    def row_files(self) -> dict[str, RowFile]:
+        """Those that it has of `task`, `evaluation` and `calibration`.
+
+        The first must have the columns that were named. The others are read by them if they do.
+        """
+        paths = {
+            "task": self.task,
+            "evaluation": self.evaluation,
+            "calibration": self.recipe.calibration,
+        }
+        files: dict[str, RowFile] = {}
+        for role, path in paths.items():
+            if path:
+                files[role] = RowFile(path, self.columns, may_lack_columns=bool(files))
+        return files
+
+    @property
+    def task_file(self) -> RowFile | None:
+        return self.row_files.get("task")
+
+    @property
+    def evaluation_file(self) -> RowFile | None:
+        return self.row_files.get("evaluation")
+
+    @property
+    def calibration_file(self) -> RowFile | None:
+        return self.row_files.get("calibration")
 
 
 class Pipeline(Overrides):
@@ -147,12 +187,16 @@ class Pipeline(Overrides):
                 name=model.name or safe_name(model.model),
                 recipe=recipe,
                 context=model.context or self.context,
-                gates=model.gates.over(self.gates.over(_gates_of(recipe))),
+                gates=model.gates.over(self.gates.over(gates_of(recipe))),
                 targets=(self.targets if model.targets is None else model.targets) or (),
                 evaluation=model.evaluation or self.evaluation,
                 timeout_minutes=self.timeout_minutes,
                 task=model.task or self.task,
                 scoring=model.scoring or self.scoring,
+                columns=Columns(
+                    prompt=model.prompt_column or self.prompt_column,
+                    answer=model.answer_column or self.answer_column,
+                ),
                 publish_rows=bool(
                     self.publish_rows if model.publish_rows is None else model.publish_rows
                 ),
@@ -172,5 +216,6 @@ class Pipeline(Overrides):
         ]
 
 
-def _gates_of(recipe: Recipe) -> Gates:
+def gates_of(recipe: Recipe) -> Gates:
+    """Every limit that the recipe sets, by itself or through its budget."""
     return recipe.gates.over(Gates(max_kl=recipe.max_kl).over(BUDGETS[recipe.budget]))

@@ -1,62 +1,66 @@
-"""A file's records with their line numbers, read a few at a time."""
+"""The entries of a file, each with its place. The suffix alone says which kind of file it is."""
 
 import csv
+import io
 import json
-import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal
 
-from edgeproof.data.shapes import COLUMNS, SHAPES, is_message
+from edgeproof.config.rows import RowFile, column_name
+from edgeproof.data.columns import no_prompt, prompt_columns, read_columns
+from edgeproof.data.messages import is_chat
 from edgeproof.errors import InputError
 
 MAX_BYTES = 64 * 2**20
 MAX_ROW = 4 * 2**20
 """In characters."""
-LINE = 8192
-"""A longer line of prose is read in parts."""
-KINDS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON"),
-    **dict.fromkeys((".csv", ".tsv"), "CSV"),
-    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
-}
-CELL, COLUMN = r'(?:"[\w -]*"|[\w-]+)', f"(?:{'|'.join(sorted(COLUMNS))})"
-HEADER = rf',?{CELL}([,;\t]{CELL})+|{COLUMN}([,;] {COLUMN})+|,?"?(?-i:text|prompt|messages)"?'
-SIGNS = {
-    ("Parquet", ".parquet"): "PAR1",
-    ("JSON", ".jsonl"): r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*[,\]]',
-    ("CSV", ".csv"): rf"(?i)[\r\n]*(?=.*[a-z])({HEADER})\r?\n",
-}
-"""How each kind of file starts."""
-ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
-SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined with cat keep their BOMs.
-
-Records = Iterator[tuple[int, Any]]
+MAX_TITLES = 10
+"""The lines that may stand above a table's header."""
+JSON = (".jsonl", ".ndjson", ".json")
+CSV = (".csv", ".tsv")
+PARQUET = (".parquet", ".pq")
 
 
-def kind_of(path: Path) -> str:
-    return KINDS.get(path.suffix.lower(), "text")
+@dataclass(frozen=True, slots=True)
+class Place:
+    path: Path
+    number: int
+    """From 1."""
+    unit: Literal["line", "row"] = "line"
+    """Parquet and a JSON array have rows, and no lines to name."""
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
 
 
-def where(path: Path, line: int, number: int = 0) -> str:
-    """With the row's number where lines do not tell rows apart, as in an array on one line."""
-    kind = kind_of(path)
-    if kind == "Parquet":
-        return f"{path}, row {line}"
-    return f"{path}, line {line}" + f", row {number}" * (kind == "JSON" and number > line)
+Entries = Iterator[tuple[Place, Any]]
 
 
-def read_records(path: Path) -> Records:
-    """Text gives each line with the blank ones after it. Parquet numbers its rows instead."""
+def is_prose(path: Path) -> bool:
+    return path.suffix.lower() not in (*JSON, *CSV, *PARQUET)
+
+
+def read_entries(file: RowFile) -> Entries:
+    """JSON values, a table's rows as dicts, or each line of prose with the blank ones after it."""
+    path = file.path
+    suffix = path.suffix.lower()
     try:
         _check_size(path, path.stat().st_size)
-        _check_kind(path)
-        if kind_of(path) == "Parquet":
-            yield from _parquet(path)
-            return
-        # A byte that is not UTF-8 becomes half a surrogate pair, which is refused with its line.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield from {"JSON": _json, "CSV": _csv, "text": _text}[kind_of(path)](path, file)
+        if not path.is_file():
+            raise InputError(
+                f"{path} is not a file. Give one of JSONL, JSON, CSV, Parquet or text."
+            )
+        if suffix in PARQUET:
+            yield from _parquet(file)
+        elif suffix in JSON:
+            yield from _json(path)
+        elif suffix in CSV:
+            yield from _csv(file)
+        else:
+            yield from _prose(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 
@@ -68,157 +72,179 @@ def _check_size(path: Path, size: int, state: str = "") -> None:
         )
 
 
-def _check_kind(path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give one of JSONL, JSON, CSV, Parquet or text.")
-    with path.open("rb") as file:
-        head = file.read(4096).removeprefix(b"\xef\xbb\xbf")
-    for (kind, suffix), sign in SIGNS.items():
-        if kind != kind_of(path) and re.match(sign.encode(), head):
-            raise InputError(f"{path} looks like {kind}. Rename it to end in {suffix}.")
-    if head.startswith(ARCHIVES):
-        raise InputError(f"{path} is an archive or a workbook. Unpack it, or export it as CSV.")
-    if head.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
-    if kind_of(path) != "Parquet" and b"\0" in head:
-        raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+def _read_text(path: Path) -> str:
+    advice = "Save it as UTF-8. Unpack an archive first, and export a workbook as CSV."
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{Place(path, line)}: not UTF-8 text. {advice}") from None
+    if "\0" in text:
+        raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. {advice}")
+    return text
 
 
-def _text(path: Path, file: TextIO) -> Records:
-    held, start, number = "", 0, 1
-    while line := file.readline(LINE):
+def _prose(path: Path) -> Entries:
+    start = 0
+    held: list[str] = []
+    for number, line in enumerate(io.StringIO(_read_text(path)), 1):
         if line.strip():
             if held:
-                yield start, held
-            held, start = line, number
-        elif held and len(held) < 2 * LINE:
-            held += line
-        number += line.endswith("\n")
+                yield Place(path, start), "".join(held)
+            start = number
+            held = [line]
+        elif held:
+            held.append(line)
     if held:
-        yield start, held
+        yield Place(path, start), "".join(held)
 
 
-class _JsonStream:
-    """`json` reads whole strings, so this keeps the longest row allowed in front of it."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.file, self.decoder = path, file, json.JSONDecoder()
-        self.text, self.at, self.line, self.ended = "", 0, 1, False
-
-    def move(self, to: int) -> str:
-        """Go to the first character from there that is not white space, and return it."""
-        while True:
-            to = SPACE.match(self.text, to).end()  # type: ignore[union-attr]
-            self.line += self.text.count("\n", self.at, to)
-            self.at = to
-            if self.ended or len(self.text) - to > MAX_ROW:
-                return self.text[to : to + 1]
-            more = self.file.read(MAX_ROW // 4)
-            self.text, self.at, to, self.ended = self.text[to:] + more, 0, 0, not more
-
-    def value(self, at: int) -> tuple[Any, int]:
-        try:
-            return self.decoder.raw_decode(self.text, at)
-        except json.JSONDecodeError as error:
-            if not self.ended and self.text.find("\n", error.pos) < 0:
-                raise self.refusal(f"the row is over {MAX_ROW:,} characters") from None
-            line = self.line + self.text.count("\n", self.at, error.pos)
-            near = self.text[max(at, error.pos - 30) : error.pos + 10]
-            fault = f"{error.msg.removesuffix(' at')} in line {line}, near {near!r}"
-            raise self.refusal(f"not JSON ({fault})") from None
-        except (ValueError, RecursionError):
-            raise self.refusal("the row is nested too deeply, or holds too long a number") from None
-
-    def refusal(self, fault: str) -> InputError:
-        return InputError(
-            f"{where(self.path, self.line)}: {fault}. Write one JSON row a line, or one array."
-        )
-
-
-def _json(path: Path, file: TextIO) -> Records:
-    stream = _JsonStream(path, file)
-    following, array = stream.move(0), False
-    if following == "[":  # All of the rows, unless this row is a bare list of messages.
-        first = SPACE.match(stream.text, stream.at + 1).end()  # type: ignore[union-attr]
-        array = stream.text.startswith("]", first) or not is_message(stream.value(first)[0])
-        following = stream.move(first) if array else following
-    while following and not (array and following == "]"):
-        value, end = stream.value(stream.at)
-        yield stream.line, value
-        following = stream.move(end)
-        if array and following == ",":
-            following = stream.move(stream.at + 1)
-        elif array and following != "]":
-            break
-    if array and following != "]":
-        raise stream.refusal("not JSON (a comma or the array's closing ] is missing)")
-    if array and stream.move(stream.at + 1):
-        raise stream.refusal("not JSON (there is more after the array's closing ])")
-
-
-def _csv(path: Path, file: TextIO) -> Records:
-    csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
-    line, header = 0, ""
-    while not header.strip(",;\t \n"):
-        line += 1
-        if not (header := file.readline(LINE)):
+def _json(path: Path) -> Entries:
+    text = _read_text(path)
+    if not text.strip():
+        return
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        # More after a whole value is what a row on each line looks like.
+        if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data":
+            yield from _json_lines(path, text)
             return
-    layouts = {
-        mark: [cell.strip().lower() for cell in next(csv.reader([header], delimiter=mark))]
-        for mark in ("\t,;" if path.suffix.lower() == ".tsv" else ",;\t")
-    }
-    mark, names = max(layouts.items(), key=lambda layout: len(COLUMNS.intersection(layout[1])))
-    _check_columns(where(path, line), names)
-    reader = csv.reader(file, delimiter=mark, strict=True, skipinitialspace=f"{mark} " in header)
-    line = first = line + 1
+        raise _not_json(Place(path, getattr(error, "lineno", 1)), error) from None
+    if isinstance(document, list) and not is_chat(document):
+        for number, value in enumerate(document, 1):
+            yield Place(path, number, "row"), value
+    else:
+        yield Place(path, 1), document
+
+
+def _json_lines(path: Path, text: str) -> Entries:
+    for number, line in enumerate(text.split("\n"), 1):
+        row = line.lstrip("\ufeff").strip()  # Files that were joined with cat keep their BOMs.
+        if not row:
+            continue
+        try:
+            value = json.loads(row)
+        except (ValueError, RecursionError) as error:
+            raise _not_json(Place(path, number), error) from None
+        yield Place(path, number), value
+
+
+def _not_json(place: Place, error: Exception) -> InputError:
+    if not isinstance(error, json.JSONDecodeError):
+        return InputError(f"{place}: the row is nested too deeply, or holds too long a number.")
+    near = error.doc[max(0, error.pos - 30) : error.pos + 10]
+    return InputError(
+        f"{place}: not JSON ({error.msg.removesuffix(' at')}, near {near!r}). "
+        "Write one JSON row a line, or one array."
+    )
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    names: list[str]
+    delimiter: str
+    spaced: bool
+    """Whether a space follows each delimiter, as where a file was typed."""
+
+
+def _csv(file: RowFile) -> Entries:
+    csv.field_size_limit(max(MAX_BYTES, csv.field_size_limit()))
+    lines = io.StringIO(_read_text(file.path)).readlines()
+    header = _find_header(file, lines)
+    if not header:
+        return
+    _check_names(str(Place(file.path, header.line)), header.names, file)
+    reader = csv.reader(
+        lines[header.line :],
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
+    start = header.line + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
-                if len(cells) < len(names) or any(cells[len(names) :]):
-                    raise csv.Error(f"it has {len(cells)} cells, and the header {len(names)}")
-                named = zip(names, cells, strict=False)
-                yield line, {name: cell for name, cell in named if cell or name == "text"}
-            line = first + reader.line_num
+            end = header.line + reader.line_num
+            if any(cell.strip() for cell in cells):
+                _check_cells(cells, lines[start - 1 : end], header)
+                yield Place(file.path, start), dict(zip(header.names, cells, strict=False))
+            start = end + 1
     except csv.Error as error:
         raise InputError(
-            f"{where(path, line)}: not a CSV row ({error}). Put a cell that holds {mark!r}, "
-            "a quote or a line break in double quotes, and double its own quotes."
+            f"{Place(file.path, start)}: not a CSV row ({error}). Put a cell that holds "
+            f"{header.delimiter!r}, a quote or a line break in double quotes, and double its own "
+            "quotes."
         ) from None
 
 
-def _parquet(path: Path) -> Records:
+def _find_header(file: RowFile, lines: list[str]) -> Header | None:
+    """The first line that names a prompt's column, below any titles. None if all are blank.
+
+    Where none does, it is the line that looks most like a header, for the refusal to list.
+    """
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(",;\t \n"))
+    first = None
+    for number, line in islice(filled, MAX_TITLES + 1):
+        header = _as_header(file, number, line)
+        first = first or header
+        is_title = sum(map(bool, header.names)) < 2
+        if not is_title or prompt_columns(file.columns).intersection(header.names):
+            return header
+    return first
+
+
+def _as_header(file: RowFile, number: int, line: str) -> Header:
+    """The line, split by the delimiter that gives the most known names, or else the most names."""
+    known = read_columns(file.columns)
+    delimiters = "\t,;" if file.path.suffix.lower() == ".tsv" else ",;\t"
+    headers = []
+    for delimiter in delimiters:
+        spaced = f"{delimiter} " in line
+        (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=spaced)
+        headers.append(Header(number, [column_name(cell) for cell in cells], delimiter, spaced))
+    return max(headers, key=lambda each: (len(known.intersection(each.names)), len(each.names)))
+
+
+def _check_cells(cells: list[str], lines: list[str], header: Header) -> None:
+    """`lines` are those that the cells were read from."""
+    width = len(header.names)
+    named_width = max(index for index, name in enumerate(header.names, 1) if name)
+    if len(cells) < named_width or any(cell.strip() for cell in cells[named_width:]):
+        raise csv.Error(f"it has {len(cells)} cells, and the header {named_width}")
+    # Many tools write tabs between cells and give quotes no meaning.
+    tabs = [line.count("\t") for line in lines if line.strip()]
+    if header.delimiter == "\t" and width > 1 and len(tabs) > 1 and set(tabs) == {width - 1}:
+        raise csv.Error(f"a quote opens a cell here that swallows the next {len(tabs) - 1} rows")
+
+
+def _parquet(file: RowFile) -> Entries:
     import pyarrow
     from pyarrow import parquet
 
+    path = file.path
     try:
-        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-            names = {name: name.strip().lower() for name in file.schema_arrow.names}
-            _check_columns(str(path), list(names.values()))
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
+        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as table:
+            names = table.schema_arrow.names
+            _check_names(str(path), [column_name(name) for name in names], file)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
             _check_size(path, sum(group.total_byte_size for group in groups), " once unpacked")
-            columns, size, number = [name for name in names if names[name] in COLUMNS], 0, 0
-            for batch in file.iter_batches(32, columns=columns, use_threads=False):
-                _check_size(path, size := size + batch.nbytes, " once unpacked")
-                for row in batch.to_pylist():
-                    yield (number := number + 1), _without_nulls(row)
+            wanted = [name for name in names if column_name(name) in read_columns(file.columns)]
+            size = 0
+            number = 0
+            for batch in table.iter_batches(32, columns=wanted, use_threads=False):
+                size += batch.nbytes
+                _check_size(path, size, " once unpacked")
+                for values in batch.to_pylist():
+                    number += 1
+                    yield Place(path, number, "row"), dict.fromkeys(names) | values
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every field that any other has, a tool's arguments too."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _check_columns(place: str, names: list[str]) -> None:
-    known = [name for name in names if name in COLUMNS]
-    if not known:
-        found = ", ".join(names)[:200]
-        raise InputError(
-            f"{place}: the columns are {found!r}, but a row needs {SHAPES}. "
-            "Rename a column, and put nothing above the header."
-        )
-    if twice := [name for name in known if known.count(name) > 1]:
-        raise InputError(f"{place}: there are two {twice[0]} columns. Keep one.")
+def _check_names(place: str, names: list[str], file: RowFile) -> None:
+    if not prompt_columns(file.columns).intersection(names):
+        raise InputError(f"{place}: {no_prompt(names, file.columns)}.")
+    for name in read_columns(file.columns):
+        if names.count(name) > 1:
+            raise InputError(f"{place}: there are two {name} columns. Keep one.")

@@ -1,54 +1,98 @@
-"""A model is not scored on the rows that it was calibrated on."""
+"""A model is not scored on the prompts that it was calibrated on, whatever their rows' shapes."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from edgeproof.data.files import kind_of
+from edgeproof.config.rows import RowFile
+from edgeproof.data.files import is_prose
+from edgeproof.data.messages import Message, text_of
 from edgeproof.data.rows import Row, read_rows
+from edgeproof.data.shapes import TELLING
 
-TELLING = 20
-"""A shorter line of a text file, such as a closing brace, recurs by chance."""
-
-
-def check_rows(calibration: Path | None, scored: Path | None) -> list[str]:
-    """Refuse a bad row in either file, and return warnings. They are published, so name no path."""
-    if not (calibration and scored):
-        for path in filter(None, (calibration, scored)):
-            _keys(path)
-        return []
-    shared = shared_rows(calibration, scored)
-    if not shared.any():
-        return []
-    if shared.all():
-        return [
-            f"Every row of {scored.name} is in the calibration file, {calibration.name}, so it "
-            "gives no score. Use rows that are not."
-        ]
-    return [
-        f"{shared.sum():,} of the {len(shared):,} rows of {scored.name} are in the calibration "
-        f"file, {calibration.name}, and are left out of the score."
-    ]
+Turns = tuple[str, ...]
+"""The text of each message of a prompt, but for the system's."""
 
 
-def held_out(path: Path, calibration: Path | None) -> Iterator[Row]:
-    """The rows of `path` that are not in the calibration file."""
-    if not calibration:
-        return read_rows(path)
-    shared = shared_rows(calibration, path)
-    return (row for row, seen in zip(read_rows(path), shared, strict=True) if not seen)
+class Calibrated:
+    """The prompts of a calibration file. `row in calibrated` says whether a row has one."""
+
+    def __init__(self, file: RowFile | None) -> None:
+        self.systems: dict[Turns, set[str]] = defaultdict(set)
+        """The system prompts that each came with, of which "" stands for none."""
+        for row in read_rows(file) if file else ():
+            for prompt in _prompts_in(row):
+                self.systems[_turns(prompt)].add(_system(prompt))
+
+    def __contains__(self, row: Row) -> bool:
+        """Another system prompt makes it another question. Leaving that out does not."""
+        systems = self.systems.get(_turns(row.prompt))
+        if not systems:
+            return False
+        system = _system(row.prompt)
+        return not system or system in systems or "" in systems
 
 
-def shared_rows(calibration: Path, scored: Path) -> np.ndarray:
-    keys = _keys(scored)
-    shared, chance = np.isin(keys, _keys(calibration)), keys % 2 == 1
-    if kind_of(scored) == "text" and not shared.all():
-        shared &= ~chance
-    return shared
+def held_out(file: RowFile, calibration: RowFile | None) -> Iterator[Row]:
+    """The rows of an evaluation file that are not in the calibration file."""
+    shared = shared_rows(file, calibration) if calibration else set()
+    return (row for row in read_rows(file) if row.index not in shared)
 
 
-def _keys(path: Path) -> np.ndarray:
-    """A hash of each row, odd for a short one."""
-    spellings = (row.spelling() for row in read_rows(path))
-    return np.fromiter((hash(each) & ~1 | (len(each) < TELLING) for each in spellings), np.int64)
+def shared_rows(file: RowFile, calibration: RowFile) -> set[int]:
+    """The indices of an evaluation file's rows that are in the calibration file.
+
+    A short line of prose, such as a closing brace, counts only if all the other lines do.
+    """
+    calibrated = Calibrated(calibration)
+    prose = is_prose(file.path)
+    shared = set()
+    by_chance = set()
+    has_own_rows = False
+    for row in read_rows(file):
+        if row not in calibrated:
+            has_own_rows = True
+        elif prose and len((row.text or "").strip()) < TELLING:
+            by_chance.add(row.index)
+        else:
+            shared.add(row.index)
+    return shared if has_own_rows else shared | by_chance
+
+
+def left_out(shared: int, total: int, file: RowFile, calibration: RowFile) -> str:
+    """A warning. It is published, so it names no path."""
+    if shared == total:
+        return (
+            f"Every row of {file.path.name} is in the calibration file, {calibration.path.name}, "
+            "so it gives no score. Use rows that are not."
+        )
+    return (
+        f"{shared:,} of the {total:,} rows of {file.path.name} are in the calibration file, "
+        f"{calibration.path.name}, and are left out of the score."
+    )
+
+
+def _prompts_in(row: Row) -> Iterator[Sequence[Message]]:
+    """Its prompt, what led to each earlier answer, and any text that is used in their place."""
+    yield row.prompt
+    for index, message in enumerate(row.prompt):
+        if message["role"] == "assistant":
+            yield row.prompt[:index]
+    if row.text and row.messages:
+        yield [{"role": "user", "content": row.text}]
+
+
+def _turns(prompt: Sequence[Message]) -> Turns:
+    return tuple(_spelling(each) for each in prompt if each["role"] != "system")
+
+
+def _system(prompt: Sequence[Message]) -> str:
+    return " ".join(_spelling(each) for each in prompt if each["role"] == "system")
+
+
+def _spelling(message: Message) -> str:
+    """The same whatever its white space, and whatever ids its calls were given."""
+    words = text_of(message).split()
+    for call in message.get("tool_calls", ()):
+        words.append(json.dumps(call["function"], sort_keys=True, default=str))
+    return " ".join(words)

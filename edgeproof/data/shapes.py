@@ -1,173 +1,222 @@
-"""The rows that training tools take, as the messages and tools that chat templates take."""
+"""What a row's columns mean: a text, or a prompt with any right answer."""
 
-import json
+from dataclasses import dataclass
 from typing import Any
 
-Message = dict[str, Any]
-Tool = dict[str, Any]
+from edgeproof.config.rows import NO_ANSWER, Columns, RowFile, column_name
+from edgeproof.data.columns import (
+    ANSWERS,
+    CHATS,
+    IDENTIFIER,
+    INPUTS,
+    LABELS,
+    OVERRIDING_ANSWERS,
+    QUESTIONS,
+    SETTINGS,
+    TEXTS,
+    no_prompt,
+    prompt_columns,
+)
+from edgeproof.data.messages import (
+    Message,
+    ShapeError,
+    Tool,
+    as_text,
+    chat_in,
+    read_list,
+    read_message,
+    read_messages,
+    read_offered_tools,
+    text_of,
+)
 
-SHAPES = "text, messages, conversations, instruction or prompt"
-CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "instruction", "question", "input", "context")
-ANSWERS = ("expected", "completion", "output", "response", "answer")
-COLUMNS = frozenset(("text", "system", "history", "tools", "functions", *CHATS, *PROMPTS, *ANSWERS))
-MESSAGE_FIELDS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-    "function": "tool",
-}
+TELLING = 20
+"""In characters. A shorter text may recur, or be part of another, by chance."""
+Cells = dict[str, Any]
+"""A row's values, by the names that `column_name` gives."""
 
 
-class ShapeError(ValueError):
-    """What is wrong with a row. Its reader adds where."""
+@dataclass(frozen=True, slots=True)
+class Shape:
+    text: str | None
+    """What to tokenize as it stands, in place of the messages."""
+    messages: list[Message]
+    """The prompt and the answer. Empty for a row of text alone."""
+    tools: list[Tool] | None
+    unread: tuple[str, ...]
+    """Its columns that play no part, but for those that number the rows."""
+    answer_is_object: bool
+    """Whether the answer was a JSON object or list, and not a string."""
 
 
-def is_message(value: Any) -> bool:
-    fields = _fields(value) if isinstance(value, dict) else {}
-    return any(pair <= fields.keys() for pair in MESSAGE_FIELDS)
+def cells_of(entry: Any) -> Cells:
+    """A bare list is a chat, and a bare string a text."""
+    if isinstance(entry, dict):
+        return {column_name(name): value for name, value in entry.items()}
+    return {"messages" if isinstance(entry, list) else "text": entry}
 
 
-def interpret(record: Any) -> tuple[str | None, list[Message], list[Tool] | None]:
-    """A row has text, messages, or both where a data set keeps its prompts rendered as well."""
-    if not isinstance(record, dict):
-        record = {"messages" if isinstance(record, list) else "text": record}
-    row = _fields(record)
-    chat = next((name for name in CHATS if name in row), None)
-    messages = _messages(row[chat], chat) if chat else _asked(row)
-    text = None if chat else row.get("text")
-    if not messages:
-        if text is None:
-            found = ", ".join(map(str, record))[:200]
-            raise ShapeError(f"a row needs {SHAPES} with a value, and this has {found!r}")
-        if not isinstance(text, str) or not text.strip():
-            raise ShapeError("text is empty" if isinstance(text, str) else "text must be a string")
-    if answer := _answer(row, ANSWERS[:2] if chat else ANSWERS):
-        if not messages:  # Text with a right answer is a prompt.
-            messages, text = [{"role": "user", "content": text}], None
-        elif messages[-1]["role"] == "assistant":
-            messages.pop()
-    messages += answer
+def interpret(cells: Cells, file: RowFile) -> Shape | None:
+    """The row's shape, or None if it is blank."""
+    named = _named_columns(cells, file)
+    filled = {
+        name: value
+        for name, value in cells.items()
+        if name != named.answer and value is not None and str(value).strip()
+    }
+    chat = _chat(filled, named)
+    column = _answer_column(cells, named, chat)
+    answer = _answer(cells[column], column) if column else []
+    if chat:
+        text = None
+        messages = chat[:-1] if answer and chat[-1]["role"] == "assistant" else chat
+    else:
+        text, messages = _asked(filled, named, answer)
+    if not messages and not text:
+        if answer:
+            raise ShapeError("the row has an answer and no prompt")
+        return None
+
+    messages = _with_system(messages + answer, filled)
     if messages and not any(each["content"] or each.get("tool_calls") for each in messages):
         raise ShapeError("every message is empty")
-    if messages and row.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, _message({"role": "system", "content": row["system"]}))
-    tools = _tools(row.get("tools") or row.get("functions")) if messages else None
-    return text if isinstance(text, str) and text.strip() else None, messages, tools
+    tools = filled.get("tools") or filled.get("functions")
+    read = {*(named.prompt or prompt_columns(named)), *INPUTS, *SETTINGS, column}
+    return Shape(
+        text=text,
+        messages=messages,
+        tools=read_offered_tools(tools) if messages else None,
+        unread=tuple(name for name in cells if name not in read and not IDENTIFIER.fullmatch(name)),
+        answer_is_object=column is not None and isinstance(cells[column], dict | list),
+    )
 
 
-def _fields(value: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+def _named_columns(cells: Cells, file: RowFile) -> Columns:
+    """Those of the user's names that apply to this row."""
+    prompt = file.columns.prompt
+    answer = file.columns.answer
+    has_prompt = cells.keys() >= set(prompt)
+    if file.may_lack_columns:
+        prompt = prompt if has_prompt else ()
+        answer = answer if answer in (*cells, NO_ANSWER) else None
+    elif not has_prompt:
+        raise ShapeError(no_prompt(cells, file.columns))
+    named = Columns(prompt, answer)
+    if prompt_columns(named).isdisjoint(cells):
+        raise ShapeError(no_prompt(cells, file.columns))
+    return named
 
 
-def _parsed(value: Any, name: str) -> Any:
-    """CSV, and data sets that need one schema, keep nested values as JSON in a string."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise ShapeError(f"{name} is a string that is not JSON ({error})") from None
-
-
-def _listed(value: Any, name: str) -> list[Any]:
-    value = _parsed(value, name)
-    return [_parsed(each, name) for each in (value if isinstance(value, list) else [value])]
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _is_chat(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.startswith('[{"role"') and '"content"' in value
-    return isinstance(value, list) and bool(value) and is_message(value[0])
-
-
-def _asked(row: dict[str, Any]) -> list[Message]:
-    for name in PROMPTS:
-        if _is_chat(row.get(name)):
-            return _messages(row[name], name)
-    # Alpaca's input and Dolly's context follow the instruction, unless a prompt holds them all.
-    names = ["prompt"] if "prompt" in row else [name for name in PROMPTS if name in row]
-    parts = [text for name in names if (text := _as_text(row[name])).strip()]
-    if not parts:
-        if names and "text" not in row:
-            raise ShapeError(f"{names[0]} is empty")
-        return []
-    turns = []
-    for pair in _listed(row.get("history") or [], "history"):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise ShapeError("history must be a list of [question, answer] pairs")
-        turns += [("user", pair[0]), ("assistant", pair[1])]
-    turns.append(("user", "\n\n".join(parts)))
-    return [_message({"role": role, "content": content}) for role, content in turns]
-
-
-def _answer(row: dict[str, Any], names: tuple[str, ...]) -> list[Message]:
-    for name in names:
-        value = row.get(name, "")
-        if _is_chat(value) or is_message(value):
-            return _messages(value, name)
-        if (text := _as_text(value)).strip():
-            return [{"role": "assistant", "content": text}]
+def _chat(filled: Cells, named: Columns) -> list[Message]:
+    """The row's own messages, with any input beside them. Empty if its prompt is text."""
+    for name in named.prompt or (*CHATS, *QUESTIONS, *INPUTS):
+        if name not in filled:
+            continue
+        read = read_messages if name in CHATS else chat_in
+        chat = read(filled[name], name)
+        if chat:
+            beside = [each for each in (*named.prompt, *INPUTS) if each != name]
+            return _with_inputs(chat, _texts(filled, beside))
     return []
 
 
-def _messages(value: Any, name: str) -> list[Message]:
-    if messages := [_message(each) for each in _listed(value, name)]:
+def _with_inputs(chat: list[Message], inputs: list[str]) -> list[Message]:
+    """The chat, whose last question is followed by each input that it does not hold already."""
+    said = "\n".join(text_of(each) for each in chat)
+    missing = [text for text in inputs if text.strip() not in said]
+    if not missing:
+        return chat
+    questions = [each for each in chat if each["role"] == "user"]
+    if not questions:
+        return [*chat, _turn("user", "\n\n".join(missing))]
+    questions[-1]["content"] = "\n\n".join([text_of(questions[-1]), *missing])
+    return chat
+
+
+def _asked(
+    filled: Cells, named: Columns, answer: list[Message]
+) -> tuple[str | None, list[Message]]:
+    """The row's text to use as it stands, if any, and the messages of its prompt."""
+    questions = _texts(filled, named.prompt or QUESTIONS)
+    inputs = _texts(filled, [name for name in INPUTS if name not in named.prompt])
+    text = None if named.prompt else _text(filled)
+    parts = questions + inputs
+    if len(parts) > 1 and _holds(parts[0], parts[1:]):  # A prompt that was made from the others.
+        parts = parts[:1]
+    if text and not _is_rendering(text, parts, answer):
+        if not parts and not answer:
+            return text, []
+        parts.insert(len(questions), text)
+        text = None if answer else text
+    if not parts:
+        return None, []
+    return text, [*_history(filled), _turn("user", "\n\n".join(parts))]
+
+
+def _texts(filled: Cells, names: list[str] | tuple[str, ...]) -> list[str]:
+    return [as_text(filled[name]) for name in dict.fromkeys(names) if name in filled]
+
+
+def _text(filled: Cells) -> str | None:
+    for name in TEXTS:
+        if name in filled:
+            if not isinstance(filled[name], str):
+                raise ShapeError(f"{name} must be a string")
+            return str(filled[name])
+    return None
+
+
+def _holds(whole: str, parts: list[str]) -> bool:
+    return sum(map(len, parts)) >= TELLING and all(part.strip() in whole for part in parts)
+
+
+def _is_rendering(text: str, parts: list[str], answer: list[Message]) -> bool:
+    """Whether `text` is the row's other columns, written out for training as Alpaca's is."""
+    if _holds(text, parts):
+        return True
+    right = text_of(answer[-1]).strip() if answer else ""
+    ends_in_answer = bool(right) and right in text[-len(right) - TELLING :]
+    return ends_in_answer and bool(parts) and all(part.strip() in text for part in parts)
+
+
+def _history(filled: Cells) -> list[Message]:
+    messages = []
+    for pair in read_list(filled.get("history") or [], "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ShapeError("history must be a list of [question, answer] pairs")
+        messages.append(_turn("user", pair[0]))
+        messages.append(_turn("assistant", pair[1]))
+    return messages
+
+
+def _with_system(messages: list[Message], filled: Cells) -> list[Message]:
+    system = filled.get("system") or filled.get("system_prompt")
+    if system and messages and messages[0]["role"] != "system":
+        return [_turn("system", system), *messages]
+    return messages
+
+
+def _answer_column(cells: Cells, named: Columns, chat: list[Message]) -> str | None:
+    """The name of the column that holds the answer, though it may be blank in this row."""
+    if named.answer:
+        return named.answer if named.answer in cells else None
+    is_answered = bool(chat) and chat[-1]["role"] == "assistant"
+    for group in [OVERRIDING_ANSWERS] if is_answered else [ANSWERS, LABELS]:
+        present = [name for name in group if name in cells and name not in named.prompt]
+        filled = [name for name in present if as_text(cells[name]).strip()]
+        if present:
+            return (filled or present)[0]
+    return None
+
+
+def _answer(value: Any, name: str) -> list[Message]:
+    """The assistant's messages. Empty if the value is blank."""
+    messages = chat_in(value, name)
+    if messages and messages[-1]["role"] == "assistant":
         return messages
-    raise ShapeError(f"{name} is empty")
+    text = as_text(value)
+    return [_turn("assistant", text)] if text.strip() else []
 
 
-def _message(value: Any) -> Message:
-    fields = _fields(value) if isinstance(value, dict) else {}
-    role = fields.pop("role", fields.pop("from", None))
-    content = fields.pop("content", fields.pop("value", None))
-    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if not isinstance(role, str) or not role.strip() or (content is None and not calls):
-        raise ShapeError("each message needs a role, and a content or tool_calls")
-    role = role.strip().lower()
-    if role == "function_call":  # ShareGPT's turn for a call.
-        role, content, calls = "assistant", None, calls or content
-    if calls:
-        fields["tool_calls"] = [_call(each) for each in _listed(calls, "a tool call")]
-    if isinstance(content, list) and role not in ("tool", "function", "observation"):
-        content = [_part(each) for each in content]
-    elif content is not None and not (isinstance(content, list) and all(map(_is_part, content))):
-        content = _as_text(content)  # A tool's result may be any JSON.
-    return {"role": ROLES.get(role, role), "content": content, **fields}
-
-
-def _is_part(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") == "text" and "text" in value
-
-
-def _part(value: Any) -> dict[str, str]:
-    match value:
-        case str(text) | {"text": str(text)}:
-            return {"type": "text", "text": text}
-    kind = value.get("type") if isinstance(value, dict) else type(value).__name__
-    raise ShapeError(f"a message has a part of type {kind}, and only text is converted")
-
-
-def _call(value: Any) -> dict[str, Any]:
-    """OpenAI's files keep the arguments in a string, which a template would quote once more."""
-    match value:
-        case {"function": {"name": str()} as function}:
-            call = value
-        case {"name": str()}:
-            function = {key: item for key, item in value.items() if key not in ("id", "type")}
-            call = {"id": value["id"]} if "id" in value else {}
-        case _:
-            raise ShapeError("each tool call needs a function's name")
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
-    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
-
-
-def _tools(value: Any) -> list[Tool] | None:
-    tools = _listed(value or [], "tools")
-    if not all(isinstance(each, dict) for each in tools):
-        raise ShapeError("tools must be a list of objects, each with a tool's JSON schema")
-    return tools or None
+def _turn(role: str, content: Any) -> Message:
+    return read_message({"role": role, "content": content})

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from edgeproof.data.shapes import Tool
+from edgeproof.data.messages import Tool
 from edgeproof.errors import InputError
 
 MAX_BYTES = 2**20

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.runner import Runner
 from edgeproof.config.recipe import Recipe
+from edgeproof.config.rows import RowFile
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.store import Weights
@@ -51,7 +52,7 @@ class Subject:
     """The source in transformers, computing in fp32."""
     tools: Path
     """A folder in the workspace for whatever the checks install."""
-    task: Path | None = None
+    task: RowFile | None = None
 
 
 class Format(Protocol):

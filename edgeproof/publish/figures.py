@@ -1,11 +1,16 @@
 """How cards and reports name and print what was measured."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+
+from edgeproof.config.languages import LANGUAGES
+from edgeproof.records.task import Pair
 
 LABELS = {
     "task_score": "Task score",
     "task_score_original": "Task score of the original",
-    "task_agreement": "Same answer as the original",
+    "task_agreement": "Agreement with the original's answers",
+    "vocabulary_loss": "Loss that the smaller vocabulary adds, at worst",
     "kl": "Mean KL from the original, nats",
     "kl_median": "Median KL",
     "kl_p99": "99th percentile KL",
@@ -24,12 +29,55 @@ LABELS = {
     "size_mb": "Size, MB",
     "bits_per_weight": "Bits per weight",
     "vocabulary": "Tokens kept",
-    "cut_probability_prose": "Probability cut, on prose",
-    "length_ratio_evaluation": "Evaluation text's tokens, over the original's",
-    "length_ratio_task": "Task's tokens, over the original's",
     "prefill_tok_s": "Prefill, tokens/s",
     "decode_tok_s": "Decode, tokens/s",
 }
+TEXTS = {
+    "task": "the task's rows",
+    "evaluation": "the evaluation text",
+    "calibration": "the calibration text",
+    **{code: name.capitalize() for code, name in LANGUAGES.items()},
+    "code": "code",
+    "prose": "the English probe",
+    "languages": "other languages",
+}
+"""The kinds of text on which a smaller vocabulary is measured."""
+
+
+@dataclass(frozen=True)
+class TrimmingCost:
+    """What a smaller vocabulary costs on one kind of text, ready to print."""
+
+    text: str
+    loss: str
+    cut_probability: str
+    length_ratio: str
+
+
+def trimming_costs(metrics: Mapping[str, float | None]) -> list[TrimmingCost]:
+    costs = []
+    for kind, text in TEXTS.items():
+        if f"length_ratio_{kind}" in metrics:
+            loss = metrics.get(f"vocabulary_loss_{kind}")
+            cost = TrimmingCost(
+                text=text,
+                loss="–" if loss is None else f"{loss:+.1%}",
+                cut_probability=percent(metrics.get(f"cut_probability_{kind}")),
+                length_ratio=number(metrics[f"length_ratio_{kind}"]),
+            )
+            costs.append(cost)
+    return costs
+
+
+def marks(pair: Pair, which: int) -> list[str]:
+    """How one of a row's two answers did: right, wrong or its score, and whether it was cut off."""
+    found = []
+    if pair.scores:
+        score = pair.scores[which]
+        found.append({1.0: "right", 0.0: "wrong"}.get(score, f"scores {score:.0%}"))
+    if pair.cut_off[which]:
+        found.append("cut off")
+    return found
 
 
 def number(value: float | None) -> str:
@@ -52,10 +100,13 @@ def setting(value: object) -> str:
 def figures(metrics: Mapping[str, float | None]) -> dict[str, str]:
     """Label and text of each figure that was measured."""
     texts = {
-        name: percent(value) if name.startswith(("top1", "task_", "cut_")) else number(value)
+        name: percent(value) if name.startswith(("top1", "task_", "vocabulary_")) else number(value)
         for name in LABELS
         if (value := metrics.get(name)) is not None
     }
     if "kl" in texts and (error := metrics.get("kl_error")) is not None:
         texts["kl"] += f" ± {error:.2g}"
-    return {LABELS[name]: text for name, text in texts.items()}
+    labels = dict(LABELS)
+    if metrics.get("vocabulary"):
+        labels["kl"] = "Mean KL from the original over the kept tokens, nats"
+    return {labels[name]: text for name, text in texts.items()}

@@ -4,7 +4,6 @@ import json
 import random
 from importlib.resources import files
 from itertools import chain, cycle, islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from edgeproof.checkpoint.lead import choose_lead
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
+from edgeproof.config.rows import RowFile
 from edgeproof.data.windows import calibration_windows
 from edgeproof.graph.nodes import EmbedPosition, Graph
 
@@ -20,13 +20,13 @@ LENGTH = 128
 
 
 def calibration_rows(
-    model: Any, tokenizer: Tokenizer, path: Path | None, count: int, seed: int
+    model: Any, tokenizer: Tokenizer, file: RowFile | None, count: int, seed: int
 ) -> Tensor:
     """About `count` tokens as [rows, LENGTH], in a seeded random order."""
     rows, shuffle = count // LENGTH, random.Random(seed).shuffle
     lead = choose_lead(model, tokenizer)
-    if path:
-        return torch.tensor(calibration_windows(path, tokenizer, rows, LENGTH, seed, lead))
+    if file:
+        return torch.tensor(calibration_windows(file, tokenizer, rows, LENGTH, seed, lead))
     seeds = json.loads((files(__package__) / "seeds.json").read_text(encoding="utf-8"))
     openings = chain(seeds["text"], *seeds["languages"].values())
     prompts = [(lead.tokens + tokenizer.encode(text))[: LENGTH // 2] for text in openings]

@@ -1,11 +1,34 @@
 """A model's answers to the user's own task. They hold the user's text, so no manifest does."""
 
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from edgeproof.records.base import Record
 
 ANSWERS = "answers.json"
-Scoring = Literal["exact", "json", "contains"]
+BuiltInScoring = Literal["whole", "exact", "json", "contains", "chrf"]
+BUILT_IN_SCORINGS: tuple[BuiltInScoring, ...] = get_args(BuiltInScoring)
+Scoring = Literal[BuiltInScoring, "function"]
+
+
+class ToolCall(Record):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Said(Record):
+    """An answer as it was written, and as an app would read it."""
+
+    text: str
+    """With its thoughts and its special tokens."""
+    content: str
+    """Without its thoughts, and without the calls that could be parsed."""
+    calls: tuple[ToolCall, ...] = ()
+    syntax: str | None = None
+    """Whose way of writing calls it has."""
+    cut_off: bool = False
+    """Whether it ran out of room, which makes it no answer."""
+    nulls_are_absent: bool = False
+    """Whether it was an object in its row, to which an export may have added null fields."""
 
 
 class Answered(Record):
@@ -14,8 +37,8 @@ class Answered(Record):
     line: int
     prompt: str
     """The last message before the answer."""
-    expected: str | None
-    answer: str
+    expected: Said | None
+    answer: Said
 
 
 class Answers(Record):
@@ -33,7 +56,11 @@ class Pair(Record):
     prompt: str
     expected: str | None
     answers: tuple[str, str]
-    right: tuple[bool, bool]
+    cut_off: tuple[bool, bool] = (False, False)
+    scores: tuple[float, float] | None = None
+    """Each from 0 to 1. None where the row has no right answer."""
+    right: tuple[bool, bool] | None = None
+    """Whether each has the full score."""
     same: bool
 
 
@@ -43,6 +70,12 @@ class Task(Record):
     file: str
     """The name, with no path."""
     digest: str
-    """Of the prompts and right answers. Scores with one digest and scoring can be compared."""
+    """Of the prompts, the right answers and any function of the user's.
+
+    Scores with one digest and scoring can be compared.
+    """
     scoring: Scoring
     rows: int
+    """Those behind the score, or behind the agreement if there is no score."""
+    measures: Literal["score", "agreement"] = "score"
+    """Rows with no right answers show only whether it answers as the original does."""

@@ -11,6 +11,7 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
 from edgeproof.config.pipeline import Pipeline
+from edgeproof.config.served import allowing
 from edgeproof.errors import InputError
 from edgeproof.flows import deployed
 from edgeproof.service.client import check_connection
@@ -26,13 +27,15 @@ def deployments(pipeline: Pipeline) -> list[RunnerDeployment]:
         RunnerDeployment.from_flow, name=pipeline.name, entrypoint_type=EntrypointType.MODULE_PATH
     )
     resources = pipeline.model_dump(mode="json", include=set(deployed.Resources.model_fields))
+    keys = pipeline.model_dump(mode="json", exclude_defaults=True)
     scheduled = of(
         deployed.run,
         schedules=[Cron(pipeline.schedule, timezone="UTC")] if pipeline.schedule else [],
         concurrency_limit=ONE_AT_A_TIME,
-        parameters={"pipeline": pipeline.model_dump(mode="json", exclude_defaults=True)},
+        parameters={"pipeline": keys},
     )
-    return [of(deployed.convert, parameters={"resources": resources}), scheduled]
+    form = of(deployed.convert, parameters={"resources": resources, "pipeline": keys})
+    return [form, scheduled]
 
 
 def deploy(pipeline: Pipeline, work_pool: str) -> None:
@@ -50,7 +53,10 @@ def deploy(pipeline: Pipeline, work_pool: str) -> None:
                 f"The Prefect server has no work pool called {work_pool}. "
                 f"Make it with `prefect work-pool create --type process {work_pool}`."
             ) from None
+    variables = allowing(pipeline)
     for deployment in deployments(pipeline):
+        if variables:
+            deployment.job_variables = {"env": variables}
         deployment.apply(work_pool_name=work_pool)
         print(f"Deployed {deployment.full_name}")
     print(f"Run them with `prefect worker start --pool {work_pool}`.")

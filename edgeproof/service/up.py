@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from edgeproof.config.pipeline import Pipeline
+from edgeproof.config.served import allowing
 from edgeproof.errors import EdgeproofError, InputError
 from edgeproof.process.tether import Tethered
 from edgeproof.publish.release import check_targets
@@ -56,7 +57,7 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
         if is_server(mlflow_url):  # A cloud's URI is no web address.
             links["EDGEPROOF_MLFLOW_UI"] = mlflow_url
             mlflow_url = f"{mlflow_url.rstrip('/')}/{page}"
-        environment = prefect_environment(workspace) | links
+        environment = prefect_environment(workspace) | links | allowing(pipeline)
         log = workspace.folder("logs") / "runner.log"
         pipeline.write(settings := workspace.folder("prefect") / "pipeline.json")
         reader, writer = os.pipe()

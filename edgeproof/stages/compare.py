@@ -4,13 +4,16 @@ from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
+from edgeproof.checks.function import call_function
 from edgeproof.checks.task import Paired
+from edgeproof.config.rows import RowFile
+from edgeproof.config.scoring import Function
 from edgeproof.data.task import task_rows
 from edgeproof.formats.locate import locate
 from edgeproof.process.count import Counted
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import MANIFEST, read_manifest
-from edgeproof.records.task import Pair, Scoring
+from edgeproof.records.task import BuiltInScoring, Pair, Scoring
 from edgeproof.stages.machine import Progress
 from edgeproof.stages.trial import Trial, run_trial
 
@@ -34,24 +37,29 @@ class Comparison(Record):
 
 
 def compare_artifacts(
-    paths: tuple[Path, Path], task: Path | None, scoring: Scoring | None, progress: Progress | None
+    paths: tuple[Path, Path],
+    task: RowFile | None,
+    scoring: BuiltInScoring | Function | None,
+    progress: Progress | None,
 ) -> Comparison:
     located = [locate(path) for path in paths]
     for traits, _ in located:
         traits.check_installed()
-    task = task or Path(str(files("edgeproof.checks.probes") / "questions.txt"))
+    task = task or RowFile(Path(str(files("edgeproof.checks.probes") / "questions.txt")))
     task_rows(task)
+    if isinstance(scoring, Function):
+        call_function(scoring)
 
     def count(path: Path, name: str, done: int, total: int) -> None:
         if progress:
             progress(str(path), name, Counted("task", done, total))
 
     answers = [
-        run_trial(Trial(artifact=file, task=task.absolute()), partial(count, path, traits.name))
+        run_trial(Trial(artifact=file, task=task), partial(count, path, traits.name))
         for path, (traits, file) in zip(paths, located, strict=True)
     ]
     paired = Paired.of(answers[0], answers[1], scoring)
-    scored = any(pair.expected is not None for pair in paired.pairs)
+    scored = bool(paired.scores)
 
     def side(which: int) -> Side:
         (traits, file), found = located[which], answers[which]

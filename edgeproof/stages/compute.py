@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from transformers.models.llama import modeling_llama  # noqa: F401
 from edgeproof import formats
 from edgeproof.checkpoint.device import check_device, on_device
 from edgeproof.checkpoint.load import check_finite, load_model, window_of
-from edgeproof.checkpoint.sidecars import write_sidecars
+from edgeproof.checkpoint.sidecars import write_sidecars, write_tokenizer
 from edgeproof.checkpoint.stand_in import stand_in
 from edgeproof.checkpoint.stop_strings import refuse_stop_strings
 from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -28,8 +29,9 @@ from edgeproof.checks.long_context import check_long_context
 from edgeproof.checks.parity import check_parity
 from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.tokenizer import check_tokenizer
-from edgeproof.data.task import questions, task_tools
-from edgeproof.data.windows import check_chats
+from edgeproof.data.questions import questions
+from edgeproof.data.task import task_tools
+from edgeproof.data.templates import check_chats
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.interface import About, Export, Subject
 from edgeproof.formats.second import Untraced, second_route
@@ -75,7 +77,7 @@ def _untraced(given: StageInput, sidecars: Path, integers: Path) -> Untraced:
 
 
 def _about(given: StageInput) -> About:
-    return About(given.plan.credits, task_tools(given.plan.job.task))
+    return About(given.plan.credits, task_tools(given.plan.job.task_file))
 
 
 def _confirm_fit(given: StageInput) -> None:
@@ -85,8 +87,6 @@ def _confirm_fit(given: StageInput) -> None:
         return
     recipe, exported = given.plan.job.recipe, given.inputs["export"]
     target, tokenizer = formats.get(recipe.format), Tokenizer(exported / "source")
-    for path in filter(None, (recipe.calibration, given.plan.job.evaluation)):
-        check_chats(path, tokenizer)
     if not formats.FORMATS[recipe.format].serves_chats:
         refuse_stop_strings(given.plan.checkpoint.name, tokenizer)
     if _direct(given):
@@ -117,6 +117,18 @@ def foresee(given: StageInput, folder: Path) -> None:
     _trace(given, stand_in(given.plan.checkpoint, given.plan.context), folder)
 
 
+def rows(given: StageInput, folder: Path) -> None:
+    """Refuse a row that the template rejects or the context cannot hold. No weights are read."""
+    job = given.plan.job
+    with TemporaryDirectory() as name:
+        write_tokenizer(given.plan.checkpoint, Path(name))
+        tokenizer = Tokenizer(Path(name))
+        for file in job.row_files.values():
+            check_chats(file, tokenizer)
+        if job.task_file:
+            list(questions(job.task_file, tokenizer, given.plan.context))
+
+
 def export(given: StageInput, folder: Path) -> None:
     model = _load_checked(given, generating=False)
     _trace(given, model, folder)
@@ -133,9 +145,9 @@ def reference(given: StageInput, folder: Path) -> None:
 def answers(given: StageInput, folder: Path) -> None:
     """The original's, which all recipes share."""
     plan, model = given.plan, _load(given, generating=True)
-    assert plan.job.task
+    assert plan.job.task_file
     tokenizer = write_sidecars(plan.checkpoint, model, folder / "source")  # It is never trimmed.
-    asked = list(questions(plan.job.task, tokenizer, plan.context))
+    asked = list(questions(plan.job.task_file, tokenizer, plan.context))
     with on_device(model, plan.job.device):
         answer_in_batches(model, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
 
@@ -144,11 +156,10 @@ def calibrate(given: StageInput, folder: Path) -> None:
     recipe, tokenizer = given.plan.job.recipe, Tokenizer(given.inputs["export"] / "source")
     model = _load(given, generating=not recipe.calibration)
     assert recipe.calibration_tokens
+    file = given.plan.job.calibration_file
     with on_device(model, given.plan.job.device):
-        rows = calibration_rows(
-            model, tokenizer, recipe.calibration, recipe.calibration_tokens, recipe.seed
-        )
-    save_file({"rows": rows.cpu()}, folder / "rows.safetensors")
+        tokens = calibration_rows(model, tokenizer, file, recipe.calibration_tokens, recipe.seed)
+    save_file({"rows": tokens.cpu()}, folder / "rows.safetensors")
 
 
 def quantize(given: StageInput, folder: Path) -> None:
@@ -208,17 +219,18 @@ def _measure(given: StageInput, file: Path, folder: Path) -> Evidence:
     model = _load(given)
     original = Reference(given.inputs["reference"], model)
     tokenizer = Tokenizer(given.inputs["reference"] / "source")
-    load, calibration = partial(target.load, file, plan.context), plan.job.recipe.calibration
+    load, calibration = partial(target.load, file, plan.context), plan.job.calibration_file
     match given.stage:
         case "parity":
             runner = load()
             evidence = check_parity(runner, original, tokenizer)
-            if path := plan.job.evaluation:
-                evidence += check_evaluation(runner, model, tokenizer, path, calibration)
+            if plan.job.evaluation_file:
+                evaluation = plan.job.evaluation_file
+                evidence += check_evaluation(runner, model, tokenizer, evaluation, calibration)
             return evidence
         case "task":  # It is scored with the verdict, so that another scoring runs nothing again.
-            assert plan.job.task
-            asked = list(questions(plan.job.task, tokenizer, plan.context, calibration))
+            assert plan.job.task_file
+            asked = list(questions(plan.job.task_file, tokenizer, plan.context, calibration))
             answer(load(), tokenizer, asked, counter(folder)).write(folder / ANSWERS)
             return Evidence()
         case "long-context":
@@ -226,7 +238,7 @@ def _measure(given: StageInput, file: Path, folder: Path) -> Evidence:
         case "generation":
             return check_generation(load, original, tokenizer)
     return target.check_runtime(
-        Subject(file, plan.context, tokenizer, model, given.tools, plan.job.task)
+        Subject(file, plan.context, tokenizer, model, given.tools, plan.job.task_file)
     )
 
 
@@ -242,6 +254,7 @@ def inspect(given: StageInput, folder: Path) -> None:
 STAGES = {
     stage.__name__: stage
     for stage in (
+        rows,
         trim,
         vocabulary,
         foresee,
@@ -264,7 +277,7 @@ def perform(argument: str, folder: Path) -> None:
     torch.set_num_threads(threads := max(1, torch.get_num_threads() // given.sharers))
     os.environ["OMP_NUM_THREADS"] = str(threads)
     # Any of these may be the first to run, since recipes share the ones before it.
-    unfitted = "export" in given.inputs and given.stage not in ("trim", "export", *GATES)
+    unfitted = "export" in given.inputs and given.stage not in ("rows", "trim", "export", *GATES)
     try:
         with torch.no_grad():
             if unfitted:

@@ -8,6 +8,7 @@ from typing import Any
 
 from edgeproof.checkpoint.source import Checkpoint, confirm_unchanged, locate
 from edgeproof.config.pipeline import Job
+from edgeproof.config.scoring import Function
 from edgeproof.errors import EdgeproofError
 from edgeproof.records.base import Record, fingerprint, sha256
 from edgeproof.workspace import Usage, Workspace
@@ -24,6 +25,8 @@ class Inputs(Record):
     calibration: Parcel
     evaluation: Parcel
     task: Parcel
+    function: Parcel
+    """The file of the user's scoring function."""
     warnings: tuple[str, ...] = ()
     """What planning found, for the manifest."""
 
@@ -38,9 +41,10 @@ class Exchange:
             if part.revision is None:
                 confirm_unchanged(part.but(base=None), self.workspace)
                 self.send({name: part.folder / name for name in part.digests})
-        calibration, evaluation, task = (
+        code = job.scoring.path if isinstance(job.scoring, Function) else None
+        calibration, evaluation, task, function = (
             self.send({path.name: path}) if path else {}
-            for path in (job.recipe.calibration, job.evaluation, job.task)
+            for path in (job.recipe.calibration, job.evaluation, job.task, code)
         )
         return Inputs(
             job=job,
@@ -48,15 +52,18 @@ class Exchange:
             calibration=calibration,
             evaluation=evaluation,
             task=task,
+            function=function,
         )
 
     def receive_inputs(self, inputs: Inputs) -> tuple[Job, Checkpoint]:
-        calibration, evaluation, task = (
+        calibration, evaluation, task, code = (
             self.receive(parcel) / next(iter(parcel)) if parcel else None
-            for parcel in (inputs.calibration, inputs.evaluation, inputs.task)
+            for parcel in (inputs.calibration, inputs.evaluation, inputs.task, inputs.function)
         )
         recipe = inputs.job.recipe.but(calibration=calibration)
         job = inputs.job.but(recipe=recipe, evaluation=evaluation, task=task)
+        if isinstance(job.scoring, Function):
+            job = job.but(scoring=job.scoring.but(path=code))
         return job, self._here(inputs.checkpoint)
 
     def send(self, files: Mapping[str, Path]) -> Parcel:

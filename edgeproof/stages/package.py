@@ -9,8 +9,8 @@ from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.licence import stated_licence
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checks.task import Paired
-from edgeproof.checks.verdict import explain, first_bad_position, judge
-from edgeproof.config.gates import BUDGETS
+from edgeproof.checks.verdict import explain, first_bad_position, judge, unapplied
+from edgeproof.config.gates import BUDGETS, Gates
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.formats import FORMATS
@@ -34,6 +34,7 @@ from edgeproof.stages.keys import code, versions
 from edgeproof.stages.plan import GATES, JobPlan
 from edgeproof.stages.programs import needed
 from edgeproof.stages.route import choose_route, obstacle_in
+from edgeproof.stages.rows import check_original
 from edgeproof.tracking.report import job_report
 from edgeproof.workspace import Entry, Usage, Workspace, files_in
 
@@ -77,8 +78,9 @@ def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None
     """With no folder yet."""
     folders, paired = {entry.stage: entry.folder for entry in entries}, None
     if "task" in folders and (folders["task"] / ANSWERS).exists():  # Unless it did not run.
-        both = (Answers.read(folders[stage] / ANSWERS) for stage in ("answers", "task"))
-        paired = Paired.of(next(both), next(both), plan.job.scoring)
+        check_original(plan.job, folders["answers"])
+        original = Answers.read(folders["answers"] / ANSWERS)
+        paired = Paired.of(original, Answers.read(folders["task"] / ANSWERS), plan.job.scoring)
     found = (Evidence.read(folders[stage] / EVIDENCE) for stage in GATES if stage in folders)
     return Outcome(
         job=plan.job,
@@ -107,6 +109,7 @@ def _manifest(
             measurements=(confirm("runtime", "size", size_mb <= recipe.max_size, fault),)
         )
     checks = [judge(measurement, job.gates) for measurement in evidence.measurements]
+    checks += unapplied(checks, _limits_to_apply(job), BUDGETS[recipe.budget])
     reason = explain(checks, list(unexcused(checks, needed(job))))
     metrics: dict[str, float | int | None] = {**evidence.metrics, "size_mb": size_mb}
     metrics["first_bad_position"] = first_bad_position(checks)
@@ -145,6 +148,16 @@ def _manifest(
         quantization=quantization,
         files={},
     )
+
+
+def _limits_to_apply(job: Job) -> Gates:
+    """Its gates, less those that `verify` took from a manifest without the rows that they need."""
+    gates = job.gates
+    if not job.task:
+        gates = gates.but(min_task_score=None)
+    if not job.evaluation:
+        gates = gates.but(max_evaluation_kl=None)
+    return gates
 
 
 def _waived(job: Job, checks: list[Check]) -> list[str]:

@@ -10,8 +10,8 @@ from edgeproof.checkpoint.credits import credits_of
 from edgeproof.checkpoint.source import Checkpoint, resolve
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, Job
 from edgeproof.config.recipe import Recipe
-from edgeproof.data.overlap import check_rows
-from edgeproof.data.task import task_rows, task_tools
+from edgeproof.config.scoring import Function
+from edgeproof.data.task import task_tools
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.records.base import Record, fingerprint
@@ -20,12 +20,14 @@ from edgeproof.stages.footprint import calibration_tokens, disk_bytes, peak_memo
 from edgeproof.stages.keys import code, versions
 from edgeproof.stages.programs import check_programs, waiving
 from edgeproof.stages.route import choose_route
+from edgeproof.stages.rows import RowChecks, check_has_files
 from edgeproof.workspace import Workspace
 
 CHECKS = ("parity", "long-context", "generation", "runtime")
 GATES = ("vocabulary", *CHECKS, "task")
 """Every job has the checks. One with a trimmed vocabulary or a task has that gate too."""
 TRIMMER = ("vocabulary", "stages/trim.py", "checks", "data")
+CHECKER = ("checks", "data", "records/evidence.py", "records/task.py")
 SAMPLER = ("quantize/calibration.py", "quantize/seeds.json", "data")
 SECOND = "formats/second"
 QUANTIZER = ("graph", "quantize", "config/gates.py", "checks/divergence.py", SECOND)
@@ -69,14 +71,19 @@ def plan_job(
     )
     rows = (recipe.calibration, job.evaluation, job.task)
     files = {path: workspace.digest(path) for path in rows if path}
-    text, evaluation, task = (path and (path.name, files[path]) for path in rows)
+    text, evaluation, task = (path and (path.name, files[path], job.columns) for path in rows)
+    if isinstance(job.scoring, Function):  # It is in no key, since no stage calls it.
+        files[job.scoring.path] = workspace.digest(job.scoring.path)
     for part in filter(None, (checkpoint, checkpoint.base)):
         files |= {part.folder / name: digest for name, digest in part.digests.items()}
-    keys, whole, checks = {}, source, code("checks", "data", "records/evidence.py")
+    keys, whole, checks = {}, source, code(*CHECKER)
+    if any(rows):
+        keys["rows"] = fingerprint(whole, context, code("data"), text, evaluation, task)
     if trims(recipe, checkpoint):
-        choice = artifact or (recipe.vocabulary, recipe.languages, text, task)
+        choice = artifact or (recipe.vocabulary, recipe.languages, text)
         source = keys["trim"] = fingerprint(whole, choice, code(*TRIMMER))
-        keys["vocabulary"] = fingerprint(source, checks, evaluation, task)
+        judged = (recipe.languages, text, evaluation, task, task and context)
+        keys["vocabulary"] = fingerprint(source, checks, judged)
     if not artifact:
         keys["export"] = fingerprint(source, context, code("graph"))
     keys["reference"] = fingerprint(source, context, checks)
@@ -97,7 +104,7 @@ def plan_job(
         if traits.named_files:
             layout |= {"name": job.name, "credits": credits}
         if traits.serves_chats:
-            layout["tools"] = json.dumps(task_tools(job.task))  # The order of their keys counts.
+            layout["tools"] = json.dumps(task_tools(job.task_file))  # Their keys' order counts.
         artifact = keys["lower"] = fingerprint(keys["export"], keys.get("quantize"), layout, writer)
     # Rows that calibration has seen are not scored.
     extras: dict[str, object] = {"parity": evaluation and (evaluation, text), "task": (task, text)}
@@ -126,10 +133,11 @@ def preflight(jobs: list[Job], workspace: Workspace, here: bool = True) -> list[
         FORMATS[job.recipe.format].check_installed()
         if here:
             check_programs(job)
-        _check_gates_can_run(job)
+        check_has_files(job)
         choose_route(job.recipe, None)
-    texts = dict.fromkeys((job.recipe.calibration, job.evaluation, job.task) for job in jobs)
-    notes = {paths: _check_rows(*paths) for paths in texts}
+    rows = RowChecks()
+    for job in jobs:
+        rows.warnings(job)
     checkpoints: dict[tuple[str, str | None], Checkpoint | InputError] = {}
     planned: list[JobPlan | Outcome] = []
     for job in jobs:
@@ -144,7 +152,7 @@ def preflight(jobs: list[Job], workspace: Workspace, here: bool = True) -> list[
                 *_long_rope(checkpoint, _context(job, checkpoint)),
                 *FORMATS[job.recipe.format].warnings(dict(job.recipe)),
                 *_untrimmed(job.recipe, checkpoint),
-                *notes[job.recipe.calibration, job.evaluation, job.task],
+                *rows.warnings(job),
             )
             planned.append(plan_job(job, checkpoint, workspace).but(warnings=warnings))
         except InputError as error:
@@ -165,27 +173,6 @@ def _untrimmed(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     if not recipe.vocabulary or trims(recipe, checkpoint):
         return []
     return [f"{checkpoint.name} has no more than {recipe.vocabulary:,} tokens, so all are kept."]
-
-
-def _check_rows(calibration: Path | None, evaluation: Path | None, task: Path | None) -> list[str]:
-    warnings = check_rows(calibration, evaluation)
-    if task and task_rows(task, calibration):
-        warnings += check_rows(calibration, task)
-    return warnings
-
-
-def _check_gates_can_run(job: Job) -> None:
-    limits = {
-        "gates.max_evaluation_kl": (job.gates.max_evaluation_kl, "evaluation"),
-        "gates.min_task_score": (job.gates.min_task_score, "task"),
-        "scoring": (job.scoring, "task"),
-    }
-    for target in job.targets:
-        if target.max_task_regression is not None:
-            limits["max_task_regression"] = (target.max_task_regression, "task")
-    for key, (value, rows) in limits.items():
-        if value is not None and not getattr(job, rows):
-            raise InputError(f"{key}: {job.name} has no {rows} file. Give one, or remove the key.")
 
 
 def check_disk(plan: JobPlan, workspace: Workspace) -> None:

@@ -7,15 +7,18 @@ from edgeproof.publish import release
 from edgeproof.publish.release import Published
 from edgeproof.stages.programs import Waivers, waivers
 from edgeproof.stages.regression import check_task_regression
+from edgeproof.stages.rows import check_has_task
 from edgeproof.text.locations import Location, typed_path
 
 
 def publish(
-    folder: Location, keys: dict[str, object], task: Location | None, force: bool, waive: Waivers
+    folder: Location, keys: dict[str, object], task: dict[str, object], force: bool, waive: Waivers
 ) -> Published:
     path, target = typed_path(folder), document.validate(Target, keys)
     waived = waivers(waive)
-    check_task_regression(path, target, document.validate(Overrides, {"task": task}).task)
+    given = document.validate(Overrides, task)
+    check_has_task(given)
+    check_task_regression(path, target, given.task_file, given.scoring, force=force)
     return _recorded(release.publish(path, target, force, waived))
 
 

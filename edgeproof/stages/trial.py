@@ -3,6 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from edgeproof.config.rows import RowFile
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.process.children import Children
 from edgeproof.process.count import OnCount, counter
@@ -16,8 +17,8 @@ MINUTES = 240
 
 class Trial(Record):
     artifact: Path
-    task: Path
-    calibration: Path | None = None
+    task: RowFile
+    calibration: RowFile | None = None
     """Rows that it shares with the task are left out."""
 
 
@@ -33,7 +34,7 @@ def run_trial(trial: Trial, on_count: OnCount | None = None) -> Answers:
 def perform(argument: str, folder: Path) -> None:
     """In the child, which alone imports torch."""
     from edgeproof.checks.answering import answer
-    from edgeproof.data.task import questions
+    from edgeproof.data.questions import questions
     from edgeproof.formats.loaded import open_artifact
 
     trial = Trial.model_validate_json(argument)

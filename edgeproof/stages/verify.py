@@ -8,7 +8,6 @@ from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job, Model, Pipeline
-from edgeproof.data.task import task_rows
 from edgeproof.errors import Crash, EdgeproofError, InputError
 from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
@@ -24,8 +23,9 @@ from edgeproof.stages.machine import Machine, warn
 from edgeproof.stages.package import judged
 from edgeproof.stages.plan import JobPlan, plan_job
 from edgeproof.stages.programs import Waivers, check_programs, waivers, waiving
+from edgeproof.stages.rows import check_has_task, check_rows
 from edgeproof.tracking.report import job_report
-from edgeproof.vocabulary.shipped import trimmed_size
+from edgeproof.vocabulary.shipped import trimmed_for, trimmed_size
 from edgeproof.workspace import Entry, Usage, Workspace
 
 
@@ -43,10 +43,12 @@ def verify_artifact(
     job = _job(reference, traits, manifest, budget, context, waivers(waive))
     traits.check_installed()
     check_programs(job)
-    if job.task:
-        task_rows(job.task)
+    check_has_task(reference)
+    check_rows(job)
     checkpoint = resolve(job.model, workspace, job.base)
-    job = job.but(recipe=job.recipe.but(vocabulary=trimmed_size(folder, manifest, checkpoint)))
+    size = trimmed_size(folder, manifest, checkpoint)
+    languages = trimmed_for(manifest) if size else ()
+    job = job.but(recipe=job.recipe.but(vocabulary=size, languages=languages))
     read = {each: workspace.digest(each) for each in traits.files_read(file)}
     digest = fingerprint(file.name, {os.path.relpath(each, folder): read[each] for each in read})
 

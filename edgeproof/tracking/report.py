@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from edgeproof.checks.task import SHOWN
-from edgeproof.publish.figures import figures, number, percent
+from edgeproof.publish.figures import figures, marks, number, percent, trimming_costs
 from edgeproof.publish.proof import is_least
 from edgeproof.records.outcome import Outcome
 from edgeproof.text.names import printable
@@ -41,6 +41,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters.update(number=number, percent=percent, agreed=_agreed)
+TEMPLATES.filters.update(marks=marks, trimming_costs=trimming_costs)
 TEMPLATES.tests.update(least=is_least)
 
 

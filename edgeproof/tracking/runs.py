@@ -11,6 +11,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from edgeproof.config.pipeline import Job
+from edgeproof.config.scoring import Function
 from edgeproof.errors import EdgeproofError
 from edgeproof.records.manifest import MANIFEST, REPORT
 from edgeproof.records.outcome import Outcome
@@ -67,6 +68,9 @@ class Tracker:
             "targets": [target.to for target in job.targets],
             "evaluation": job.evaluation,
             "task": job.task,
+            "prompt_column": list(job.columns.prompt),
+            "answer_column": job.columns.answer,
+            "scoring_function": job.scoring if isinstance(job.scoring, Function) else None,
             **{f"recipe.{key}": value for key, value in recipe.items()},
             **{f"gates.{key}": value for key, value in job.gates.model_dump(mode="json").items()},
         }

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 
 from edgeproof.checks.token_ids import rendered
-from edgeproof.checks.vocabulary import Side, predictions
+from edgeproof.checks.trimming import Side, predictions
 from edgeproof.errors import InputError
 from edgeproof.vocabulary.pieces import Pieces
 
@@ -22,7 +22,16 @@ CEILING = 25
 
 def built_in_text(language: str) -> list[str]:
     """Its passages, which are model-written and in neither the probes nor calibration."""
-    text = (files(__package__) / "texts" / f"{language}.txt").read_text(encoding="utf-8")
+    return _passages("texts", language)
+
+
+def held_out_text(language: str) -> list[str]:
+    """Other such passages, from which no token is chosen, so that they can judge the choice."""
+    return _passages("held_out", language)
+
+
+def _passages(folder: str, language: str) -> list[str]:
+    text = (files(__package__) / folder / f"{language}.txt").read_text(encoding="utf-8")
     return text.strip().split("\n---\n")
 
 

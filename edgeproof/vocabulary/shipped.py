@@ -5,6 +5,7 @@ from pathlib import Path
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.config.languages import DEFAULT_LANGUAGES
 from edgeproof.errors import InputError
 from edgeproof.records.manifest import Manifest
 
@@ -22,6 +23,15 @@ def trimmed_size(folder: Path, manifest: Manifest | None, original: Checkpoint) 
             "mean. Copy the one that it was made with; the original's does not fit."
         )
     return int(size) if size else None
+
+
+def trimmed_for(manifest: Manifest | None) -> tuple[str, ...]:
+    """The languages that an artifact's vocabulary is held to, as when it was made."""
+    if not manifest:
+        return DEFAULT_LANGUAGES
+    roles = ("task", "evaluation", "calibration")
+    had_own_text = any(f"length_ratio_{role}" in manifest.metrics for role in roles)
+    return tuple(manifest.recipe.get("languages") or (() if had_own_text else DEFAULT_LANGUAGES))
 
 
 def _tokens(path: Path | None) -> set[str]:

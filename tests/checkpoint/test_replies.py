@@ -62,6 +62,7 @@ def test_calls_come_back_from_the_text_that_a_template_writes(tmp_path, name, en
         ("Hm.</think>Yes.", "assistant\n<think>\n", Reply("Yes.", "Hm.")),
         ("[THINK]Hm.[/THINK]Yes.", "", Reply("Yes.", "Hm.")),
         ("<|channel>thought\nHm.<channel|>Yes.", "", Reply("Yes.", "Hm.")),
+        ("Hm.</think>Yes.", "", Reply("Yes.", "Hm.")),
         ("<think>It is yes", "", Reply("", "It is yes")),
         ("Write <think> first.", "", Reply("Write <think> first.")),
         ('{"name": "Ada", "parameters": {}}', "", Reply('{"name": "Ada", "parameters": {}}')),
@@ -82,6 +83,8 @@ def test_thoughts_text_and_calls_are_told_apart(tmp_path, text, prompt, expected
         '<tool_call>{"name": "a", "arguments": {}}',
         '<tool_call>{"name": "a", "arguments": "rm -rf /"}</tool_call>',
         '[TOOL_CALLS][{"name": "a", "arguments": {}}',
+        "[TOOL_CALLS]a[ARGS]{}[TOOL_CALLS]b",
+        '<tool_call><function=a></function></tool_call><tool_call>{"name": "b"}</tool_call>',
         "<|tool_call_start|>[a(b=1)<|tool_call_end|>",
     ],
 )

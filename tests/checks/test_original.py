@@ -19,7 +19,8 @@ from edgeproof.checks.parity import check_parity
 from edgeproof.checks.probes import SHORT_EXCHANGES, passage
 from edgeproof.checks.reference import PASSAGE_TOKENS, Reference, write_reference
 from edgeproof.checks.soundness import loss_warnings, stop_warnings
-from edgeproof.checks.vocabulary import Side, predictions
+from edgeproof.checks.trimming import Side, predictions
+from edgeproof.config.rows import RowFile
 from edgeproof.quantize.calibration import LENGTH, calibration_rows
 from tests.checks.test_gates import failures
 from tests.jobs import build
@@ -175,7 +176,7 @@ def test_the_lead_neither_dilutes_a_fault_nor_counts_as_one(reference, tokenizer
         runner = Wrong(reference.model, positions)
         evidence = check_parity(runner, reference, tokenizer)
         evidence += check_long_context(runner, reference)
-        evidence += check_evaluation(runner, reference.model, tokenizer, text, None)
+        evidence += check_evaluation(runner, reference.model, tokenizer, RowFile(text), None)
         series = [kl for each in evidence.measurements for _, kl in each.kl]
         return series, evidence.metrics["kl_evaluation"]
 
@@ -194,7 +195,7 @@ def test_calibration_is_inside_the_turn(model, tokenizer, turn, tmp_path):
     assert not {token for row in led for token in row[len(turn) :]} & set(tokenizer.stop_ids)
 
     (path := tmp_path / "own.txt").write_text(passage("filler"))
-    rows = calibration_rows(model, tokenizer, path, 1024, seed=0)
+    rows = calibration_rows(model, tokenizer, RowFile(path), 1024, seed=0)
     assert rows[:, : len(turn)].tolist() == [turn] * 8
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from edgeproof import api, cli
 from edgeproof.checks.probes import passage
+from edgeproof.config.rows import Columns
 from tests.flows.adapters import adapter_without_its_base
 
 
@@ -73,3 +74,13 @@ def test_a_waiver_reaches_the_job_beside_the_pipelines_own(command, tiny, tmp_pa
     pipeline = tmp_path / "p.yaml"
     pipeline.write_text(f"models: {tiny()}\ngates: {{waive: node}}\n")
     assert command("run", pipeline, "--waive=browser").jobs[0].gates.waive == ("browser", "node")
+
+
+def test_gates_columns_and_a_scoring_reach_the_job(command, tiny, tmp_path):
+    (task := tmp_path / "test.csv").write_text("Title,Body,Stars,Date\nGood,Very,5,May\n")
+    columns = ["--prompt-column=Title", "--prompt-column=Body", "--answer-column=Stars"]
+    gates = ["--gate=min_task_score=0.9", "--gate", "waive=node,browser, identical-greedy=true"]
+    (job,) = command("convert", tiny(), "--task", task, "--scoring=chrF", *columns, *gates).jobs
+    assert (job.columns, job.scoring) == (Columns(("title", "body"), "stars"), "chrf")
+    assert (job.gates.min_task_score, job.gates.identical_greedy) == (0.9, True)
+    assert (job.gates.waive, job.gates.max_kl) == (("browser", "node"), 0.05)

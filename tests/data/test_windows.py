@@ -6,10 +6,12 @@ import pytest
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.probes import passage
-from edgeproof.data.windows import calibration_windows, check_chats, evaluation_windows
+from edgeproof.config.rows import RowFile
+from edgeproof.data.templates import check_chats
+from edgeproof.data.windows import calibration_windows, evaluation_windows
 from edgeproof.errors import InputError
 from tests.data.test_rows import ASK, SAY, SYSTEM, TOOL, call, write
-from tests.jobs import build, lowered
+from tests.jobs import build, planned
 from tests.models import BOS, save_tokenizer
 
 STRICT = (
@@ -38,7 +40,7 @@ def numbered(path, count):
         write(path, [{"text": " ".join(lines)}])
     else:
         write(path, [{"prompt": line, "completion": "Noted."} for line in lines])
-    return path
+    return RowFile(path)
 
 
 def numbers(tokenizer, windows):
@@ -68,15 +70,15 @@ def test_a_small_file_is_used_whole(tmp_path, tokenizer):
     text = passage("filler")[:3000].strip()
     (path := tmp_path / "a.txt").write_text(text + "\n")
     tokens = tokenizer.encode(text)
-    windows = evaluation_windows(path, tokenizer, 8192, 100)
+    windows = evaluation_windows(RowFile(path), tokenizer, 8192, 100)
     assert [token for window in windows for token in window[1:]] == tokens
     assert {window[0] for window in windows} == {BOS}
-    shorter = calibration_windows(path, tokenizer, 16, 4096, seed=0)
+    shorter = calibration_windows(RowFile(path), tokenizer, 16, 4096, seed=0)
     assert {len(window) for window in shorter} == {len(tokens) // 4 + 1}
     assert len(shorter) >= 4
     path.write_text("Too little.")
     with pytest.raises(InputError, match="calibration needs 500"):
-        calibration_windows(path, tokenizer, 16, 128, seed=0)
+        calibration_windows(RowFile(path), tokenizer, 16, 128, seed=0)
 
 
 def test_calibrations_rows_are_not_scored(tmp_path, tokenizer):
@@ -88,7 +90,7 @@ def test_calibrations_rows_are_not_scored(tmp_path, tokenizer):
 
 def test_tools_and_calls_reach_the_tokens(tmp_path, strict):
     path = write(tmp_path / "a.jsonl", [{"messages": [ASK, call(days=2)], "tools": [TOOL]}])
-    (window,) = evaluation_windows(path, strict, 8192, 1024)
+    (window,) = evaluation_windows(RowFile(path), strict, 8192, 1024)
     text = strict.decode(window)
     assert "Looks outside." in text
     assert text.endswith('{"days": 2}')
@@ -98,21 +100,23 @@ def test_a_chat_that_the_template_cannot_show_is_refused_with_its_line(tmp_path,
     chats = [[ASK, SAY], [ASK, call(days=2)], [SYSTEM, ASK, SAY]]
     path = write(tmp_path / "a.jsonl", [{"messages": chat} for chat in chats])
     with pytest.raises(InputError, match=r"a\.jsonl, line 3: .*No system role"):
-        check_chats(path, strict)
+        check_chats(RowFile(path), strict)
     with pytest.raises(InputError, match=r"a\.jsonl, line 2: .*leaves out tool_calls"):
-        check_chats(path, tokenizer)
+        check_chats(RowFile(path), tokenizer)
 
 
 def test_a_job_scored_on_its_calibration_gets_a_warning_and_no_score(tiny, tmp_path):
-    path = numbered(tmp_path / "log.jsonl", 20)
+    path = numbered(tmp_path / "log.jsonl", 20).path
     recipe = {"base": "xnnpack-8da8w", "calibration": path, "calibration_tokens": 512}
     manifest = build(tiny(), recipe, evaluation=path).manifest
     assert "kl_evaluation" not in manifest.metrics
     warning = manifest.warnings[0]
     assert warning.startswith("Every row of log.jsonl is in the calibration file")
+    with pytest.raises(InputError, match=r"max_evaluation_kl: it cannot be applied\. Every row"):
+        planned(tiny(), recipe, evaluation=path, gates={"max_evaluation_kl": 1})
 
 
 def test_a_job_refuses_a_bad_chat_before_it_calibrates(tiny, tmp_path):
     path = write(tmp_path / "a.jsonl", [{"messages": [ASK, call(days=2)]}])
     with pytest.raises(InputError, match=r"a\.jsonl, line 1"):
-        lowered(tiny(), "xnnpack-8da4w", evaluation=path)
+        build(tiny(), "xnnpack-8da4w", evaluation=path)

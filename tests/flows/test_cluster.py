@@ -129,12 +129,16 @@ def test_a_jobs_files_cross_through_s3_alone(tiny, tmp_path):
     folder = shutil.copytree(tiny("gemma3"), tmp_path / "mine" / "model")
     (folder.parent / "own.txt").write_text("Text to calibrate on.")
     recipe = {"base": "xnnpack-8da4w", "calibration": folder.parent / "own.txt"}
-    (job,) = Pipeline(models=folder, recipes=recipe).jobs()
+    (code := folder.parent / "mine.py").write_text("def same(answer): ...")
+    task = {"scoring": f"{code}:same", "answer_column": "stars"}
+    (job,) = Pipeline(models=folder, recipes=recipe, **task).jobs()
     inputs = sender.send_inputs(job, resolve(job.model, sender.workspace))
     shutil.rmtree(folder.parent)
 
     job, checkpoint = receiver.receive_inputs(inputs)
     assert job.recipe.calibration.read_text() == "Text to calibrate on."
+    assert (job.scoring.path.read_text(), job.scoring.name) == ("def same(answer): ...", "same")
+    assert job.calibration_file.columns.answer == "stars"
     assert resolve(str(checkpoint.folder), receiver.workspace).key == inputs.checkpoint.key
 
 

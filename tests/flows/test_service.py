@@ -35,6 +35,7 @@ name: nightly
 models: ./model
 recipes: xnnpack-fp32
 context: 128
+gates: {min_top1: 0.995}
 targets: ./target
 schedule: "* * * * * */5"
 """
@@ -200,6 +201,7 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
         form.get_by_text(built_in()["onnx-q4"]["description"]).wait_for()
         form.get_by_role("textbox", name=re.compile(r"^to\b")).fill(f"{tmp_path}/out\n")
         form.get_by_role("textbox", name="model").fill(str(tiny("gemma3")))
+        form.get_by_role("textbox", name=re.compile(r"^gates\b")).fill("max_kl=2e-5")
         form.get_by_role("button", name="Select recipes").click()
         page.get_by_role("option", name="xnnpack-fp32").click()
         page.keyboard.press("Escape")
@@ -216,7 +218,9 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
             128,
         )
         assert quiet.ending(run["id"])["type"] == "COMPLETED"
-        assert read_manifest(tmp_path / "out/tiny-gemma3/xnnpack-fp32").status == "passed"
+        manifest = read_manifest(tmp_path / "out/tiny-gemma3/xnnpack-fp32")
+        assert manifest.status == "passed"
+        assert (manifest.gates["min_top1"], manifest.gates["max_kl"]) == (0.995, 2e-5)
         page.goto(f"{quiet.prefect}/v2/artifacts/artifact/{quiet.table(run['id'])['id']}")
         link = page.get_by_role("link", name="MLflow", exact=True).get_attribute("href")
 

@@ -9,6 +9,7 @@ from edgeproof import formats
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
+from edgeproof.config.rows import RowFile
 from edgeproof.errors import InputError
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.trace import trace
@@ -354,7 +355,7 @@ def test_a_group_that_does_not_divide_a_width_is_refused(tmp_path):
 def test_a_long_row_is_split_and_every_window_starts_with_bos(tiny, tmp_path):
     tokenizer, text = Tokenizer(tiny()), passage("filler")[:3000]
     (path := tmp_path / "rows.jsonl").write_text(json.dumps({"text": text}))
-    rows = calibration_rows(tiny_model(), tokenizer, path, 10**6, seed=0)
+    rows = calibration_rows(tiny_model(), tokenizer, RowFile(path), 10**6, seed=0)
     assert rows.numel() >= len(tokenizer.encode(text))
     assert rows[:, 0].eq(BOS).all()
 

@@ -10,10 +10,14 @@ import edgeproof
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config import document
 from edgeproof.config.pipeline import Pipeline
-from edgeproof.data.task import answered_chats, questions
+from edgeproof.config.rows import RowFile
+from edgeproof.data.questions import questions
+from edgeproof.data.windows import answered_chats
 from edgeproof.errors import InputError, PublishError
 from edgeproof.service.embedded import run_here
+from edgeproof.stages.execute import run_stage
 from edgeproof.stages.matrix import Matrix
+from edgeproof.workspace import Workspace
 from tests.artifacts import contents
 from tests.jobs import build, lowered, planned
 from tests.models import TEMPLATE, save, save_tokenizer, tiny_model
@@ -44,18 +48,22 @@ def task(tmp_path_factory):
     return write(tmp_path_factory.mktemp("task") / "calls.jsonl", rows)
 
 
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    """A model that has learnt the task's rows."""
-    model, folder = tiny_model("llama"), tmp_path_factory.mktemp("models") / "caller"
+def taught(rooms, folder):
+    model = tiny_model("llama")
     tokenizer = Tokenizer(save(model, folder, CALLS))
-    texts = [torch.tensor([tokenizer.chat(chat(room), answer=False)]) for room in ROOMS]
+    texts = [torch.tensor([tokenizer.chat(chat(room), answer=False)]) for room in rooms]
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
     for _ in range(80):
         optimizer.zero_grad()
         sum(model(text, labels=text).loss for text in texts).backward()
         optimizer.step()
     return save(model, folder, CALLS)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A model that has learnt the task's rows."""
+    return taught(ROOMS, tmp_path_factory.mktemp("models") / "caller")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +74,7 @@ def untuned(tmp_path_factory):
 def test_a_file_that_does_the_task_passes_and_its_rows_stay_private(tuned, task, tmp_path):
     outcome = build(tuned, task=task, gates={"min_task_score": 1})
     result = outcome.result()
-    assert (result.reason, result.scoring) == (None, "json")
+    assert (result.reason, result.scoring) == (None, "whole")
     assert [result.metrics[f"task_{k}"] for k in ("score", "score_original", "agreement")] == [
         1
     ] * 3
@@ -89,6 +97,19 @@ def test_recipes_share_the_originals_answers_and_a_scoring_runs_nothing_again(tu
     other = planned(tuned, "pt2", task=task).stage_keys
     assert (other["answers"], other["task"] != keys["task"]) == (keys["answers"], True)
     assert planned(tuned, task=task, scoring="EXACT").stage_keys == keys
+    assert planned(tuned, task=task, answer_column="none").stage_keys["task"] != keys["task"]
+
+
+def test_the_users_own_function_scores_the_rows_and_an_edit_to_it_counts(tuned, task, tmp_path):
+    file = tmp_path / "mine.py"
+    code = "def score(calls, expected_calls, prompt):\n    return calls == expected_calls"
+    file.write_text(f"{code} and 'porch' not in prompt")
+    first = build(tuned, task=task, scoring=str(file)).manifest
+    file.write_text(f"{code} and 0.5")
+    second = build(tuned, task=task, scoring=f"{file}:score").manifest
+    assert [each.metrics["task_score"] for each in (first, second)] == [0.75, 0.5]
+    assert (second.task.scoring, second.task.digest != first.task.digest) == ("function", True)
+    assert str(tmp_path) not in second.model_dump_json()
 
 
 def test_a_file_that_has_forgotten_the_task_fails_and_its_rows_are_shown(tuned, untuned, task):
@@ -106,25 +127,35 @@ def test_a_file_that_has_forgotten_the_task_fails_and_its_rows_are_shown(tuned, 
 
 
 def test_a_model_that_never_did_the_task_fails_a_least_score(untuned, task):
-    manifest = build(untuned, task=task).manifest
+    manifest = build(untuned, task=task, gates={"min_task_score": 0.5}).manifest
+    assert manifest.reason == "task: task score is 0 against a limit of 0.5 (gates.min_task_score)"
     # The original answered rows of four lengths in one batch, and the file one by one.
-    assert (manifest.status, manifest.metrics["task_agreement"]) == ("passed", 1)
-    reason = build(untuned, task=task, gates={"min_task_score": 0.5}).manifest.reason
-    assert reason == "task: task score is 0 against a limit of 0.5 (gates.min_task_score)"
+    assert manifest.metrics["task_agreement"] == 1
+    with pytest.raises(InputError, match=r"cannot tell a good file.* The original scores 0\.0%"):
+        build(untuned, task=task)
 
 
 def test_prompts_alone_are_held_to_the_original_and_calibration_rows_are_left_out(tuned, tmp_path):
     rows = [{"messages": chat(room)[:-1]} for room in ROOMS]
-    calibration = write(tmp_path / "seen.jsonl", [rows[0]] * 30)
+    calibration = write(tmp_path / "seen.jsonl", [{"messages": chat(ROOMS[0])}] * 30)
     recipe = {"base": "xnnpack-8da8w", "calibration": calibration}
-    manifest = build(tuned, recipe, task=write(tmp_path / "asked.jsonl", rows)).manifest
-    assert (manifest.task.rows, manifest.metrics["task_score"]) == (3, 1)
+    asked = write(tmp_path / "asked.jsonl", rows)
+    outcome = build(tuned, recipe, task=asked)
+    manifest = outcome.manifest
+    assert (manifest.task.rows, manifest.task.measures) == (3, "agreement")
+    assert (manifest.metrics["task_agreement"], manifest.metrics.get("task_score")) == (1, None)
     assert manifest.warnings[0].startswith("1 of the 4 rows of asked.jsonl")
+    for page in (outcome.folder / "README.md", outcome.report):
+        assert "no right answers" in page.read_text()
+        assert "task score" not in page.read_text().lower()
+    for keys in ({"gates": {"min_task_score": 0.5}}, {"scoring": "chrf"}):
+        with pytest.raises(InputError, match="gives no score, only agreement"):
+            planned(tuned, task=asked, **keys)
 
 
 def test_evaluation_is_gated_on_the_answers_tokens(tuned, task):
     tokenizer = Tokenizer(tuned)
-    tokens, start = next(answered_chats(task, tokenizer, 1000, 128, None))
+    tokens, start = next(answered_chats(RowFile(task), tokenizer, 1000, 128, None))
     assert tokenizer.decode(tokens[start:]) == '<call>{"name": "dim", "arguments": {"r": "at"}}\n'
     manifest = build(
         tuned, "xnnpack-8da8w", evaluation=task, gates={"max_evaluation_kl": 1e-12}
@@ -152,14 +183,22 @@ def test_evaluation_is_gated_on_the_answers_tokens(tuned, task):
 )
 def test_rows_that_cannot_be_asked(tmp_path, rows, message):
     save_tokenizer(tmp_path)
+    file = RowFile(write(tmp_path / "rows.jsonl", rows))
     with pytest.raises(InputError, match=message):
-        list(questions(write(tmp_path / "rows.jsonl", rows), Tokenizer(tmp_path), 128))
+        list(questions(file, Tokenizer(tmp_path), 128))
+
+
+def test_a_row_that_is_too_long_is_refused_by_the_first_stage(untuned, tmp_path):
+    plan = planned(untuned, task=write(tmp_path / "rows.jsonl", [{"prompt": "word " * 200}]))
+    with pytest.raises(InputError, match="line 1: the prompt and its answer take"):
+        run_stage(plan.stages[0], plan, Workspace.open())
 
 
 @pytest.mark.parametrize(
     "keys",
     [
         {"gates": {"min_task_score": 0.5}},
+        {"gates": {"max_task_drop": 0}},
         {"gates": {"max_evaluation_kl": 0.5}},
         {"targets": {"to": "out", "max_task_regression": 0}},
     ],
@@ -172,7 +211,7 @@ def test_a_limit_with_no_rows_to_judge_is_refused(untuned, keys):
 def test_compare(tuned, untuned, task):
     first, second = build(tuned, task=task), lowered(untuned)
     found = edgeproof.compare(first.folder, second, task=task)
-    assert (found.rows, found.scoring, found.agreement, found.drop) == (4, "json", 0, 1)
+    assert (found.rows, found.scoring, found.agreement, found.drop) == (4, "whole", 0, 1)
     assert [side.metrics["task_score"] for side in (found.first, found.second)] == [1, 0]
     assert found.first.metrics["size_mb"] == first.manifest.metrics["size_mb"]
     assert found.differing[1].answers[0] == '<call>{"name": "dim", "arguments": {"r": "po"}}'
@@ -191,9 +230,7 @@ def test_a_live_release_with_no_score_answers_the_rows_before_it_is_replaced(
     assert [row.location for row in edgeproof.releases(tmp_path)] == [place]
 
 
-def test_a_run_keeps_the_better_release_and_does_not_undo_a_rollback(
-    tuned, untuned, task, tmp_path
-):
+def test_a_run_keeps_the_better_release_and_does_not_undo_a_rollback(tuned, task, tmp_path):
     model, out = shutil.copytree(tuned, tmp_path / "caller"), tmp_path / "out"
 
     def run(allowed, force=False):
@@ -204,12 +241,12 @@ def test_a_run_keeps_the_better_release_and_does_not_undo_a_rollback(
 
     (good,) = run(0).published
     assert (good.state, run(0).published) == ("published", (good.but(state="unchanged"),))
-    shutil.copytree(untuned, model, dirs_exist_ok=True)
-    assert "it scores 100.0% on the task, and the new one 0.0%" in run(0.5).reason
+    taught(ROOMS[:2], model)
+    assert "it scores 100.0% on the task, and the new one 50.0%" in run(0.25).reason
     (bad,) = run(1).published
     edgeproof.rollback(out)
     rerun = run(1)
     assert (rerun.status, rerun.published) == ("passed", (good.but(state="held back"),))
     rows = [(row.release, row.state, row.metrics["task_score"]) for row in edgeproof.releases(out)]
-    assert rows == [(good.release, "live", 1), (bad.release, "held back", 0)]
+    assert rows == [(good.release, "live", 1), (bad.release, "held back", 0.5)]
     assert run(1, force=True).published[0].state == "published"

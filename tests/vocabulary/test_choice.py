@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.checks.vocabulary import Side
+from edgeproof.checks.trimming import Side
 from edgeproof.config import document
 from edgeproof.config.languages import LANGUAGES
 from edgeproof.config.recipe import Recipe

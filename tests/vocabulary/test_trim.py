@@ -11,9 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import edgeproof
 from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks import trimming
 from edgeproof.checks import vocabulary as gate
 from edgeproof.checks.probes import passage
 from edgeproof.checks.tokenizer import check_tokenizer
+from edgeproof.checks.verdict import judge
+from edgeproof.config.gates import BUDGETS
+from edgeproof.config.languages import LANGUAGES
 from edgeproof.errors import InputError
 from edgeproof.formats.executorch.native import run_native
 from edgeproof.formats.executorch.tokenizer import for_runner
@@ -35,7 +39,7 @@ KEPT = 416
 @pytest.fixture(autouse=True)
 def _little_text(monkeypatch):
     monkeypatch.setattr(choice, "PREDICTED", 32)
-    monkeypatch.setattr(gate, "TOKENS", 64)
+    monkeypatch.setattr(trimming, "TOKENS", 64)
 
 
 def trimmed(source, scratch, size=KEPT, recipe=None, **settings):
@@ -115,20 +119,58 @@ def test_executorchs_tokenizer_spells_cut_words_alike(kind, tmp_path):
         assert run_native(shipped.path, texts, [])[0] == [*map(Tokenizer(folder).encode, texts)]
 
 
-def test_the_users_text_keeps_its_length_and_other_text_says_what_it_gains(source, tmp_path):
+def loss_and_logits(model, tokenizer, text):
+    """In stock transformers: the text's total loss, and the logits that predict its tokens."""
+    tokens = torch.tensor([tokenizer.plain(text)])
+    output = model(tokens, labels=tokens)
+    return output.loss.item() * (tokens.numel() - 1), output.logits[0, :-1]
+
+
+def test_only_calibration_chooses_tokens_and_the_other_files_judge_them(source, tmp_path):
     own, other = tmp_path / "own.txt", tmp_path / "other.txt"
     own.write_text(TEXT[-1], encoding="utf-8")
-    other.write_text(TEXT[-2], encoding="utf-8")
-    given, folder = trimmed(source, tmp_path, recipe={"calibration": own}, evaluation=other)
-    metrics, (before, after) = evidence_of(given).metrics, map(Tokenizer, (source, folder))
+    text = TEXT[1][:80].strip()
+    other.write_text(text, encoding="utf-8")
+    recipe = {"calibration": own}
+    given, folder = trimmed(source, tmp_path, recipe=recipe, evaluation=other, task=other)
+    evidence = evidence_of(given)
+    metrics = evidence.metrics
+    before, after = Tokenizer(source), Tokenizer(folder)
     assert metrics["length_ratio_calibration"] == 1
-    ratio = len(after.encode(TEXT[-2])) / len(before.encode(TEXT[-2]))
-    assert metrics["length_ratio_evaluation"] == ratio > 1
+    ratio = len(after.encode(text)) / len(before.encode(text))
+    assert metrics["length_ratio_evaluation"] == metrics["length_ratio_task"] == ratio > 1
 
-    logits = model_for("llama")(torch.tensor([before.plain(TEXT[-2])[: gate.TOKENS]])).logits[0]
-    kept = [before.backend.token_to_id(text) for text in after.backend.get_vocab()]
+    whole_loss, logits = loss_and_logits(model_for("llama"), before, text)
+    trimmed_loss, _ = loss_and_logits(AutoModelForCausalLM.from_pretrained(folder), after, text)
+    kept = [before.backend.token_to_id(token) for token in after.backend.get_vocab()]
     cut = 1 - logits.softmax(-1)[:, kept].sum(-1).mean().item()
-    assert metrics["cut_probability_evaluation"] == pytest.approx(cut, abs=1e-4)
+    assert metrics["cut_probability_task"] == pytest.approx(cut, abs=1e-4)
+    assert metrics["vocabulary_loss_task"] == pytest.approx(trimmed_loss / whole_loss - 1, abs=1e-4)
+    assert metrics["vocabulary_loss"] == metrics["vocabulary_loss_task"]
+    checks = [judge(each, BUDGETS["fp32"]) for each in evidence.measurements if each.limit]
+    assert {
+        check.name.removeprefix("loss that trimming adds on "): check.status for check in checks
+    } == {
+        "the task text": "failed",
+        "the evaluation text": "failed",
+        "the calibration text": "passed",
+    }
+
+
+def test_the_loss_is_limited_in_each_language_that_is_named(source, tmp_path):
+    given, _ = trimmed(source, tmp_path, recipe={"languages": "fr, ru"})
+    names = [each.name for each in evidence_of(given).measurements if each.limit]
+    assert [name.split()[-1] for name in names] == ["French", "Russian"]
+    for language in LANGUAGES:
+        assert not set(choice.held_out_text(language)) & set(choice.built_in_text(language))
+
+
+def test_a_row_that_no_longer_fits_is_refused_before_the_export(source, tmp_path):
+    (task := tmp_path / "task.txt").write_text(TEXT[-2], encoding="utf-8")
+    context = len(Tokenizer(source).chat([{"role": "user", "content": TEXT[-2]}])) + 1
+    given, _ = trimmed(source, tmp_path, task=task, context=max(128, context))
+    with pytest.raises(InputError, match=r"With the smaller vocabulary, .*task.txt, line 1"):
+        evidence_of(given)
 
 
 def test_a_stage_that_is_made_again_keeps_the_same_tokens(source, tmp_path, monkeypatch):
@@ -173,9 +215,8 @@ def test_what_a_choice_depends_on(source, tmp_path):
     few = {"vocabulary": KEPT}
     assert keys(few)["trim"] == keys(few | {"base": "awq"}, evaluation=rows)["trim"]
     others = [keys(few | {"languages": "fr"}), keys(few | {"calibration": rows})]
-    assert (
-        len({each["lower"] for each in (keys({}), keys(few), keys(few, task=rows), *others)}) == 5
-    )
+    assert len({each["lower"] for each in (keys({}), keys(few), *others)}) == 4
+    assert keys(few, task=rows)["lower"] == keys(few)["lower"]
     assert keys(few, task=rows)["answers"] == keys({}, task=rows)["answers"]
     ample = planned(source, {"base": "pt2", "vocabulary": 1000})
     assert ample.stage_keys == keys({})
@@ -196,10 +237,13 @@ def test_from_a_recipe_to_verify(source, tmp_path, monkeypatch):
     outcome = build(source, recipe, task=task)
     # A random model's answer is full of tokens that were cut, and the original can say them.
     failed = [check.gate for check in outcome.manifest.checks if check.status == "failed"]
-    assert failed == ["task"]
+    assert failed[-1] == "task"
     assert outcome.manifest.metrics["task_agreement"] == 0
     card = (outcome.folder / "README.md").read_text(encoding="utf-8")
     assert f"ids have changed.** It keeps {KEPT} of" in card
+    loss = f"{outcome.manifest.metrics['vocabulary_loss_task']:+.1%}"
+    assert f"| the task's rows | {loss} |" in card
+    assert f'<td class="number">{loss}</td>' in outcome.report.read_text(encoding="utf-8")
 
     folder = shutil.copytree(outcome.folder, tmp_path / "artifact")
     verified = edgeproof.verify(folder, source)

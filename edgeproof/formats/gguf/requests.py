@@ -31,24 +31,30 @@ class Request:
         return bool(self.tools) or any(turns)
 
 
+UNUSUAL_SPACES = Request("unusual spaces", [user(" Name\u00a0a \U0001f469\u200d\U0001f4bb.\n")])
+"""Its text must arrive whole. The check of the tokenizer states where such text has other ids."""
+
+
 def requests_for(source: Tokenizer, rows: Sequence[Row], context: int) -> list[Request]:
     """Those that the source's template takes."""
     if not source.template:
         return [Request("plain text", [user(TEXT)], None, NEW_TOKENS)]
     question, _ = probes.SHORT_EXCHANGES[0]
     requests = [Request("a short question", [user(question)], None, NEW_TOKENS)]
+    requests.append(UNUSUAL_SPACES)
     offers_tools = takes_tools(source)
     for kind, chat in chats_for(source).items():
         if chat.answer and (offers_tools or not chat.tools):
             answered = kind == "tools with no system message"
             requests.append(Request(kind, chat.messages, chat.tools, NEW_TOKENS if answered else 0))
     rendered = _spread(rows, RENDERED_ROWS)
-    answered_rows = {row.number for row in _spread(rendered, ANSWERED_ROWS)}
+    answered_rows = {row.index for row in _spread(rendered, ANSWERED_ROWS)}
     for row in rendered:
-        messages = [_as_text(each) for each in row.prompt] or [user(row.spelling())]
+        messages = [_as_text(each) for each in row.prompt]
         tools = row.tools if offers_tools else None
-        new_tokens = ROW_TOKENS if row.number in answered_rows else 0
-        requests.append(Request(f"line {row.line} of the task", messages, tools, new_tokens))
+        new_tokens = ROW_TOKENS if row.index in answered_rows else 0
+        label = f"{row.place.unit} {row.place.number} of the task"
+        requests.append(Request(label, messages, tools, new_tokens))
     return [fitted for each in requests if (fitted := _fitted(each, source, context))]
 
 

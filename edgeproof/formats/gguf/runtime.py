@@ -22,7 +22,7 @@ from edgeproof.formats.gguf.serving import serving_of
 from edgeproof.formats.gguf.speed import measure
 from edgeproof.formats.gguf.traits import MODELFILE, Gguf
 from edgeproof.formats.interface import Subject
-from edgeproof.records.evidence import Evidence, not_applicable
+from edgeproof.records.evidence import Evidence, not_applicable, not_run
 
 TIMED_TOKENS = 24
 ELSEWHERE = "Use llama-server, or Ollama 0.30 or later, which can read the template in the file."
@@ -56,7 +56,7 @@ def _in_servers(subject: Subject, runner: GgufRunner) -> Evidence:
     path = file.with_name(MODELFILE)
     modelfile = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
     serving = serving_of(source).but(ollama=bool(modelfile), ollama_tools=".Tools" in modelfile)
-    rows = [row for _, row in task_rows(subject.task)] if subject.task else []
+    rows = task_rows(subject.task) if subject.task else []
     requests = requests_for(source, rows, subject.context)
     measurements, served = check_llama_server(file, runner, source, serving, requests)
     warnings = [
@@ -70,15 +70,17 @@ def _in_servers(subject: Subject, runner: GgufRunner) -> Evidence:
             warnings.append(
                 f"The Modelfile takes no tools: Go's templates cannot restate them. {ELSEWHERE}"
             )
+    elif reason := _why_no_modelfile(source):
+        measurements.append(not_run("runtime", PROMPTS, reason))
+        warnings.append(f"It has no Modelfile, since {reason}. Use llama-server, as the card says.")
     else:
         measurements.append(not_applicable("runtime", PROMPTS, "it has no Modelfile"))
-        warnings += _why_no_modelfile(source)
     return Evidence(measurements=tuple(measurements), serving=serving, warnings=tuple(warnings))
 
 
-def _why_no_modelfile(source: Tokenizer) -> list[str]:
+def _why_no_modelfile(source: Tokenizer) -> str | None:
     try:
         go_template(source, [])
     except Unlearnable as reason:
-        return [f"It has no Modelfile, since {reason}. Use llama-server, as the card says."]
-    return []
+        return str(reason)
+    return None

@@ -25,7 +25,7 @@ def made(tmp_path_factory):
     lora = LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
     get_peft_model(model, lora).save_pretrained(adapter := root / "tuned")
     task = root / "task.jsonl"
-    task.write_text(json.dumps({"prompt": "Name a river.", "completion": "Nile"}))
+    task.write_text(json.dumps({"prompt": "Name a river."}))
     outcome = build({"model": str(adapter), "base": str(base)}, "gguf-q8", task=str(task))
     return outcome, adapter, base
 

@@ -16,6 +16,7 @@ from edgeproof.checks.probes import SHORT_EXCHANGES
 from edgeproof.checks.verdict import judge
 from edgeproof.cli.commands import app
 from edgeproof.config.gates import BUDGETS
+from edgeproof.config.rows import RowFile
 from edgeproof.errors import InputError
 from edgeproof.formats.gguf import fp16_range, llama_server, writer
 from edgeproof.formats.gguf.llama_server import CALLS, PROMPTS, STOPS, TEXT, TOKENS
@@ -87,7 +88,7 @@ def caller(tmp_path_factory):
     source = taught(root / "caller", WITH_TOOLS, ROWS, ["<tool_call>", "</tool_call>", "<kind>"])
     (root / "task.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     export = exported(source, root / "work", context=CONTEXT, tools=TOOLS)
-    return written(export), export, root / "task.jsonl"
+    return written(export), export, RowFile(root / "task.jsonl")
 
 
 def test_both_servers_give_the_trainings_prompts_and_return_calls_and_labels(caller):
