@@ -39,7 +39,6 @@ CHATS = {
     "several turns": Chat(_TURNS),
     "a system message": Chat([_SYSTEM, *_TURNS]),
     "earlier thoughts": Chat([_TURNS[0], _TURNS[1] | {"reasoning_content": "Africa."}, _TURNS[2]]),
-    "unusual spaces": Chat([user(" Name\u00a0a \U0001f469\u200d\U0001f4bb.\n")]),
     "tools": Chat([_SYSTEM, *_CALLED[:1]], tools=_TOOLS),
     "tools with no system message": Chat(_CALLED[:1], tools=_TOOLS),
     "a tool call": Chat(_CALLED, tools=_TOOLS),

@@ -75,13 +75,13 @@ def random_texts(special):
     return ["".join(draw.choices(parts, k=draw.randrange(1, 12))) for _ in range(200)]
 
 
-def assert_runner_agrees(source, texts, stated=(), sample=CHATS):
+def assert_runner_agrees(source, texts, stated=()):
     with for_runner(source) as mended:
-        chats = [mended.render(*chat) for chat in sample.values() if source.template]
+        chats = [mended.render(*chat) for chat in CHATS.values() if source.template]
         ids, _ = run_native(mended.path, texts + chats, [])
         found = check_native(mended, source)
         assert ids == [mended.encode(text) for text in texts + chats]
-    expected = [source.chat(*chat) for chat in sample.values() if source.template]
+    expected = [source.chat(*chat) for chat in CHATS.values() if source.template]
     assert ids == [source.encode(text) for text in texts] + expected
     assert found.status == "passed", found.detail
     assert all(kind in found.detail for kind in stated)
@@ -126,11 +126,7 @@ def test_the_rules_of_a_converted_sentencepiece_model(spaced):
 def test_accents_survive(byte_level, form):
     source = byte_level(normalizer=getattr(normalizers, form)())
     texts = ["café", unicodedata.normalize(form, passage("languages"))]
-    stated, sample = ["not in Unicode's composed form"], dict(CHATS)
-    if form == "NFKC":
-        stated.append("a chat with unusual spaces")
-        del sample["unusual spaces"]
-    assert_runner_agrees(source, texts, stated, sample)
+    assert_runner_agrees(source, texts, ["not in Unicode's composed form"])
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,6 @@ from edgeproof.records.evidence import Measurement, confirm
 
 NAME = "the runner's tokenizer gives the source's ids"
 SENTENCE = "Two words, or three"
-UNUSUAL_CHAT = "a chat with unusual spaces"
-"""A difference in it is stated, as in other unusual text: the runner has no NFKC."""
 
 
 def write_for_runner(source: Tokenizer, folder: Path) -> None:
@@ -81,7 +79,6 @@ def check_native(shipped: Tokenizer, source: Tokenizer) -> Measurement:
 def _compare(shipped: Tokenizer, source: Tokenizer) -> tuple[str, list[str]]:
     """What is wrong, if anything, and the unusual text on which the runner differs."""
     texts, sentence = Texts(source.backend, rendered(shipped)), source.encode(SENTENCE)
-    texts.everyday.discard(UNUSUAL_CHAT)
     try:
         ids, decoded = run_native(shipped.path, texts.all, sentence)
     except RunnerError as error:

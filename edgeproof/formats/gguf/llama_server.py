@@ -16,7 +16,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
 from edgeproof.checks.token_ids import contrast
 from edgeproof.errors import RunnerError
 from edgeproof.formats.gguf.loopback import HOST, Server, environment, free_port, running
-from edgeproof.formats.gguf.requests import Request
+from edgeproof.formats.gguf.requests import UNUSUAL_SPACES, Request
 from edgeproof.formats.gguf.runner import GgufRunner
 from edgeproof.formats.gguf.vocabulary import framing_tokens
 from edgeproof.records.evidence import Measurement, Serving, confirm, not_applicable
@@ -94,6 +94,9 @@ def _prompt_fault(server: Server, source: Tokenizer, request: Request) -> str:
         ids = server.post("/tokenize", {"content": text, "add_special": True})["tokens"]
     except RunnerError as error:
         return f"with {request.label}, {error}"
+    if request == UNUSUAL_SPACES:
+        rendered = source.render(request.messages)
+        before = server.post("/tokenize", {"content": rendered})["tokens"]
     # A template may print the time, so the source's is rendered on both sides of the server's.
     if ids in (before, _trained(source, request)):
         return ""
