@@ -126,10 +126,12 @@ def answer_in_batches(
     while waiting:
         count(len(questions) - len(waiting), len(questions))
         waiting.sort(key=lambda asked: len(so_far(asked)))
-        size = max(1, BATCH_TOKENS // (len(so_far(waiting[-1])) + STEPS))
+        # Each round reads its texts again, so a long answer takes ever longer rounds.
+        steps = max(STEPS, 3 * len(written[waiting[-1].index]))
+        size = max(1, BATCH_TOKENS // (len(so_far(waiting[-1])) + steps))
         batch = waiting[-size:]
         del waiting[-size:]
-        steps = min(STEPS, *(reader.room_left(asked, written[asked.index]) for asked in batch))
+        steps = min(steps, *(reader.room_left(asked, written[asked.index]) for asked in batch))
         continued = _continue(model, [so_far(asked) for asked in batch], steps, tokenizer.stop_ids)
         for asked, tokens in zip(batch, continued, strict=True):
             written[asked.index] += tokens

@@ -16,10 +16,13 @@ ROLES = {
     "assistant": "assistant",
     "gpt": "assistant",
     "model": "assistant",
+    "bot": "assistant",
+    "ai": "assistant",
     "function_call": "assistant",  # ShareGPT's turn for a call.
     "tool": "tool",
     "observation": "tool",
     "function": "tool",
+    "ipython": "ipython",  # Llama 3's name for a tool.
 }
 BODIES = {"content", "value", "tool_calls", "function_call"}
 CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:.*\}\s*\]\s*""", re.DOTALL)

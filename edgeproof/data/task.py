@@ -6,7 +6,7 @@ from itertools import islice
 from edgeproof.config.rows import NO_ANSWER, RowFile
 from edgeproof.data.columns import listed
 from edgeproof.data.files import MAX_ROW
-from edgeproof.data.messages import Tool
+from edgeproof.data.messages import ROLES, Tool
 from edgeproof.data.overlap import Calibrated
 from edgeproof.data.rows import Row, read_rows
 from edgeproof.errors import InputError
@@ -38,6 +38,12 @@ def task_rows(file: RowFile, calibration: RowFile | None = None) -> list[Row]:
 def _check_row(row: Row) -> None:
     if not row.prompt:
         raise InputError(f"{row.place}: the row has an answer and no prompt.")
+    last = row.prompt[-1]["role"]
+    if not row.answer and last not in ROLES:
+        raise InputError(
+            f"{row.place}: the last message's role is {last!r}, so it is no right answer. "
+            "Call it assistant if it is one, and else user or tool."
+        )
     if len(row.text or "") > MAX_ROW:
         raise InputError(f"{row.place}: the row is over the limit of {MAX_ROW:,} characters.")
 

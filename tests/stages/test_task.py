@@ -176,10 +176,14 @@ def test_evaluation_is_gated_on_the_answers_tokens(tuned, task):
             [{"messages": [{"role": "assistant", "content": "b"}]}],
             "line 1: the row has an answer and no prompt",
         ),
+        (
+            [{"messages": [SYSTEM, {"role": "agent", "content": "b"}]}],
+            "role is 'agent', so it is no",
+        ),
         ([{"prompt": "a"}] * 10_001, "limit of 10,000 rows"),
         ([{"messages": chat("hall")}], "line 1: the model's chat template leaves out tool_calls"),
     ],
-    ids=["long", "no prompt", "many", "calls"],
+    ids=["long", "no prompt", "role", "many", "calls"],
 )
 def test_rows_that_cannot_be_asked(tmp_path, rows, message):
     save_tokenizer(tmp_path)
