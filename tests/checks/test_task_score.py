@@ -10,7 +10,7 @@ from edgeproof.checks.verdict import judge, unapplied
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.scoring import Function
 from edgeproof.errors import InputError
-from edgeproof.records.task import Answered, Answers, Said
+from edgeproof.records.task import Answered, Answers, Said, Task
 
 GATES = BUDGETS["8bit"]
 
@@ -162,3 +162,8 @@ def test_a_function_imports_its_neighbours(tmp_path):
     (tmp_path / "rules.py").write_text("def same(answer, expected): return answer == expected")
     (tmp_path / "mine.py").write_text("from rules import same")
     assert call_function(Function(path=tmp_path / "mine.py", name="same")).needs_expected
+
+
+def test_an_earlier_releases_record_of_a_task_opens():
+    stored_task = {"file": "a.csv", "digest": "0", "scoring": "contains", "rows": 3}
+    assert Task(**stored_task).model_dump() == stored_task | {"measures": "score"}
