@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks.building import build, plan_of
 from benchmarks.quality import KINDS, figures, print_head, print_row, spread
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.formats.executorch.stock import Session, run_stock
+from edgeproof.formats.executorch.running.stock_runner import Session, run_stock
 
 POSITION, CONTEXT, NEW_TOKENS = 8000, 8192, 48
 

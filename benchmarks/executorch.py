@@ -13,7 +13,7 @@ from benchmarks.building import build, plan_of
 from benchmarks.peers import optimum_executorch
 from benchmarks.quality import KINDS, figures, print_head, print_row, spread
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.formats.executorch.stock import run_stock
+from edgeproof.formats.executorch.running.stock_runner import run_stock
 from edgeproof.formats.gguf.speed import measure
 from edgeproof.workspace import Entry
 

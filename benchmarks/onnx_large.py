@@ -16,7 +16,7 @@ from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import mean_kl
 from edgeproof.checks.evaluation import score_texts
-from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.formats.onnx.running.runner import OnnxRunner
 
 
 @torch.no_grad()

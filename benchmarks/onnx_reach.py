@@ -13,7 +13,7 @@ from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import mean_kl, summary
 from edgeproof.checks.evaluation import score_texts
-from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.formats.onnx.running.runner import OnnxRunner
 
 SCORED, SPLIT = 896, 512
 

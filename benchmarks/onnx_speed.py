@@ -12,9 +12,9 @@ import onnxruntime as ort
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.errors import RunnerError
-from edgeproof.formats.onnx import javascript
 from edgeproof.formats.onnx.folder import folder_of
-from edgeproof.formats.onnx.runner import OnnxRunner, session_options
+from edgeproof.formats.onnx.running import javascript
+from edgeproof.formats.onnx.running.runner import OnnxRunner, session_options
 
 TEXT = (Path(__file__).parent / "texts/prose.txt").read_text(encoding="utf-8")
 TOOLS = Path(".tools")

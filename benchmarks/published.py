@@ -18,7 +18,7 @@ from benchmarks.peers import Timing, executorch_example
 from benchmarks.quality import print_head, print_row, spread
 from benchmarks.random_models import SHAPES, write_random
 from edgeproof.formats.executorch.library import load_runtime
-from edgeproof.formats.executorch.stock import run_stock
+from edgeproof.formats.executorch.running.stock_runner import run_stock
 from edgeproof.records.base import fingerprint
 
 PROMPT, NEW_TOKENS = "the sea " * 16, 32

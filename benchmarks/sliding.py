@@ -13,7 +13,7 @@ import psutil
 from benchmarks.building import build, plan_of, with_config
 from benchmarks.quality import print_head, print_row, spread
 from edgeproof.checkpoint.files import read_json
-from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.formats.executorch.running.runner import PteRunner
 
 POSITIONS, CONTEXT, ROUNDS, STEPS = (600, 8000), 8192, 5, 24
 

@@ -28,8 +28,8 @@ from edgeproof.config import document
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import InputError
-from edgeproof.formats.executorch.runner import PteRunner
-from edgeproof.formats.second.refusal import Unexportable
+from edgeproof.formats.executorch.running.runner import PteRunner
+from edgeproof.formats.fallback.refusal import Unexportable
 from edgeproof.records.base import Record
 from edgeproof.stages import compute
 from edgeproof.stages.execute import StageInput

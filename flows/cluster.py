@@ -16,7 +16,7 @@ from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.manifest import REPORT
 from edgeproof.records.outcome import Outcome
 from edgeproof.service.internals import flush
-from edgeproof.stages.exchange import Exchange, Inputs, Parcel
+from edgeproof.stages.exchange import Digests, Exchange, Inputs
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.keys import code
 from edgeproof.stages.machine import Machine, stages_to_run
@@ -33,7 +33,7 @@ class Returned(Record):
     """What a node sends back."""
 
     outcome: Outcome
-    folder: Parcel
+    folder: Digests
 
 
 @step("on Ray · {inputs.job.name} · {inputs.job.recipe.name}", name="node")

@@ -10,8 +10,8 @@ from edgeproof.checkpoint import mlx, quantised
 from edgeproof.checkpoint.adapter import merge
 from edgeproof.checkpoint.beside import holds_update
 from edgeproof.checkpoint.conv1d import as_linear
-from edgeproof.checkpoint.hollow import hollow
 from edgeproof.checkpoint.long_rope import settle_long_rope
+from edgeproof.checkpoint.meta_model import meta_model
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.tensors import check_fit, read_tensors, unwrapped
 from edgeproof.checkpoint.text_half import in_text_half, text_class, text_name, with_own_stem
@@ -90,7 +90,7 @@ def check_finite(name: str, model: Any) -> None:
 
 def _from_pretrained(checkpoint: Checkpoint) -> Any:
     (kind, config), full = architecture(checkpoint), checkpoint.full
-    empty = with_own_stem(hollow(kind, config))
+    empty = with_own_stem(meta_model(kind, config))
     tensors = unwrapped(read_tensors(full), empty.base_model_prefix)
     settings = full.json_file("config.json")
     packed = any(x.dtype not in PLAIN_TYPES for x in tensors.values())

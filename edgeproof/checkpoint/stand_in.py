@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from edgeproof.checkpoint.conv1d import as_linear
-from edgeproof.checkpoint.hollow import hollow
 from edgeproof.checkpoint.load import architecture
 from edgeproof.checkpoint.long_rope import settle_long_rope
+from edgeproof.checkpoint.meta_model import meta_model
 from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.widen import widen_on_use
 
@@ -18,7 +18,7 @@ VOCABULARY, DEPTH = 512, 8
 def stand_in(checkpoint: Checkpoint, context: int) -> Any:
     """With a small vocabulary and its first layers. All its matrices lie in one piece of memory."""
     kind, config = architecture(checkpoint)
-    model = hollow(kind, type(config).from_dict(_cut(config.to_dict())))
+    model = meta_model(kind, type(config).from_dict(_cut(config.to_dict())))
     generator, made = torch.Generator().manual_seed(0), dict[nn.Parameter, nn.Parameter]()
     parameters = [each for each in model.parameters() if each.is_floating_point()]
     noise = torch.randn(max(map(torch.numel, parameters)) + len(parameters), generator=generator)

@@ -36,6 +36,8 @@ class Traits:
     """Its recipe keys that shape the file and not the integers."""
     mixes_bits = True
     """Whether some layers of a 4-bit file can have 8."""
+    has_fallback = False
+    """Whether it can write a model that has no graph."""
     declares_context = False
     """Whether the context of a file from elsewhere is read from the file."""
     least_table_bits: float | None = None

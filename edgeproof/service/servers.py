@@ -11,7 +11,7 @@ from uuid import uuid4
 import httpx
 
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.process.tether import Tethered
+from edgeproof.process.subprocesses import Tethered
 from edgeproof.tracking.connection import artifact_root, is_local, registry_uri, tracking_uri
 from edgeproof.workspace import Workspace
 

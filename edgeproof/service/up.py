@@ -11,7 +11,7 @@ from filelock import Timeout
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.served import allowing
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.process.tether import Tethered
+from edgeproof.process.subprocesses import Tethered
 from edgeproof.publish.release import check_targets
 from edgeproof.service.servers import prefect_environment, start_mlflow, start_prefect
 from edgeproof.text.redact import without_credentials

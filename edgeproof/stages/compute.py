@@ -33,9 +33,9 @@ from edgeproof.data.questions import questions
 from edgeproof.data.task import task_tools
 from edgeproof.data.templates import check_chats
 from edgeproof.errors import InputError, RunnerError
+from edgeproof.formats.fallback import FallbackExport, fallback_route
+from edgeproof.formats.fallback.refusal import Unexportable
 from edgeproof.formats.interface import About, Export, Subject
-from edgeproof.formats.second import Untraced, second_route
-from edgeproof.formats.second.refusal import Unexportable
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import Inexpressible, trace
 from edgeproof.process.count import counter
@@ -69,11 +69,13 @@ def _direct(given: StageInput) -> bool:
     return choose_route(given.plan.job.recipe, obstacle_in(given.inputs["export"])) == "direct"
 
 
-def _untraced(given: StageInput, sidecars: Path, integers: Path) -> Untraced:
+def _fallback(given: StageInput, sidecars: Path, integers: Path) -> FallbackExport:
     plan, model = given.plan, _load(given)
     weights, tokenizer = Weights(model.get_parameter, integers), Tokenizer(sidecars)
     job = plan.job
-    return Untraced(job.name, model, weights, tokenizer, job.recipe, plan.context, _about(given))
+    return FallbackExport(
+        job.name, model, weights, tokenizer, job.recipe, plan.context, _about(given)
+    )
 
 
 def _about(given: StageInput) -> About:
@@ -96,9 +98,9 @@ def _confirm_fit(given: StageInput) -> None:
         if recipe.quantized:
             Allocation(graph, target.scheme(recipe)).ceiling(recipe)
     else:
-        source = _untraced(given, exported / "source", exported)
+        source = _fallback(given, exported / "source", exported)
         window = window_of(source.model.config, given.plan.context)
-        second_route(recipe.format).accept(source)
+        fallback_route(recipe.format).accept(source)
     if window:
         formats.FORMATS[recipe.format].check_window(tokenizer, window)
     mark.parent.mkdir(exist_ok=True)
@@ -166,8 +168,8 @@ def quantize(given: StageInput, folder: Path) -> None:
     recipe, text = given.plan.job.recipe, given.inputs.get("calibrate")
     rows = load_file(text / "rows.safetensors")["rows"] if text else None
     if not _direct(given):
-        source = _untraced(given, given.inputs["export"] / "source", folder)
-        if record := second_route(recipe.format).quantize(source, rows):
+        source = _fallback(given, given.inputs["export"] / "source", folder)
+        if record := fallback_route(recipe.format).quantize(source, rows):
             record.write(folder / QUANTIZATION)
         return
     graph = Graph.read(given.inputs["export"] / "graph.json")
@@ -182,7 +184,7 @@ def lower(given: StageInput, folder: Path) -> None:
     recipe, integers = given.plan.job.recipe, given.inputs.get("quantize", given.inputs["export"])
     shutil.copytree(given.inputs["export"] / "source", folder, dirs_exist_ok=True)
     if not _direct(given):
-        return second_route(recipe.format).write(_untraced(given, folder, integers), folder)
+        return fallback_route(recipe.format).write(_fallback(given, folder, integers), folder)
     model = _load(given)
     exported = Export(
         graph=Graph.read(given.inputs["export"] / "graph.json"),

@@ -13,7 +13,7 @@ from edgeproof.errors import EdgeproofError
 from edgeproof.records.base import Record, fingerprint, sha256
 from edgeproof.workspace import Usage, Workspace
 
-Parcel = dict[str, str]
+Digests = dict[str, str]
 """Relative paths and their digests."""
 
 
@@ -22,10 +22,10 @@ class Inputs(Record):
 
     job: Job
     checkpoint: Checkpoint
-    calibration: Parcel
-    evaluation: Parcel
-    task: Parcel
-    function: Parcel
+    calibration: Digests
+    evaluation: Digests
+    task: Digests
+    function: Digests
     """The file of the user's scoring function."""
     warnings: tuple[str, ...] = ()
     """What planning found, for the manifest."""
@@ -57,8 +57,8 @@ class Exchange:
 
     def receive_inputs(self, inputs: Inputs) -> tuple[Job, Checkpoint]:
         calibration, evaluation, task, code = (
-            self.receive(parcel) / next(iter(parcel)) if parcel else None
-            for parcel in (inputs.calibration, inputs.evaluation, inputs.task, inputs.function)
+            self.receive(digests) / next(iter(digests)) if digests else None
+            for digests in (inputs.calibration, inputs.evaluation, inputs.task, inputs.function)
         )
         recipe = inputs.job.recipe.but(calibration=calibration)
         job = inputs.job.but(recipe=recipe, evaluation=evaluation, task=task)
@@ -66,26 +66,26 @@ class Exchange:
             job = job.but(scoring=job.scoring.but(path=code))
         return job, self._here(inputs.checkpoint)
 
-    def send(self, files: Mapping[str, Path]) -> Parcel:
-        parcel = {name: self.workspace.digest(path) for name, path in files.items()}
+    def send(self, files: Mapping[str, Path]) -> Digests:
+        digests = {name: self.workspace.digest(path) for name, path in files.items()}
         with self._client() as client:
-            for name, digest in parcel.items():
+            for name, digest in digests.items():
                 key = self._key(digest)
                 with self.workspace.lock(f"send-{digest}"):  # A model's jobs all send its weights.
                     if not client.list_objects_v2(Bucket=self.bucket, Prefix=key).get("Contents"):
                         client.upload_file(str(files[name]), self.bucket, key)
-        return parcel
+        return digests
 
-    def receive(self, parcel: Parcel) -> Path:
+    def receive(self, digests: Digests) -> Path:
         """A folder in this machine's workspace that holds the files."""
         return self.workspace.make(
-            "received", fingerprint(parcel), lambda folder: self.fetch(parcel, folder)
+            "received", fingerprint(digests), lambda folder: self.fetch(digests, folder)
         ).folder
 
-    def fetch(self, parcel: Parcel, folder: Path) -> Usage:
+    def fetch(self, digests: Digests, folder: Path) -> Usage:
         start = time.monotonic()
         with self._client() as client:
-            for name, digest in parcel.items():
+            for name, digest in digests.items():
                 path = folder / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 client.download_file(self.bucket, self._key(digest), str(path))

@@ -29,7 +29,7 @@ GATES = ("vocabulary", *CHECKS, "task")
 TRIMMER = ("vocabulary", "stages/trim.py", "checks", "data")
 CHECKER = ("checks", "data", "records/evidence.py", "records/task.py")
 SAMPLER = ("quantize/calibration.py", "quantize/seeds.json", "data")
-SECOND = "formats/second"
+SECOND = "formats/fallback"
 QUANTIZER = ("graph", "quantize", "config/gates.py", "checks/divergence.py", SECOND)
 NOT_IN_THE_WEIGHTS = {"name", "description", "gates", "calibration"} | {
     key for traits in FORMATS.values() for key in traits.layout_keys

@@ -1,6 +1,5 @@
 """Which route a job takes: the direct writers if the model has a graph, and else the second."""
 
-from importlib.resources import files
 from pathlib import Path
 
 from edgeproof.config.recipe import Recipe
@@ -20,11 +19,7 @@ def obstacle_in(folder: Path) -> str | None:
 def choose_route(recipe: Recipe, obstacle: str | None) -> Route:
     if not obstacle and recipe.route != "second":
         return "direct"
-    served = [
-        name
-        for name, traits in FORMATS.items()
-        if files("edgeproof.formats").joinpath(traits.package, "untraced.py").is_file()
-    ]
+    served = [name for name, traits in FORMATS.items() if traits.has_fallback]
     if recipe.format not in served:
         fault = f"{recipe.format} has no second route. Use a recipe of {' or '.join(served)}."
     elif recipe.route == "direct":

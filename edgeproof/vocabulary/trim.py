@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.files import read_json, write_json
-from edgeproof.checkpoint.hollow import hollow
+from edgeproof.checkpoint.meta_model import meta_model
 from edgeproof.vocabulary.pieces import Pieces
 from edgeproof.vocabulary.settings import FILES, renumbered
 
@@ -28,7 +28,7 @@ def write_trimmed(
 def _tensors(model: Any, kept: Sequence[int]) -> dict[str, Tensor]:
     """Whatever the new config makes shorter is indexed by token: tables, a head, its bias."""
     config = type(model.config).from_dict(renumbered(model.config.to_dict(), kept))
-    smaller, ids = hollow(type(model), config).state_dict(), torch.tensor(kept)
+    smaller, ids = meta_model(type(model), config).state_dict(), torch.tensor(kept)
     stored, made = model.get_input_embeddings().weight.dtype, dict[int, Tensor]()
 
     def cut(name: str, tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.probes import passage
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.recipe import built_in
-from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.formats.executorch.running.runner import PteRunner
 from tests.arm.emulator import Core
 from tests.jobs import lowered
 

@@ -16,12 +16,12 @@ from edgeproof.checks.reference import Reference, write_reference
 from edgeproof.checks.turns import check_turns
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
-from edgeproof.formats.executorch.cache import Cache
-from edgeproof.formats.executorch.lower import write_pte
-from edgeproof.formats.executorch.ring import Ring
-from edgeproof.formats.executorch.runner import PteRunner
-from edgeproof.formats.executorch.runtime import check_answer, check_stock_runner
-from edgeproof.formats.executorch.stock import Reply
+from edgeproof.formats.executorch.checking.runtime import check_answer, check_stock_runner
+from edgeproof.formats.executorch.running.runner import PteRunner
+from edgeproof.formats.executorch.running.stock_runner import Reply
+from edgeproof.formats.executorch.writing.cache import Cache
+from edgeproof.formats.executorch.writing.lower import write_pte
+from edgeproof.formats.executorch.writing.ring import Ring
 from edgeproof.formats.interface import Subject
 from edgeproof.graph.nodes import Attention
 from edgeproof.graph.trace import trace

@@ -9,8 +9,8 @@ from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
 from edgeproof.checks.parity import check_parity
 from edgeproof.checks.reference import Reference, write_reference
-from edgeproof.formats.executorch.runner import PteRunner
-from edgeproof.formats.executorch.state import States
+from edgeproof.formats.executorch.running.runner import PteRunner
+from edgeproof.formats.executorch.writing.state import States
 from edgeproof.graph import nodes as n
 from tests.checks.test_gates import bare, failures
 from tests.models import tiny_model

@@ -16,7 +16,7 @@ from edgeproof.checks.tokenizer import (
     TEMPLATES,
     check_tokenizer,
 )
-from edgeproof.formats.executorch import tokenizer as executorch
+from edgeproof.formats.executorch.writing import tokenizer as executorch
 from tests.jobs import lowered
 from tests.models import TEMPLATE
 from tests.vocabularies import (

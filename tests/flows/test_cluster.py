@@ -158,11 +158,11 @@ def test_an_adapter_crosses_with_the_base_that_was_named(tmp_path):
 def test_a_damaged_file_is_refused_and_sent_again(s3, tmp_path):
     exchange, path = Exchange(EXCHANGE, Workspace(tmp_path)), tmp_path / "weights"
     path.write_text("whole")
-    parcel = exchange.send({"weights": path})
-    key = f"exchange/sha256/{parcel['weights']}"
+    digests = exchange.send({"weights": path})
+    key = f"exchange/sha256/{digests['weights']}"
     s3_client(s3).put_object(Bucket="models", Key=key, Body=b"wrong")
     with pytest.raises(EdgeproofError, match="weights was damaged"):
-        exchange.receive(parcel)
+        exchange.receive(digests)
     assert (exchange.receive(exchange.send({"weights": path})) / "weights").read_text() == "whole"
 
 

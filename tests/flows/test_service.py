@@ -23,7 +23,7 @@ from playwright.sync_api import expect, sync_playwright
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.recipe import built_in
 from edgeproof.errors import InputError
-from edgeproof.formats.onnx.programs import find_browser
+from edgeproof.formats.onnx.running.programs import find_browser
 from edgeproof.records.manifest import read_manifest
 from edgeproof.service.up import up
 from tests.flows.watch import Family, eventually, mlflow_runs, stages_among

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import RunnerError
-from edgeproof.formats.executorch import attention, rotary
 from edgeproof.formats.executorch.format import scheme
-from edgeproof.formats.executorch.lower import write_pte
-from edgeproof.formats.executorch.runner import PteRunner
+from edgeproof.formats.executorch.running.runner import PteRunner
+from edgeproof.formats.executorch.writing import attention, rotary
+from edgeproof.formats.executorch.writing.lower import write_pte
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.model import quantize_model

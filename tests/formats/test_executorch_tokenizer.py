@@ -19,8 +19,8 @@ from edgeproof.checks.probes import passage
 from edgeproof.checks.token_ids import CHATS
 from edgeproof.errors import InputError
 from edgeproof.formats.executorch.format import check_runtime
-from edgeproof.formats.executorch.native import run_native
-from edgeproof.formats.executorch.tokenizer import (
+from edgeproof.formats.executorch.running.native_tokenizer import run_native
+from edgeproof.formats.executorch.writing.tokenizer import (
     NAME,
     check_native,
     for_runner,
@@ -28,8 +28,8 @@ from edgeproof.formats.executorch.tokenizer import (
     write_for_runner,
 )
 from edgeproof.formats.interface import Subject
-from edgeproof.formats.onnx import javascript
-from edgeproof.formats.onnx.programs import find_node
+from edgeproof.formats.onnx.running import javascript
+from edgeproof.formats.onnx.running.programs import find_node
 from edgeproof.stages.execute import run_stage
 from edgeproof.workspace import Workspace
 from tests.formats.test_onnx import TOOLS

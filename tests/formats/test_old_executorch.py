@@ -12,10 +12,10 @@ import torch
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import built_in
 from edgeproof.formats import FORMATS
-from edgeproof.formats.executorch.constants import check_constants
-from edgeproof.formats.executorch.lower import write_pte
-from edgeproof.formats.executorch.runner import PteRunner
-from edgeproof.formats.executorch.xnnpack import Subgraph
+from edgeproof.formats.executorch.checking.constants import check_constants
+from edgeproof.formats.executorch.running.runner import PteRunner
+from edgeproof.formats.executorch.writing.lower import write_pte
+from edgeproof.formats.executorch.writing.xnnpack import Subgraph
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.store import Weights
 from tests.formats.test_second_route import small

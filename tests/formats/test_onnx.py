@@ -25,13 +25,14 @@ from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats import FORMATS
 from edgeproof.formats.interface import Export, Subject
-from edgeproof.formats.onnx import attention, batches, buffers, data, decoder, matrix, wasm
 from edgeproof.formats.onnx import format as fmt
-from edgeproof.formats.onnx.buffers import check_buffers
-from edgeproof.formats.onnx.external import messages
+from edgeproof.formats.onnx.checking import batches, buffers
+from edgeproof.formats.onnx.checking.buffers import check_buffers
+from edgeproof.formats.onnx.checking.headroom import check_headroom
 from edgeproof.formats.onnx.folder import merge_config
-from edgeproof.formats.onnx.headroom import check_headroom
-from edgeproof.formats.onnx.runner import OnnxRunner, session_options
+from edgeproof.formats.onnx.running.external import messages
+from edgeproof.formats.onnx.running.runner import OnnxRunner, session_options
+from edgeproof.formats.onnx.writing import attention, data, decoder, matrix, wasm
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace

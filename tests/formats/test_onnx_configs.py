@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from edgeproof.checks.divergence import kl_between
-from edgeproof.formats.onnx import batches, javascript, runtime
+from edgeproof.formats.onnx.checking import batches, runtime
+from edgeproof.formats.onnx.running import javascript
 from tests import models
 from tests.formats.test_onnx import TOOLS
 from tests.jobs import lowered, random_tokens

@@ -13,10 +13,10 @@ from edgeproof.checkpoint.tokenizer import assistant, user
 from edgeproof.checks.decoding import greedy
 from edgeproof.errors import InputError
 from edgeproof.formats.onnx import format as fmt
-from edgeproof.formats.onnx import javascript
-from edgeproof.formats.onnx.page import page_settings
-from edgeproof.formats.onnx.programs import find_browser
-from edgeproof.formats.onnx.server import serving
+from edgeproof.formats.onnx.running import javascript
+from edgeproof.formats.onnx.running.page import page_settings
+from edgeproof.formats.onnx.running.programs import find_browser
+from edgeproof.formats.onnx.running.server import serving
 from tests import artifacts, models
 from tests.formats.test_onnx import TOOLS, exported
 from tests.formats.test_onnx_web import edit
@@ -72,7 +72,7 @@ def test_the_command_serves_a_page_that_streams_the_answer_as_text(browser, subj
     edit(subject, "generation_config.json", eos_token_id=first[-1])
     folder = shutil.copytree(subject.file.parents[1], tmp_path / "<i>tiny/onnx")
     script = (
-        "import sys; from pathlib import Path; from edgeproof.formats.onnx.page import serve_chat;"
+        "import sys; from pathlib import Path; from edgeproof.formats.onnx.running.page import serve_chat;"
         # A shell starts its background jobs with Ctrl-C ignored.
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
         "serve_chat(*map(Path, sys.argv[1:])); assert 'torch' not in sys.modules"

@@ -22,11 +22,13 @@ from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
 from edgeproof.errors import EdgeproofError, RunnerError
-from edgeproof.formats.onnx import attention, batches, data, javascript, matrix, model_type, runtime
 from edgeproof.formats.onnx import format as fmt
-from edgeproof.formats.onnx.external import messages
-from edgeproof.formats.onnx.programs import find_node, missing_runtimes
-from edgeproof.formats.onnx.server import serving
+from edgeproof.formats.onnx.checking import batches, runtime
+from edgeproof.formats.onnx.running import javascript
+from edgeproof.formats.onnx.running.external import messages
+from edgeproof.formats.onnx.running.programs import find_node, missing_runtimes
+from edgeproof.formats.onnx.running.server import serving
+from edgeproof.formats.onnx.writing import attention, data, matrix, model_type
 from tests import models
 from tests.formats.test_onnx import TOOLS, exported, rewrite, shrink_buffers
 from tests.jobs import random_tokens
@@ -319,7 +321,7 @@ def test_a_failed_install_says_what_to_do_and_is_not_kept(tmp_path, monkeypatch)
 
 def test_node_and_the_browser_end_with_a_killed_caller(subject):
     script = (
-        "import sys; from pathlib import Path; from edgeproof.formats.onnx.javascript import *;"
+        "import sys; from pathlib import Path; from edgeproof.formats.onnx.running.javascript import *;"
         "request = Request(questions=('a',) * 10**5);"
         "run(Path(sys.argv[1]), 'wasm', request, Path(sys.argv[2]))"
     )

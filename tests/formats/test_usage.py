@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.example import QUESTION, answered_example, unanswered_example
 from edgeproof.formats import FORMATS, get
-from edgeproof.formats.onnx import javascript
-from edgeproof.formats.onnx.programs import find_node
+from edgeproof.formats.onnx.running import javascript
+from edgeproof.formats.onnx.running.programs import find_node
 from edgeproof.publish.card import write_card
 from edgeproof.records.evidence import Example
 from tests.artifacts import manifest

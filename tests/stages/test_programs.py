@@ -11,7 +11,7 @@ from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import InputError, PublishError
 from edgeproof.formats import FORMATS
-from edgeproof.formats.onnx.programs import BROWSER, NODE
+from edgeproof.formats.onnx.running.programs import BROWSER, NODE
 from edgeproof.formats.programs import Program, unexcused
 from edgeproof.formats.traits import Traits
 from edgeproof.records.manifest import Check

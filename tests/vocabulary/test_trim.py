@@ -19,8 +19,8 @@ from edgeproof.checks.verdict import judge
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.languages import LANGUAGES
 from edgeproof.errors import InputError
-from edgeproof.formats.executorch.native import run_native
-from edgeproof.formats.executorch.tokenizer import for_runner
+from edgeproof.formats.executorch.running.native_tokenizer import run_native
+from edgeproof.formats.executorch.writing.tokenizer import for_runner
 from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import MANIFEST
 from edgeproof.stages import plan as planning

@@ -7,10 +7,10 @@ from pathlib import Path
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.formats.executorch.lower import write_model
-from edgeproof.formats.executorch.runner import PteRunner
-from edgeproof.formats.executorch.runtime import check_stock_runner
-from edgeproof.formats.executorch.tokenizer import (
+from edgeproof.formats.executorch.checking.runtime import check_stock_runner
+from edgeproof.formats.executorch.running.runner import PteRunner
+from edgeproof.formats.executorch.writing.lower import write_model
+from edgeproof.formats.executorch.writing.tokenizer import (
     check_native,
     for_runner,
     refuse_unreadable,

@@ -24,6 +24,7 @@ class Executorch(Traits):
     oldest: Mapping[str, str] = {"executorch": "1.4.0"}
     layout_keys = ("prefill_chunk", "ring_cache", "cache_bits")
     declares_context = True
+    has_fallback = True
 
     def known_fault(self, manifest: Manifest) -> str | None:
         """That check came with the writer that mended the fault."""

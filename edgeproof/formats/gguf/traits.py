@@ -39,6 +39,7 @@ class Gguf(Traits):
     needs = ("edgeproof-llama",)
     programs = (OLLAMA,)
     serves_chats = True
+    has_fallback = True
     least_table_bits = 4.5
     named_files = True
     variant_files = (MODELFILE,)

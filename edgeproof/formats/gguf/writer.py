@@ -10,14 +10,14 @@ import torch
 from edgeproof_llama import gguf
 from torch import Tensor
 
+from edgeproof.formats.fallback import FallbackExport
 from edgeproof.formats.gguf.blocks import TYPE_NAMES, pack
-from edgeproof.formats.gguf.carry import carried
 from edgeproof.formats.gguf.converter import Tensors, converting
 from edgeproof.formats.gguf.fp16_range import overflowing
 from edgeproof.formats.gguf.ollama.modelfile import write_modelfile
+from edgeproof.formats.gguf.reorder import carried
 from edgeproof.formats.gguf.traits import TYPES
 from edgeproof.formats.interface import Export
-from edgeproof.formats.second import Untraced
 from edgeproof.quantize.rounding import Quantized
 
 LARGE = 2**26
@@ -41,7 +41,7 @@ def add_matrix(writer: Any, name: str, matrix: Quantized, stacked: tuple[int, ..
 
 
 def write_file(
-    export: Export | Untraced,
+    export: Export | FallbackExport,
     tensors: Tensors,
     integers: dict[str, Stored],
     folder: Path,

@@ -10,15 +10,16 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.interface import Export
-from edgeproof.formats.onnx import runtime, wasm
-from edgeproof.formats.onnx.builder import Builder
-from edgeproof.formats.onnx.data import DataFiles
-from edgeproof.formats.onnx.decoder import Decoder
+from edgeproof.formats.onnx.checking import runtime
 from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of
-from edgeproof.formats.onnx.model_type import loadable
-from edgeproof.formats.onnx.outliers import head_outliers
-from edgeproof.formats.onnx.precision import half_nodes
-from edgeproof.formats.onnx.runner import OnnxRunner
+from edgeproof.formats.onnx.running.runner import OnnxRunner
+from edgeproof.formats.onnx.writing import wasm
+from edgeproof.formats.onnx.writing.builder import Builder
+from edgeproof.formats.onnx.writing.data import DataFiles
+from edgeproof.formats.onnx.writing.decoder import Decoder
+from edgeproof.formats.onnx.writing.model_type import loadable
+from edgeproof.formats.onnx.writing.outliers import head_outliers
+from edgeproof.formats.onnx.writing.precision import half_nodes
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme
 

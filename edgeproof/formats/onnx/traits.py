@@ -5,7 +5,7 @@ from typing import Any
 
 from edgeproof.config.settings import Settings
 from edgeproof.formats.onnx import folder
-from edgeproof.formats.onnx.programs import BROWSER, NODE, missing_runtimes
+from edgeproof.formats.onnx.running.programs import BROWSER, NODE, missing_runtimes
 from edgeproof.formats.traits import Traits
 
 
@@ -34,7 +34,7 @@ class Onnx(Traits):
 
     def weight_files(self, file: Path) -> list[Path]:
         self.check_installed()
-        from edgeproof.formats.onnx.external import external_files
+        from edgeproof.formats.onnx.running.external import external_files
 
         # A browser fetches these by their names, whether the graph asks for them or not.
         fetched = filter(Path.is_file, file.parent.glob(f"{escape(file.name)}_data*"))
@@ -48,6 +48,6 @@ class Onnx(Traits):
 
     def serve_chat(self, file: Path, tools: Path, system: str | None) -> None:
         self.check_installed()
-        from edgeproof.formats.onnx.page import serve_chat
+        from edgeproof.formats.onnx.running.page import serve_chat
 
         serve_chat(self.folder_of(file), file, tools, system)

@@ -7,3 +7,4 @@ class Pt2(Traits):
     bits = (32,)
     layout_keys = ("ring_cache",)
     declares_context = True
+    has_fallback = True

@@ -9,13 +9,13 @@ from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats import FORMATS
+from edgeproof.formats.fallback import FallbackExport
+from edgeproof.formats.gguf import fallback
 from edgeproof.formats.gguf import format as target
-from edgeproof.formats.gguf import untraced
 from edgeproof.formats.gguf.blocks import Q4_0, Q5_0, Q6_K, Q8_0, TYPE_NAMES, pack
-from edgeproof.formats.gguf.carry import carried
+from edgeproof.formats.gguf.reorder import carried
 from edgeproof.formats.gguf.runner import GgufRunner
 from edgeproof.formats.gguf.sizes import head_of, q4_k_m_bits
-from edgeproof.formats.second import Untraced
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.store import Weights
@@ -203,7 +203,7 @@ def without_a_graph(model, recipe, tmp_path):
     model, recipe = load_model(checkpoint), Recipe.model_validate(recipe)
     tokenizer = write_sidecars(checkpoint, model, tmp_path / "artifact")
     weights = Weights(model.get_parameter, tmp_path)
-    return Untraced("tiny", model, weights, tokenizer, recipe, CONTEXT)
+    return FallbackExport("tiny", model, weights, tokenizer, recipe, CONTEXT)
 
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
@@ -220,9 +220,9 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 
 )
 def test_a_mixture_of_experts_is_rounded(recipe, most, tmp_path):
     source = without_a_graph(tiny_model("qwen3_moe", **EXPERTS), recipe, tmp_path)
-    untraced.accept(source)
-    found = untraced.quantize(source, None) if source.recipe.quantized else None
-    untraced.write(source, tmp_path / "artifact")
+    fallback.accept(source)
+    found = fallback.quantize(source, None) if source.recipe.quantized else None
+    fallback.write(source, tmp_path / "artifact")
     (file,) = (tmp_path / "artifact").glob("*.gguf")
     assert largest_kl(GgufRunner(file, CONTEXT), source.model, random_tokens(40), [1, 9]) < most
     if source.recipe.max_size:
@@ -235,4 +235,4 @@ def test_a_mixture_of_experts_is_rounded(recipe, most, tmp_path):
 def test_a_family_that_llama_cpp_lacks_is_refused(tmp_path):
     source = without_a_graph(tiny_model("helium"), "gguf-f16", tmp_path)
     with pytest.raises(InputError, match=r"llama\.cpp does not know HeliumForCausalLM"):
-        untraced.accept(source)
+        fallback.accept(source)

@@ -1,0 +1,1 @@
+"""Run a `.pte` and its tokenizer in ExecuTorch's runtime."""

@@ -1,0 +1,1 @@
+"""Run an ONNX folder in onnxruntime, Node and a browser."""

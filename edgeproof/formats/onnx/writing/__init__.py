@@ -1,0 +1,1 @@
+"""Write a graph and its weights as ONNX."""
