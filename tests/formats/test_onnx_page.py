@@ -72,7 +72,8 @@ def test_the_command_serves_a_page_that_streams_the_answer_as_text(browser, subj
     edit(subject, "generation_config.json", eos_token_id=first[-1])
     folder = shutil.copytree(subject.file.parents[1], tmp_path / "<i>tiny/onnx")
     script = (
-        "import sys; from pathlib import Path; from edgeproof.formats.onnx.running.page import serve_chat;"
+        "import sys; from pathlib import Path;"
+        "from edgeproof.formats.onnx.running.page import serve_chat;"
         # A shell starts its background jobs with Ctrl-C ignored.
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
         "serve_chat(*map(Path, sys.argv[1:])); assert 'torch' not in sys.modules"

@@ -321,7 +321,8 @@ def test_a_failed_install_says_what_to_do_and_is_not_kept(tmp_path, monkeypatch)
 
 def test_node_and_the_browser_end_with_a_killed_caller(subject):
     script = (
-        "import sys; from pathlib import Path; from edgeproof.formats.onnx.running.javascript import *;"
+        "import sys; from pathlib import Path;"
+        "from edgeproof.formats.onnx.running.javascript import *;"
         "request = Request(questions=('a',) * 10**5);"
         "run(Path(sys.argv[1]), 'wasm', request, Path(sys.argv[2]))"
     )

@@ -1,4 +1,4 @@
-"""The fallback route, for models that have no graph. A format serves it with a `fallback` module."""
+"""The fallback route, for models that have no graph."""
 
 from dataclasses import dataclass, field
 from importlib import import_module
