@@ -1,4 +1,4 @@
-"""Convert a tiny model of every causal language model type, and write the support table.
+"""Convert a tiny model of every decoder type in transformers, and write the support table.
 
     python -m benchmarks.support FOLDER [TYPE ...]
 
@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +20,7 @@ from typing import Any, Literal
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from benchmarks.support_models import VOCABULARY, NotTiny, tiny_model
 from edgeproof.checks.divergence import kl_between
@@ -42,10 +42,13 @@ STEPS = ((0, 5), (5, 6), (6, 47), (47, 48), (48, 49), (47, 60), (6, 9), (9, 128)
 """From and to. Three go back, and each time other tokens follow."""
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 TABLE = re.compile(r"(?<=<!-- support -->\n).*(?=<!-- /support -->)", re.DOTALL)
+LAYER = re.compile(r"^\S+ (\(\w+\) )?")
+"""The layer's path and class, with which a refusal starts."""
 Kind = Literal[
     "direct", "second route", "refused", "wrong logits", "crashed", "not built", "not measured"
 ]
 PASSED: tuple[Kind, ...] = ("direct", "second route")
+LABELS = {"second route": "fallback", "not built": "could not be built tiny"}
 
 
 class Result(Record):
@@ -146,7 +149,18 @@ def text_type(model_type: str) -> str:
     except Exception:
         return model_type
     text: str = config.get_text_config(decoder=True).model_type
-    return text if text in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else model_type
+    return text if text in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else model_type
+
+
+def decoder_types() -> list[str]:
+    """The causal types, less those whose published models are encoders or encoder-decoders."""
+    others = {"bert-generation", "trocr", *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES}
+    types = []
+    for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        has_encoder = getattr(transformers.CONFIG_MAPPING[name], "is_encoder_decoder", False)
+        if name not in others and not has_encoder:
+            types.append(name)
+    return types
 
 
 def table(results: dict[str, Result]) -> str:
@@ -154,18 +168,22 @@ def table(results: dict[str, Result]) -> str:
     built, passed = len(results) - counts["not built"], sum(counts[kind] for kind in PASSED)
     worst = max(each.kl or 0 for each in results.values() if each.kind in PASSED)
     lines = [
-        f"Of the {len(results)} types in transformers {transformers.__version__}, {built} build "
-        f"tiny. {passed} of those convert ({passed / built:.0%}), and {counts['crashed']} crash.",
+        f"Of the {len(results)} decoder types in transformers {transformers.__version__}, {built} "
+        f"build tiny. {passed} of those convert ({passed / built:.0%}), "
+        f"and {counts['crashed']} crash.",
         *[f"{n} are not measured, and count as built." for n in [counts["not measured"]] if n],
-        f"The largest KL of any step is {worst:.1g}.",
+        f"No step's KL is over {worst:.1g}.",
         "\n| result | count | types |\n|---|---|---|",
     ]
     for kind in (*PASSED, "wrong logits", "crashed", "not built", "not measured"):
         if names := [f"`{name}`" for name, each in results.items() if each.kind == kind]:
-            label = "could not be built tiny" if kind == "not built" else kind
-            lines.append(f"| {label} | {len(names)} | {', '.join(names)} |")
-    lines.append("\n| refused | reason |\n|---|---|")
-    lines += [f"| `{name}` | {r.reason} |" for name, r in results.items() if r.kind == "refused"]
+            lines.append(f"| {LABELS.get(kind, kind)} | {len(names)} | {', '.join(names)} |")
+    lines.append("\n| refused, since a layer | types |\n|---|---|")
+    refused = defaultdict(list)
+    for name, each in results.items():
+        if each.kind == "refused":
+            refused[LAYER.sub("", each.reason)].append(f"`{name}`")
+    lines += [f"| {cause} | {', '.join(names)} |" for cause, names in sorted(refused.items())]
     return "\n".join(lines) + "\n"
 
 
@@ -177,14 +195,14 @@ def main(folder: Path, asked: list[str]) -> None:
         convert("mixtral", None)
     gc.freeze()
     folder.mkdir(parents=True, exist_ok=True)
-    for name in dict.fromkeys(map(text_type, asked or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)):
+    for name in dict.fromkeys(map(text_type, asked or decoder_types())):
         result = measure(name, folder)
         print(name, result.kind, result.reason or result.kl, sep="\t", flush=True)
     write_table(folder)
 
 
 def write_table(folder: Path) -> None:
-    paths = {name: folder / f"{text_type(name)}.json" for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    paths = {name: folder / f"{text_type(name)}.json" for name in decoder_types()}
     unknown = Result(kind="not measured")
     text = table({name: Result.read(p) if p.exists() else unknown for name, p in paths.items()})
     PAGE.write_text(TABLE.sub(lambda _: text, PAGE.read_text()))
