@@ -9,7 +9,9 @@ from edgeproof.checkpoint.files import write_json
 from edgeproof.checkpoint.source import download
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.stages.execute import run_stage
-from edgeproof.stages.plan import CHECKS, JobPlan, preflight
+from edgeproof.stages.plan import preflight
+from edgeproof.stages.records import JobPlan
+from edgeproof.stages.table import GATES
 from edgeproof.workspace import Entry, Workspace
 
 
@@ -33,5 +35,5 @@ def build(plan: JobPlan, checks: bool) -> dict[str, Entry]:
     """A cached stage reports the time and memory of the run that made it."""
     workspace = Workspace.open()
     download(plan.checkpoint, workspace)
-    stages = [stage for stage in plan.stages if checks or stage not in ("reference", *CHECKS)]
+    stages = [stage for stage in plan.stages if checks or stage not in ("reference", *GATES)]
     return {stage: run_stage(stage, plan, workspace) for stage in stages}

@@ -31,10 +31,11 @@ from edgeproof.errors import InputError
 from edgeproof.formats.executorch.running.runner import PteRunner
 from edgeproof.formats.fallback.refusal import Unexportable
 from edgeproof.records.base import Record
-from edgeproof.stages import compute
-from edgeproof.stages.execute import StageInput
-from edgeproof.stages.plan import JobPlan, preflight
-from edgeproof.stages.route import choose_route, obstacle_in
+from edgeproof.stages.plan import preflight
+from edgeproof.stages.records import JobPlan, StageInput
+from edgeproof.stages.route import choose_route, trace_error_in
+from edgeproof.stages.steps.convert import lower
+from edgeproof.stages.steps.export import export
 from edgeproof.workspace import Workspace
 
 CONTEXT, SECONDS = 128, 900
@@ -66,15 +67,15 @@ def convert(model_type: str, earlier: Result | None) -> Result:
         folder = Path(name)
         try:
             given = _saved(model, folder / model_type)
-            compute.export(given, given.inputs["export"])
-            route = choose_route(given.plan.job.recipe, obstacle_in(given.inputs["export"]))
+            export(given, given.inputs["export"])
+            route = choose_route(given.plan.job.recipe, trace_error_in(given.inputs["export"]))
             kind: Kind = "direct" if route == "direct" else "second route"
             if earlier and earlier.kind == kind == "second route":
                 return earlier
             if kind == "second route":  # What it falls back to, in half the time of a chunk.
                 job = given.plan.job.but(recipe=given.plan.job.recipe.but(prefill_chunk=1))
                 given = given.but(plan=given.plan.but(job=job))
-            compute.lower(given, folder / "lower")
+            lower(given, folder / "lower")
         except (InputError, Unexportable) as error:
             return Result(kind="refused", reason=re.sub(rf"^{model_type}:? (?!\()", "", str(error)))
         kl = _largest_kl(PteRunner(folder / "lower/model.pte", CONTEXT), model)
@@ -108,7 +109,7 @@ def _saved(model: Any, folder: Path) -> StageInput:
     assert isinstance(plan, JobPlan)
     (exported := folder.parent / "export").mkdir()
     inputs = {"export": exported}
-    return StageInput(stage="", plan=plan, inputs=inputs, tools=folder.parent, artifact=None)
+    return StageInput(stage="", plan=plan, inputs=inputs, tools=folder.parent)
 
 
 def _largest_kl(runner: PteRunner, model: Any) -> float:

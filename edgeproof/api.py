@@ -15,11 +15,12 @@ from edgeproof.records.base import Record
 from edgeproof.records.outcome import Outcome, Result
 from edgeproof.service.embedded import run_here
 from edgeproof.stages.compare import Comparison, compare_artifacts
-from edgeproof.stages.execute import planned_route
+from edgeproof.stages.execute import stages_to_run, with_route
 from edgeproof.stages.footprint import check_size, device_mb, file_mb
-from edgeproof.stages.machine import Machine, Progress, stages_to_run, warn
+from edgeproof.stages.machine import Machine, Progress, warn
 from edgeproof.stages.matrix import Matrix
-from edgeproof.stages.plan import JobPlan, preflight
+from edgeproof.stages.plan import preflight
+from edgeproof.stages.records import JobPlan
 from edgeproof.stages.releases import publish, roll_back
 from edgeproof.stages.rows import check_has_task
 from edgeproof.stages.verify import verify_artifact
@@ -117,29 +118,34 @@ def run(
 def plan(pipeline: Location) -> list[Planned]:
     """Validate a pipeline file and list its jobs, without downloading weights."""
     read = document.read(typed_path(pipeline), Pipeline)
-    workspace, jobs = Workspace.open(), read.jobs()
+    workspace = Workspace.open()
+    jobs = read.jobs()
     release.check_places(jobs)
-
-    def describe(each: JobPlan | Outcome) -> Planned:
-        row = Planned(model=each.job.model, recipe=each.job.recipe.name)
-        if isinstance(each, Outcome):
-            return row.but(reason=each.error)
-        try:
-            check_size(each.checkpoint, each.job.recipe)
-            row = row.but(route=planned_route(each, workspace))
-        except InputError as error:
-            return row.but(reason=str(error))
-        size, device = (
-            file_mb(each.checkpoint, each.job.recipe),
-            device_mb(each.checkpoint, each.job.recipe, each.context),
-        )
-        row = row.but(size_mb=float(f"{size:.3g}"), device_mb=float(f"{device:.2g}"))
-        to_run, memory = stages_to_run(each, workspace), round(each.memory_bytes / 1e9, 1)
-        return row.but(context=each.context, cached=not to_run, to_run=to_run, memory_gb=memory)
-
     planned = preflight(jobs, workspace, here=not read.ray)
     warn(planned)
-    return [describe(each) for each in planned]
+    return [_described(each, workspace) for each in planned]
+
+
+def _described(plan: JobPlan | Outcome, workspace: Workspace) -> Planned:
+    recipe = plan.job.recipe
+    row = Planned(model=plan.job.model, recipe=recipe.name)
+    if isinstance(plan, Outcome):
+        return row.but(reason=plan.error)
+    try:
+        plan = with_route(plan, workspace)
+        check_size(plan.checkpoint, recipe)
+    except InputError as error:
+        return row.but(reason=str(error))
+    to_run = stages_to_run(plan, workspace)
+    return row.but(
+        route=plan.route,
+        context=plan.context,
+        cached=not to_run,
+        to_run=to_run,
+        memory_gb=round(plan.memory_bytes / 1e9, 1),
+        size_mb=float(f"{file_mb(plan.checkpoint, recipe):.3g}"),
+        device_mb=float(f"{device_mb(plan.checkpoint, recipe, plan.context):.2g}"),
+    )
 
 
 def verify(

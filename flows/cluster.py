@@ -17,12 +17,14 @@ from edgeproof.records.manifest import REPORT
 from edgeproof.records.outcome import Outcome
 from edgeproof.service.internals import flush
 from edgeproof.stages.exchange import Digests, Exchange, Inputs
+from edgeproof.stages.execute import stages_to_run, with_likely_route
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.keys import code
-from edgeproof.stages.machine import Machine, stages_to_run
-from edgeproof.stages.plan import JobPlan, plan_job
+from edgeproof.stages.machine import Machine
+from edgeproof.stages.plan import plan_job
 from edgeproof.stages.programs import check_programs
-from edgeproof.tasks import step
+from edgeproof.stages.records import JobPlan
+from edgeproof.tasks import task
 from edgeproof.workspace import Usage, Workspace, files_in
 
 STAGE, OUTCOME, ARTIFACT = "returned", "outcome.json", "artifact"
@@ -36,7 +38,7 @@ class Returned(Record):
     folder: Digests
 
 
-@step("on Ray · {inputs.job.name} · {inputs.job.recipe.name}", name="node")
+@task("on Ray · {inputs.job.name} · {inputs.job.recipe.name}", name="node")
 def convert_on_node(inputs: Inputs, location: str, forced: str | None) -> Returned:
     workspace = Workspace.open()
     exchange = Exchange(location, workspace)
@@ -97,7 +99,8 @@ class Cluster:
         import ray
         from prefect_ray.context import remote_options
 
-        cpus, memory = self.settings.cpus, plan.memory_bytes
+        cpus = self.settings.cpus
+        memory = with_likely_route(plan, self.machine.workspace).memory_bytes
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if not any(n.get("CPU", 0) >= cpus and n.get("memory", 0) >= memory for n in nodes):
             raise InputError(
@@ -148,6 +151,6 @@ def _key(plan: JobPlan) -> str:
     """Everything that shapes the finished folder."""
     job = plan.job.model_dump(mode="json", exclude={"targets", "timeout_minutes"})
     source = (plan.checkpoint.name, plan.checkpoint.revision)
-    packager = code("publish", "stages", "tracking")
+    packager = code("edgeproof.stages")
     files = list(plan.files.values())  # A scoring function is among them, and in no stage's key.
     return fingerprint(plan.stage_keys, job, source, files, plan.warnings, packager)

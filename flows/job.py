@@ -8,33 +8,18 @@ from edgeproof.errors import EdgeproofError
 from edgeproof.process.admission import admitted
 from edgeproof.publish.places import place_of
 from edgeproof.records.outcome import Outcome
+from edgeproof.stages.execute import with_likely_route
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.matrix import Matrix
-from edgeproof.stages.plan import JobPlan, check_disk
-from edgeproof.tasks import step
-from edgeproof.tasks.convert import (
-    answers,
-    calibrate,
-    checks,
-    download,
-    export,
-    lower,
-    package,
-    quantize,
-    reference,
-    rows,
-    trim,
-)
+from edgeproof.stages.plan import check_disk
+from edgeproof.stages.records import JobPlan
+from edgeproof.tasks import task
+from edgeproof.tasks.convert import STAGE_TASKS, download, package
 from edgeproof.tasks.publish import publish
 from edgeproof.tasks.track import track
 from edgeproof.text.redact import redact
 from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Entry
-
-STAGES = {
-    each.task.name: each
-    for each in (rows, trim, export, reference, answers, calibrate, quantize, lower, *checks)
-}
 
 
 class Run:
@@ -56,7 +41,7 @@ class Run:
         return {}
 
 
-@step("{job.name} · {job.recipe.name}", name="job")
+@task("{job.name} · {job.recipe.name}", name="job")
 def run_job(run: Run, index: int, job: Job) -> None:
     plan, machine, outage = run.matrix.planned[index], run.matrix.machine, run.outage
     try:
@@ -88,18 +73,19 @@ def convert(plan: JobPlan, machine: Machine, cached: bool) -> Outcome:
     entries: list[Entry] = []
     try:
         if not cached:
+            plan = with_likely_route(plan, machine.workspace)
             with admitted(plan.memory_bytes, machine.capacity, machine.workspace, machine.stopping):
                 check_disk(plan, machine.workspace)
                 download(plan, machine)
-                entries += machine.run_stages(plan, lambda stage: STAGES[stage](plan, machine))
+                entries += machine.run_stages(plan, lambda stage: STAGE_TASKS[stage](plan, machine))
         return package(plan, machine, entries)
     except Exception as error:
         return Outcome(job=plan.job, usage={e.stage: e.usage for e in entries}).failed(error)
 
 
-def _attempt(task: Callable[..., Outcome], outcome: Outcome, *more: object) -> Outcome:
+def _attempt(action: Callable[..., Outcome], outcome: Outcome, *more: object) -> Outcome:
     """A target that fails does not hold back the others, nor the record."""
     try:
-        return task(outcome, *more)
+        return action(outcome, *more)
     except Exception as error:
         return outcome.failed(error)

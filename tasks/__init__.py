@@ -21,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Step(Generic[P, R]):
+class JobTask(Generic[P, R]):
     """A task that ends in the state that says what happened."""
 
     def __init__(self, function: Callable[P, R], name: str | None, run_name: str) -> None:
@@ -52,8 +52,8 @@ class Step(Generic[P, R]):
         return result
 
 
-def step(run_name: str, name: str | None = None) -> Callable[[Callable[P, R]], Step[P, R]]:
-    return lambda function: Step(function, name, run_name)
+def task(run_name: str, name: str | None = None) -> Callable[[Callable[P, R]], JobTask[P, R]]:
+    return lambda function: JobTask(function, name, run_name)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -8,10 +8,10 @@ from edgeproof.publish.revise import HeldBack
 from edgeproof.records.outcome import Outcome, Publication
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.regression import check_task_regression
-from edgeproof.tasks import step
+from edgeproof.tasks import task
 
 
-@step("publish · {outcome.job.name} · {outcome.job.recipe.name} · {place}")
+@task("publish · {outcome.job.name} · {outcome.job.recipe.name} · {place}")
 def publish(outcome: Outcome, machine: Machine, target: Target, place: str) -> Outcome:
     job, folder = outcome.job, outcome.folder
     assert folder

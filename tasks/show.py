@@ -10,7 +10,7 @@ from prefect.states import Completed, Failed, State
 
 from edgeproof.errors import EdgeproofError
 from edgeproof.records.outcome import Outcome
-from edgeproof.tasks import step
+from edgeproof.tasks import task
 from edgeproof.text.markdown import as_text
 from edgeproof.text.names import printable
 
@@ -33,7 +33,7 @@ def failed(message: str, name: str = "Failed") -> State[Any]:
     return Failed(name=name, message=message, data=EdgeproofError(message))
 
 
-@step(LAST_TASK)
+@task(LAST_TASK)
 def show(outcomes: list[Outcome], links: list[str | None], parent: str | None) -> None:
     create_markdown_artifact(table(outcomes, links), key="edgeproof-results", description="Results")
     if parent:

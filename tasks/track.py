@@ -2,17 +2,17 @@
 
 from edgeproof.records.outcome import Outcome
 from edgeproof.stages.machine import Machine
-from edgeproof.tasks import step
+from edgeproof.tasks import task
 from edgeproof.tracking.runs import Tracker
 
 
-@step("track · {outcome.job.name} · {outcome.job.recipe.name}")
+@task("track · {outcome.job.name} · {outcome.job.recipe.name}")
 def track(outcome: Outcome, machine: Machine, tracker: Tracker, run_id: str) -> Outcome:
     machine.begin(outcome.job, "track")
     tracker.finish_job(run_id, outcome)
     return outcome
 
 
-@step("compare the jobs")
+@task("compare the jobs")
 def compare(outcomes: list[Outcome], tracker: Tracker, parent: str) -> None:
     tracker.finish(parent, outcomes)

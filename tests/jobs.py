@@ -29,9 +29,8 @@ def build(model, recipe="xnnpack-fp32", **settings):
 def lowered(model, recipe="xnnpack-fp32", **settings):
     """The artifact's folder, before any check."""
     plan, workspace = planned(model, recipe, **settings), Workspace.open()
-    stages = [
-        stage for stage in ("export", "calibrate", "quantize", "lower") if stage in plan.stage_keys
-    ]
+    wanted = ("export", "accept", "calibrate", "quantize", "lower")
+    stages = [stage for stage in plan.stages if stage in wanted]
     return [run_stage(stage, plan, workspace) for stage in stages][-1].folder
 
 

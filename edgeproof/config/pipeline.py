@@ -22,9 +22,10 @@ from edgeproof.text.names import named_origin, origin_of, safe_name
 
 DEFAULT_RECIPE = "xnnpack-8da8w"
 DEFAULT_CONTEXT = 2048
+LEAST_CONTEXT = 128
 MAX_JOBS = 500
 
-Context = Annotated[int, Field(ge=128, le=2**20)]
+Context = Annotated[int, Field(ge=LEAST_CONTEXT, le=2**20)]
 
 
 class Overrides(Settings):

@@ -128,7 +128,7 @@ class Recipe(FormatKeys):
             raise ValueError(
                 f"{self.name} does not quantise, so it takes no methods or calibration."
             )
-        if self.ring_cache and "ring_cache" not in FORMATS[self.format].layout_keys:
+        if self.ring_cache and "ring_cache" not in FORMATS[self.format].lowering_keys:
             raise ValueError(f"ring_cache: a file of {self.format} does not hold its own cache.")
         if self.languages and not self.vocabulary:
             raise ValueError("languages: they only choose the tokens to keep. Set vocabulary too.")

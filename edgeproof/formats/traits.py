@@ -32,7 +32,7 @@ class Traits:
     """The programs that its checks run in. One that is missing leaves its checks `not run`."""
     oldest: Mapping[str, str] = {}
     """The oldest runtime that the tests run its files in."""
-    layout_keys: tuple[str, ...] = ()
+    lowering_keys: tuple[str, ...] = ()
     """Its recipe keys that shape the file and not the integers."""
     mixes_bits = True
     """Whether some layers of a 4-bit file can have 8."""

@@ -14,6 +14,7 @@ from markupsafe import Markup
 
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.formats import FORMATS
+from edgeproof.kinds import kind_of
 from edgeproof.publish.figures import figures, number, percent, setting, trimming_costs
 from edgeproof.publish.places import variant_of
 from edgeproof.publish.proof import is_least
@@ -143,7 +144,7 @@ def _metadata(manifests: Sequence[Manifest]) -> str:
         license=license,
         license_name=name,
         license_link=link,
-        pipeline_tag="text-generation",
+        pipeline_tag=kind_of(manifests[0]).hub_tag,
         tags=sorted(filter(_is_word, tags)),
     ).to_yaml()
 

@@ -40,7 +40,7 @@ def same_source(one: Source | None, other: Source | None) -> bool:
         return one is other
     names = {*one.digests, *other.digests}
     unrecorded = names - (one.digests.keys() & other.digests.keys())
-    compared = names - set(filter(NOT_ALWAYS_RECORDED.fullmatch, unrecorded))
+    compared = names - {name for name in unrecorded if NOT_ALWAYS_RECORDED.fullmatch(name)}
     digests = [
         {name: source.digests.get(name) for name in compared if _shapes_the_model(name)}
         for source in (one, other)

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from edgeproof.formats import FORMATS
 from edgeproof.formats.programs import unexcused
+from edgeproof.kinds import kind_of
 from edgeproof.records.manifest import Check, Manifest
 
-GATES = ("parity", "long-context", "generation", "runtime")
-ALWAYS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-IF_PRESENT = ("chat_template.jinja", "additional_chat_templates/*", "model*.index.json")
 LEAST_BY_NAME = ("top-1", "probability of", "fp16 headroom")
 """How to tell in a manifest whose checks have no `key`."""
 
@@ -21,7 +19,7 @@ def is_least(check: Check) -> bool:
 
 def gaps(manifest: Manifest, folder: Path) -> Iterator[str]:
     passed = [check for check in manifest.checks if check.status == "passed"]
-    for gate in GATES:
+    for gate in kind_of(manifest).gates:
         if all(check.gate != gate for check in passed):
             yield f"no check of the {gate} gate passed"
     for check in filter(_beyond_its_limit, passed):
@@ -55,7 +53,9 @@ def _unlisted(manifest: Manifest, folder: Path) -> Iterator[str]:
     models = names(FORMATS[manifest.recipe["format"]].model_files(folder))
     if not models & manifest.files.keys():
         yield "it lists no model file"
-    needed = {*ALWAYS, *names(path for pattern in IF_PRESENT for path in folder.glob(pattern))}
+    kind = kind_of(manifest)
+    present = (path for pattern in kind.optional_files for path in folder.glob(pattern))
+    needed = {*kind.files, *names(present)}
     if missing := sorted(needed - manifest.files.keys()):
         yield f"it does not list {', '.join(missing)}"
     # Shards and data files count towards the size that was checked, wherever they are now.

@@ -1,7 +1,7 @@
 """`manifest.json`: where an artifact came from, and a verdict that is bound to its files."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from pydantic import ValidationError
 
@@ -12,8 +12,13 @@ from edgeproof.records.evidence import Example, Figure, Gate, Sample, Serving, S
 from edgeproof.records.task import Task
 
 FORMAT_VERSION = 1
-MANIFEST, REPORT = "manifest.json", "report.html"
+MANIFEST = "manifest.json"
+REPORT = "report.html"
+DEFAULT_KIND = "text-generation"
 Route = Literal["direct", "second"]
+DIRECT: Final = "direct"
+FALLBACK: Final = "second"
+"""As recipes and manifests spell the fallback route."""
 
 
 class Source(Record):
@@ -78,6 +83,7 @@ class Manifest(Record):
     format_version: int = FORMAT_VERSION
     name: str
     """What {model} stands for in a target."""
+    kind: str = DEFAULT_KIND
     origin: str | None = None
     """What the versions of one model have in common, so that no other takes their place."""
     source: Source
@@ -114,9 +120,12 @@ class Manifest(Record):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        route = "It took the second route, whose files are slower." * (self.route == "second")
-        note = self.quantization.note if self.quantization else None
-        return tuple(each for each in (route, note) if each)
+        notes = []
+        if self.route == FALLBACK:
+            notes.append("It took the fallback route, whose files are slower.")
+        if self.quantization and self.quantization.note:
+            notes.append(self.quantization.note)
+        return tuple(notes)
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -7,6 +7,7 @@ from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
+from edgeproof.records.manifest import Route
 from edgeproof.stages.shape import Shape
 
 LIBRARIES_BYTES = 0.75e9
@@ -28,7 +29,7 @@ def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
     return FEWEST_TOKENS * max(1, int(wanted / FEWEST_TOKENS))
 
 
-def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int) -> int:
+def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> int:
     shape = Shape(checkpoint)
     table, fp32 = shape.vocabulary * shape.width, 4 * shape.parameters
     widened = fp32 if fp32 <= WIDEN_UP_TO_BYTES else 4 * table

@@ -13,7 +13,7 @@ from edgeproof.process.admission import Capacity, machine_memory
 from edgeproof.process.count import Counted
 from edgeproof.records.base import fingerprint
 from edgeproof.stages.execute import run_stage
-from edgeproof.stages.plan import JobPlan
+from edgeproof.stages.records import JobPlan
 from edgeproof.text.names import printable
 from edgeproof.workspace import Entry, Usage, Workspace
 
@@ -47,9 +47,9 @@ class Machine:
         if self.progress:
             self.progress(job.model, job.recipe.name, Counted(step, done, total))
 
-    def run_stage(self, stage: str, plan: JobPlan, artifact: Path | None = None) -> Entry:
+    def run_stage(self, stage: str, plan: JobPlan) -> Entry:
         count = partial(self.count, plan.job, stage)
-        return run_stage(stage, plan, self.workspace, artifact, self.sharers, count)
+        return run_stage(stage, plan, self.workspace, self.sharers, count)
 
     def run_stages(self, plan: JobPlan, run: Callable[[str], Entry]) -> Iterator[Entry]:
         for stage in plan.stages:
@@ -66,10 +66,6 @@ class Machine:
 
         if self.forced:
             self.workspace.make("forced", fingerprint(self.forced, stage, key), discard)
-
-
-def stages_to_run(plan: JobPlan, workspace: Workspace) -> tuple[str, ...]:
-    return tuple(stage for stage, key in plan.stage_keys.items() if not workspace.find(stage, key))
 
 
 def warn(planned: Iterable[object], log: Callable[[str], object] = logger.warning) -> None:

@@ -5,10 +5,11 @@ from uuid import uuid4
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.process.admission import Capacity
 from edgeproof.publish.release import check_targets
-from edgeproof.stages.execute import CHILDREN
-from edgeproof.stages.machine import Machine, Progress, stages_to_run
-from edgeproof.stages.plan import JobPlan, preflight
+from edgeproof.stages.execute import CHILDREN, stages_to_run
+from edgeproof.stages.machine import Machine, Progress
+from edgeproof.stages.plan import preflight
 from edgeproof.stages.programs import Waivers, lacking, waiving
+from edgeproof.stages.records import JobPlan
 from edgeproof.workspace import Workspace
 
 
@@ -45,7 +46,8 @@ class Matrix:
         """The pipeline's name if it was given one, and otherwise what it converts."""
         if "name" in self.pipeline.model_fields_set:
             return self.pipeline.name
-        models, recipes = [job.name for job in self.jobs], [job.recipe.name for job in self.jobs]
+        models = [job.name for job in self.jobs]
+        recipes = [job.recipe.name for job in self.jobs]
         return f"{_listed(models)} × {_listed(recipes)}"
 
 

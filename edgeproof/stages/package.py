@@ -30,34 +30,37 @@ from edgeproof.records.manifest import (
 )
 from edgeproof.records.outcome import Outcome
 from edgeproof.records.task import ANSWERS, Answers
+from edgeproof.stages.execute import needs_of
 from edgeproof.stages.keys import code, versions
-from edgeproof.stages.plan import GATES, JobPlan
 from edgeproof.stages.programs import needed
-from edgeproof.stages.route import choose_route, obstacle_in
+from edgeproof.stages.records import EVIDENCE, QUANTIZATION, JobPlan
+from edgeproof.stages.route import choose_route, trace_error_in
 from edgeproof.stages.rows import check_original
+from edgeproof.stages.table import GATES
 from edgeproof.tracking.report import job_report
 from edgeproof.workspace import Entry, Usage, Workspace, files_in
 
-EVIDENCE = "evidence.json"
-QUANTIZATION = "quantization.json"
+SHARED_FROM_BYTES = 2**26
+"""Users edit small files, and the card may add to a notice. Only weights are hard-linked."""
 
 
 def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcome:
-    """With no entries given, those in the workspace are used."""
+    """The job's outcome, with its folder. With no entries given, the workspace's are used."""
     entries = entries or [
-        workspace.make(stage, key, _gone) for stage, key in plan.stage_keys.items()
+        workspace.make(stage, key, _gone, needs_of(stage, plan))
+        for stage, key in plan.stage_keys.items()
     ]
-    folders = {entry.stage: entry.folder for entry in entries}
-    size = FORMATS[plan.job.recipe.format].model_bytes(folders["lower"])
-    outcome = judged(plan, entries, size)
+    lowered = workspace.place("lower", plan.stage_keys["lower"])
+    outcome = judged(plan, entries, FORMATS[plan.job.recipe.format].model_bytes(lowered))
     manifest = outcome.manifest
     assert manifest
+    report = job_report(outcome.but(cached=False))
 
     def build(folder: Path) -> Usage:
-        for name, path in files_in(folders["lower"]).items():
+        for name, path in files_in(lowered).items():
             (folder / name).parent.mkdir(exist_ok=True)
-            # Users edit small files, and the card may add to a notice. Only the weights are shared.
-            (os.link if path.stat().st_size > 2**26 else shutil.copyfile)(path, folder / name)
+            copy = os.link if path.stat().st_size > SHARED_FROM_BYTES else shutil.copyfile
+            copy(path, folder / name)
         write_card(folder, manifest)
         (folder / REPORT).write_text(report, encoding="utf-8", errors="replace")
         files = {
@@ -68,65 +71,82 @@ def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcom
         manifest.but(files=files).write(folder / MANIFEST)
         return Usage()
 
-    report, lowered = job_report(outcome.but(cached=False)), workspace.digests(folders["lower"])
-    key = fingerprint(manifest, report, plan.job.publish_rows, lowered, code("publish"))
+    contents = workspace.digests(lowered)
+    key = fingerprint(manifest, report, plan.job.publish_rows, contents, code(__name__))
     folder = workspace.make("package", key, build).folder
     return outcome.but(folder=folder, manifest=read_manifest(folder), report=folder / REPORT)
 
 
 def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None = None) -> Outcome:
-    """With no folder yet."""
-    folders, paired = {entry.stage: entry.folder for entry in entries}, None
-    if "task" in folders and (folders["task"] / ANSWERS).exists():  # Unless it did not run.
-        check_original(plan.job, folders["answers"])
-        original = Answers.read(folders["answers"] / ANSWERS)
-        paired = Paired.of(original, Answers.read(folders["task"] / ANSWERS), plan.job.scoring)
-    found = (Evidence.read(folders[stage] / EVIDENCE) for stage in GATES if stage in folders)
+    """An outcome with a verdict and no folder. `size` is the model's, in bytes."""
+    job = plan.job
+    folders = {entry.stage: entry.folder for entry in entries}
+    evidence = more or Evidence()
+    for gate in GATES:
+        if gate in folders:
+            evidence += Evidence.read(folders[gate] / EVIDENCE)
+    paired = _paired_answers(job, folders)
+    if paired:
+        warnings = paired.warnings(job.gates.max_task_drop or 0)
+        evidence += paired.evidence() + Evidence(warnings=tuple(warnings))
+    evidence += _size_evidence(size / 1e6, job.recipe.max_size)
+    task = paired.task(job.task.name) if paired and job.task else None
     return Outcome(
-        job=plan.job,
-        manifest=_manifest(plan, folders, size, sum(found, more or Evidence()), paired),
+        job=job,
+        manifest=_manifest(plan, folders, evidence).but(task=task),
         cached=all(entry.cached for entry in entries),
         usage={entry.stage: entry.usage for entry in entries},
         pairs=paired.shown() if paired else (),
     )
 
 
-def _manifest(
-    plan: JobPlan, folders: dict[str, Path], size: int, evidence: Evidence, paired: Paired | None
-) -> Manifest:
-    """But for its files."""
-    job, recipe, size_mb = plan.job, plan.job.recipe, size / 1e6
-    task, warnings = None, (*plan.warnings, *evidence.warnings)
-    if paired and job.task:
-        evidence += paired.evidence()
-        task, warnings = (
-            paired.task(job.task.name),
-            (*warnings, *paired.warnings(job.gates.max_task_drop or 0)),
-        )
-    if recipe.max_size:
-        fault = f"{size_mb:.4g} MB is over the max_size of {recipe.max_size:g}"
-        evidence += Evidence(
-            measurements=(confirm("runtime", "size", size_mb <= recipe.max_size, fault),)
-        )
+def _paired_answers(job: Job, folders: dict[str, Path]) -> Paired | None:
+    """The original's and the artifact's. None if there is no task, or the artifact did not run."""
+    if "task" not in folders or not (folders["task"] / ANSWERS).exists():
+        return None
+    check_original(job, folders["answers"])
+    original = Answers.read(folders["answers"] / ANSWERS)
+    return Paired.of(original, Answers.read(folders["task"] / ANSWERS), job.scoring)
+
+
+def _size_evidence(size_mb: float, max_size: float | None) -> Evidence:
+    evidence = Evidence(metrics={"size_mb": size_mb})
+    if not max_size:
+        return evidence
+    fault = f"{size_mb:.4g} MB is over the max_size of {max_size:g}"
+    return evidence.but(measurements=(confirm("runtime", "size", size_mb <= max_size, fault),))
+
+
+def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Manifest:
+    """The verdict on the evidence. It lists no files yet."""
+    job = plan.job
+    recipe = job.recipe
+    budget = BUDGETS[recipe.budget]
     checks = [judge(measurement, job.gates) for measurement in evidence.measurements]
-    checks += unapplied(checks, _limits_to_apply(job), BUDGETS[recipe.budget])
+    checks += unapplied(checks, _limits_to_apply(job), budget)
     reason = explain(checks, list(unexcused(checks, needed(job))))
-    metrics: dict[str, float | int | None] = {**evidence.metrics, "size_mb": size_mb}
+
+    metrics: dict[str, float | int | None] = dict(evidence.metrics)
     metrics["first_bad_position"] = first_bad_position(checks)
     metrics["checks_not_run"] = sum(check.status == "not run" for check in checks)
-    record = folders["quantize"] / QUANTIZATION if "quantize" in folders else None
-    quantization = Quantization.read(record) if record and record.exists() else None
-    if quantization:
+    quantization = None
+    if "quantize" in folders:
+        quantization = Quantization.read(folders["quantize"] / QUANTIZATION)
         metrics["bits_per_weight"] = quantization.bits_per_weight
-    route = choose_route(recipe, obstacle_in(folders["export"])) if "export" in folders else None
+    route = None
+    if "export" in folders:
+        route = choose_route(recipe, trace_error_in(folders["export"]))
+    recipe_keys = recipe.model_dump(mode="json", exclude={"gates"})
+    recipe_keys["calibration"] = recipe.calibration and recipe.calibration.name
     series = [each.kl for each in evidence.measurements if each.gate == "long-context" and each.kl]
+
     return Manifest(
         name=job.name,
+        kind=plan.kind,
         origin=job.origin,
         license=job.license,
         source=_source(plan.checkpoint),
-        recipe=recipe.model_dump(mode="json", exclude={"gates"})
-        | {"calibration": recipe.calibration and recipe.calibration.name},
+        recipe=recipe_keys,
         route=route,
         chat_template_kwargs=job.chat_template_kwargs,
         context=plan.context,
@@ -134,11 +154,10 @@ def _manifest(
         versions={"edgeproof": version("edgeproof"), **versions(recipe.format)},
         runtime=dict(FORMATS[recipe.format].oldest),
         gates=job.gates.model_dump(mode="json"),
-        changed_limits=job.gates.changed_from(BUDGETS[recipe.budget]),
+        changed_limits=job.gates.changed_from(budget),
         status="failed" if reason else "passed",
         reason=reason,
-        warnings=(*warnings, *_waived(job, checks)),
-        task=task,
+        warnings=(*plan.warnings, *evidence.warnings, *_waived(job, checks)),
         checks=tuple(checks),
         metrics=metrics,
         kl_by_position=series[0] if series else (),

@@ -1,31 +1,33 @@
-"""Which route a job takes: the direct writers if the model has a graph, and else the second."""
+"""Which route a job takes: the direct writers if the model has a graph, and else the fallback."""
 
 from pathlib import Path
 
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
-from edgeproof.records.manifest import Route
+from edgeproof.records.manifest import DIRECT, FALLBACK, Route
 
-OBSTACLE = "obstacle.txt"
+GRAPH = "graph.json"
+TRACE_ERROR = "trace_error.txt"
 """What the export stage writes in place of a graph: why the model has none."""
 
 
-def obstacle_in(folder: Path) -> str | None:
-    path = folder / OBSTACLE
+def trace_error_in(folder: Path) -> str | None:
+    path = folder / TRACE_ERROR
     return path.read_text(encoding="utf-8") if path.exists() else None
 
 
-def choose_route(recipe: Recipe, obstacle: str | None) -> Route:
-    if not obstacle and recipe.route != "second":
-        return "direct"
-    served = [name for name, traits in FORMATS.items() if traits.has_fallback]
-    if recipe.format not in served:
-        fault = f"{recipe.format} has no second route. Use a recipe of {' or '.join(served)}."
-    elif recipe.route == "direct":
-        fault = "Remove `route: direct` to let it take the second route."
+def choose_route(recipe: Recipe, trace_error: str | None) -> Route:
+    """Raises an InputError if the model needs the fallback, and the recipe cannot take it."""
+    if not trace_error and recipe.route != FALLBACK:
+        return DIRECT
+    if not FORMATS[recipe.format].has_fallback:
+        others = [name for name, traits in FORMATS.items() if traits.has_fallback]
+        fault = f"{recipe.format} has no fallback route. Use a recipe of {' or '.join(others)}."
+    elif recipe.route == DIRECT:
+        fault = "Remove `route: direct` to let it take the fallback route."
     elif recipe.ring_cache:
-        fault = "The second route keeps no ring. Remove `ring_cache`."
+        fault = "The fallback route keeps no ring. Remove `ring_cache`."
     else:
-        return "second"
-    raise InputError(f"{obstacle or 'route:'} {fault}")
+        return FALLBACK
+    raise InputError(f"{trace_error or 'route:'} {fault}")

@@ -1,13 +1,12 @@
 """Put an artifact from anywhere through the checks."""
 
-import os
 from functools import partial
 from pathlib import Path
 
 from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
-from edgeproof.config.pipeline import Job, Model, Pipeline
+from edgeproof.config.pipeline import LEAST_CONTEXT, Job, Model, Pipeline
 from edgeproof.errors import Crash, EdgeproofError, InputError
 from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
@@ -17,12 +16,13 @@ from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import MANIFEST, REPORT, Manifest, read_manifest
 from edgeproof.records.outcome import Outcome
-from edgeproof.stages.execute import CHILDREN
+from edgeproof.stages.execute import CHILDREN, only
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.machine import Machine, warn
 from edgeproof.stages.package import judged
-from edgeproof.stages.plan import JobPlan, plan_job
+from edgeproof.stages.plan import plan_checks
 from edgeproof.stages.programs import Waivers, check_programs, waivers, waiving
+from edgeproof.stages.records import DECLARED_CONTEXT, JobPlan
 from edgeproof.stages.rows import check_has_task, check_rows
 from edgeproof.tracking.report import job_report
 from edgeproof.vocabulary.shipped import trimmed_for, trimmed_size
@@ -37,9 +37,10 @@ def verify_artifact(
     machine: Machine,
     waive: Waivers = (),
 ) -> Outcome:
-    (traits, file), workspace = locate(path), machine.workspace
+    workspace = machine.workspace
+    traits, file = locate(path)
     folder = traits.folder_of(file)
-    manifest, own = _manifest_of(file, folder)
+    manifest, manifest_folder = _manifest_of(file, folder)
     job = _job(reference, traits, manifest, budget, context, waivers(waive))
     traits.check_installed()
     check_programs(job)
@@ -49,28 +50,26 @@ def verify_artifact(
     size = trimmed_size(folder, manifest, checkpoint)
     languages = trimmed_for(manifest) if size else ()
     job = job.but(recipe=job.recipe.but(vocabulary=size, languages=languages))
-    read = {each: workspace.digest(each) for each in traits.files_read(file)}
-    digest = fingerprint(file.name, {os.path.relpath(each, folder): read[each] for each in read})
+    digests = {each: workspace.digest(each) for each in traits.files_read(file)}
 
     def planned(job: Job) -> JobPlan:
-        plan = plan_job(job, checkpoint, workspace, digest)
-        return plan.but(files=plan.files | read)
+        plan = plan_checks(job, checkpoint, workspace, file, digests)
+        return plan.but(warnings=checkpoint.warnings)
 
     plan = planned(job)
-    warn([plan.but(warnings=checkpoint.warnings)])
+    warn([plan])
     CHILDREN.warm_up()
     try:
         with workspace.in_use():
             machine.begin(job, "download")
             download(checkpoint, workspace)
             if job.context is None and traits.declares_context:
-                plan = planned(job.but(context=_declared(plan, file, machine)))
-            with unchanged(read, workspace):  # Even if every stage is cached.
-                entries = _run(plan, file, machine)
-                intact = _intact(manifest, (own, folder), workspace) if manifest else None
-            outcome = judged(
-                plan.but(warnings=checkpoint.warnings), entries, traits.model_bytes(file), intact
-            )
+                plan = planned(job.but(context=_declared_context(plan, machine)))
+            with unchanged(digests, workspace):  # Even if every stage is cached.
+                entries = _run(plan, machine)
+                folders = (manifest_folder, folder)
+                intact = _intact(manifest, folders, workspace) if manifest else None
+            outcome = judged(plan, entries, traits.model_bytes(file), intact)
             return outcome.but(folder=path, report=_report(outcome, workspace))
     except InputError:
         raise
@@ -119,7 +118,8 @@ def _job(
         gates = document.validate(Gates, manifest.gates)
         required = tuple(name for name in gates.require or () if name not in waived)
         if budget:  # Its limits take the place of those that the artifact was made under.
-            recipe["budget"], gates = budget, Gates()
+            recipe["budget"] = budget
+            gates = Gates()
         gates = gates.but(require=required, waive=())  # Only who verifies it can waive.
     settings = {"models": reference, "recipes": recipe, "gates": gates}
     settings["chat_template_kwargs"] = manifest.chat_template_kwargs if manifest else {}
@@ -128,21 +128,24 @@ def _job(
     return waiving(job, waived)
 
 
-def _run(plan: JobPlan, file: Path, machine: Machine) -> list[Entry]:
-    run = partial(machine.run_stage, plan=plan, artifact=file)
-    return list(machine.run_stages(plan, run))
+def _run(plan: JobPlan, machine: Machine) -> list[Entry]:
+    return list(machine.run_stages(plan, partial(machine.run_stage, plan=plan)))
 
 
-def _declared(plan: JobPlan, file: Path, machine: Machine) -> int:
-    limit = plan.checkpoint.text_config().get("max_position_embeddings") or 2**20
+def _declared_context(plan: JobPlan, machine: Machine) -> int:
+    """What the file says it holds, as far as the original has positions."""
     try:
-        (entry,) = _run(plan.but(stage_keys={"inspect": plan.stage_keys["parity"]}), file, machine)
+        (entry,) = _run(only("inspect", plan), machine)
     except Crash:
         return plan.context
-    declared = int((entry.folder / "context").read_text())
-    if declared < 128:
-        raise InputError(f"{file} has a context of {declared}, and the checks need 128 or more.")
-    return int(min(declared, limit))
+    declared = int((entry.folder / DECLARED_CONTEXT).read_text())
+    if declared < LEAST_CONTEXT:
+        raise InputError(
+            f"{plan.artifact} has a context of {declared}, and the checks need {LEAST_CONTEXT} "
+            "or more."
+        )
+    limit: int = plan.checkpoint.text_config().get("max_position_embeddings") or 2**20
+    return min(declared, limit)
 
 
 def _intact(manifest: Manifest, folders: tuple[Path, ...], workspace: Workspace) -> Evidence:

@@ -84,25 +84,37 @@ class Workspace:
         """Where an entry is, or will be."""
         return self.root / "stages" / stage / key
 
-    def find(self, stage: str, key: str) -> Entry | None:
-        """The entry, if it is complete and every file is as it was sealed."""
+    def find(self, stage: str, key: str, needs: Mapping[str, str] = {}) -> Entry | None:
+        """The entry, if it is complete and every file is as it was sealed.
+
+        `needs` has the key of each entry that it is made from. If one of those was made again and
+        came out otherwise, as rounding or a time limit can cause, this one is out of date.
+        """
         folder = self.place(stage, key)
+        seal = read_seal(folder)
         try:
-            if not (seal := read_seal(folder)) or self.digests(folder) != seal.files:
+            if not seal or self.digests(folder) != seal.files:
                 return None
         except FileNotFoundError:
             return None
+        if not self._contents(needs).items() <= seal.made_from.items():
+            return None
         return Entry(stage=stage, key=key, folder=folder, usage=seal.usage, cached=True)
 
-    def make(self, stage: str, key: str, build: Callable[[Path], Usage]) -> Entry:
+    def make(
+        self, stage: str, key: str, build: Callable[[Path], Usage], needs: Mapping[str, str] = {}
+    ) -> Entry:
         """Return the entry, first calling `build` on an empty folder if there is none."""
         folder = self.place(stage, key)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        seal, partial = seal_of(folder), partial_of(folder)
+        seal = seal_of(folder)
+        partial = partial_of(folder)
         with self.lock(f"{stage}-{key}"):
-            if entry := self.find(stage, key):
+            entry = self.find(stage, key, needs)
+            if entry:
                 seal.touch()  # Collection goes by last use.
                 return entry
+            made_from = self._contents(needs)
             seal.unlink(missing_ok=True)
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
@@ -112,8 +124,13 @@ class Workspace:
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            Seal(files=self.digests(folder), usage=usage).write(seal)
+            Seal(files=self.digests(folder), usage=usage, made_from=made_from).write(seal)
         return Entry(stage=stage, key=key, folder=folder, usage=usage, cached=False)
+
+    def _contents(self, keys: Mapping[str, str]) -> dict[str, str]:
+        """By stage, a digest of the files of each of these entries that exists."""
+        seals = {stage: read_seal(self.place(stage, key)) for stage, key in keys.items()}
+        return {stage: fingerprint(seal.files) for stage, seal in seals.items() if seal}
 
     def discard(self, stage: str, key: str) -> None:
         """Have the next `make` build again. Waits for a running build, and spares its readers."""

@@ -20,6 +20,8 @@ class Seal(Record):
     format_version: int = FORMAT_VERSION
     files: dict[str, str]
     usage: Usage
+    made_from: dict[str, str] = {}  # noqa: RUF012
+    """By stage, a digest of each entry that was read to make this one."""
 
 
 class Entry(Record):

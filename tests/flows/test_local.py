@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from edgeproof.errors import EdgeproofError
+from edgeproof.kinds import TEXT_GENERATION
 from edgeproof.service import embedded
-from edgeproof.stages.plan import CHECKS
 from edgeproof.workspace import Workspace
 from tests.flows.watch import eventually, mlflow_runs, prefect_rows, stages_among, task_states
 from tests.servers import free_ports
 
-STAGES = ["export", "reference", "lower", *CHECKS]
+STAGES = ["export", "accept", "reference", "lower", *TEXT_GENERATION.gates]
 
 
 def kill_the_next_stage():
@@ -52,7 +52,7 @@ def test_every_step_is_a_task_in_the_workspaces_database(first, home):
         assert states[f"{step} · tiny-gemma3 · xnnpack-fp32"] == "Completed"
     assert states[f"publish · tiny-gemma3 · xnnpack-fp32 · {first[1].published[0]}"] == "Completed"
     killed = {name.split(" · ")[0]: state for name, state in states.items() if "llama" in name}
-    finished = dict.fromkeys(["download", "export", "track"], "Completed")
+    finished = dict.fromkeys(["download", "export", "accept", "track"], "Completed")
     assert killed == finished | {"reference": "Failed", "tiny-llama": "Failed"}
     logs = " ".join(text for (text,) in prefect_rows(home, "select message from log"))
     assert "reference was killed (SIGKILL)" in logs

@@ -214,7 +214,7 @@ def test_the_refusal_comes_before_quantising(tiny, tmp_path):
     plan = planned(with_rules(folder, normalizer=normalizers.Lowercase()), "xnnpack-8da4w")
     run_stage("export", plan, Workspace.open())
     with pytest.raises(InputError, match="ExecuTorch's runner cannot use this model's tokenizer"):
-        run_stage("calibrate", plan, Workspace.open())
+        run_stage("accept", plan, Workspace.open())
 
 
 def test_a_qwen_passes_and_so_does_its_bare_file(tiny, tmp_path):

@@ -15,7 +15,7 @@ from edgeproof.formats.fallback.layers import make_plain
 from edgeproof.formats.fallback.quantizer import quantize_layers
 from edgeproof.formats.fallback.refusal import Unexportable
 from edgeproof.quantize.store import Weights
-from edgeproof.stages.execute import planned_route, run_stage
+from edgeproof.stages.execute import run_stage, with_route
 from tests.jobs import build, largest_kl, largest_kl_with_returns, planned, random_tokens
 from tests.models import HYBRID, save, save_tokenizer, tiny_model
 
@@ -104,7 +104,7 @@ def test_a_mixture_of_experts_takes_the_second_route_and_passes_its_gates(tmp_pa
     outcome = build(save(small("qwen3_moe"), tmp_path / "moe"), "pt2")
     manifest = outcome.manifest
     assert (manifest.status, manifest.reason, manifest.route) == ("passed", None, "second")
-    assert "second route" in (outcome.folder / "README.md").read_text()
+    assert "fallback route" in (outcome.folder / "README.md").read_text()
 
 
 def test_calibration_beats_rounding_and_limits_hold(tmp_path):
@@ -149,7 +149,7 @@ def test_what_the_exporter_cannot_take_is_refused_with_its_layer(tmp_path, layer
     [
         ("rwkv", "pt2", r"route: rwkv.blocks.0.* gives other values in steps"),
         ("mamba2", "pt2", "layer 0 has a state.*Use an ExecuTorch recipe"),
-        ("qwen3_moe", "onnx-q4", r"mlp.gate \(Qwen3MoeTopKRouter\).* onnx has no second route"),
+        ("qwen3_moe", "onnx-q4", r"mlp.gate \(Qwen3MoeTopKRouter\).* onnx has no fallback route"),
         ("qwen3_moe", {"base": "pt2", "route": "direct"}, "Router.*Remove `route: direct`"),
         ("qwen3_moe", {"base": "pt2", "ring_cache": True}, "keeps no ring"),
     ],
@@ -165,9 +165,9 @@ def test_a_plan_tells_the_route_from_the_config_alone(tmp_path, workspace):
     def route(kind, recipe="xnnpack-fp32"):
         plan = planned(save(small(kind), tmp_path / kind), recipe)
         (tmp_path / kind / "model.safetensors").rename(tmp_path / "away")
-        return planned_route(plan, workspace)
+        return with_route(plan, workspace).route
 
     assert [route("mistral"), route("granitemoe")] == ["direct", "second"]
     assert route("mistral", {"base": "pt2", "route": "second"}) == "second"
-    with pytest.raises(InputError, match="route: awq has no second route"):
+    with pytest.raises(InputError, match="route: awq has no fallback route"):
         route("mistral", {"base": "awq", "route": "second"})

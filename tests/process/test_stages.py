@@ -15,7 +15,7 @@ from edgeproof.errors import EdgeproofError, describe
 from edgeproof.process import children
 from edgeproof.stages import execute
 from edgeproof.stages.execute import CHILDREN, run_stage
-from edgeproof.stages.package import EVIDENCE
+from edgeproof.stages.records import EVIDENCE
 from tests.flows.watch import eventually
 from tests.jobs import build, planned
 

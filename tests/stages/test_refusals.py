@@ -15,14 +15,14 @@ from tests.models import save, tiny_model
         ({}, {"base": "xnnpack-8da4w", "max_size": 0.01}, "MB cannot be met"),
     ],
 )
-def test_a_model_that_does_not_fit_its_recipe_is_refused_by_whichever_stage_runs_first(
+def test_a_model_that_does_not_fit_its_recipe_is_refused_before_heavy_work(
     tmp_path, workspace, changes, recipe, message
 ):
     plan = planned(save(tiny_model(**changes), tmp_path / "model"), recipe)
     run_stage("export", plan, workspace)
-    for stage in plan.stages[1 : plan.stages.index("lower") + 1]:
-        with pytest.raises(InputError, match=message):
-            run_stage(stage, plan, workspace)
+    assert plan.stages[:2] == ["export", "accept"]
+    with pytest.raises(InputError, match=message):
+        run_stage("accept", plan, workspace)
 
 
 def test_stages_cached_by_a_recipe_that_fits_do_not_let_a_gemm_misfit_through(tiny, workspace):

@@ -7,8 +7,7 @@ import pytest
 
 import edgeproof
 from edgeproof.errors import InputError
-from edgeproof.stages.package import EVIDENCE
-from edgeproof.stages.plan import CHECKS
+from edgeproof.stages.records import EVIDENCE
 from edgeproof.workspace import Workspace
 from tests.flows.adapters import adapter_without_its_base
 from tests.jobs import build
@@ -70,7 +69,7 @@ def parities_made_by(verify, **options):
     """It is stopped after that first check."""
 
     def stop(model, recipe, step):
-        if step == CHECKS[1]:
+        if step == "long-context":
             raise KeyboardInterrupt
 
     def written():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,12 +22,12 @@ from edgeproof.config.languages import LANGUAGES
 from edgeproof.errors import InputError
 from edgeproof.formats.executorch.running.native_tokenizer import run_native
 from edgeproof.formats.executorch.writing.tokenizer import for_runner
+from edgeproof.kinds import KINDS, TEXT_GENERATION
 from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import MANIFEST
-from edgeproof.stages import plan as planning
-from edgeproof.stages import trim as stages
-from edgeproof.stages.execute import StageInput
 from edgeproof.stages.footprint import file_mb
+from edgeproof.stages.records import StageInput
+from edgeproof.stages.steps import trim as stages
 from edgeproof.vocabulary import choice
 from edgeproof.vocabulary.shipped import trimmed_size
 from tests.jobs import build, planned
@@ -46,9 +47,7 @@ def trimmed(source, scratch, size=KEPT, recipe=None, **settings):
     """The stage's input and its folder, made in this process."""
     plan = planned(source, {"base": "pt2", "vocabulary": size} | (recipe or {}), **settings)
     folder = scratch / "trimmed"
-    given = StageInput(
-        stage="trim", plan=plan, inputs={"trim": folder}, tools=scratch, artifact=None
-    )
+    given = StageInput(stage="trim", plan=plan, inputs={"trim": folder}, tools=scratch)
     folder.mkdir()
     with torch.no_grad():
         stages.trim(given, folder)
@@ -56,7 +55,7 @@ def trimmed(source, scratch, size=KEPT, recipe=None, **settings):
 
 
 def evidence_of(given):
-    stages.vocabulary(given, given.tools)
+    stages.judge_vocabulary(given, given.tools)
     return Evidence.read(given.tools / "evidence.json")
 
 
@@ -231,7 +230,7 @@ def test_the_predicted_file_is_smaller_by_the_rows_that_were_cut(source):
 
 
 def test_from_a_recipe_to_verify(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "CHECKS", ("parity",))
+    monkeypatch.setitem(KINDS, TEXT_GENERATION.name, replace(TEXT_GENERATION, gates=("parity",)))
     (task := tmp_path / "task.txt").write_text("Name a colour.\n")
     recipe = {"base": "xnnpack-fp32", "vocabulary": KEPT}
     outcome = build(source, recipe, task=task)

@@ -22,7 +22,7 @@ class Executorch(Traits):
     bits = (4, 8, 32)
     needs = ("executorch", "pytorch-tokenizers")
     oldest: Mapping[str, str] = {"executorch": "1.4.0"}
-    layout_keys = ("prefill_chunk", "ring_cache", "cache_bits")
+    lowering_keys = ("prefill_chunk", "ring_cache", "cache_bits")
     declares_context = True
     has_fallback = True
 

@@ -20,7 +20,7 @@ class Onnx(Traits):
     bits = (4, 8, 32)
     needs = ("onnx", "onnxruntime")
     programs = (NODE, BROWSER)
-    layout_keys = ("half",)
+    lowering_keys = ("half",)
 
     def check_recipe(self, recipe: Mapping[str, Any]) -> None:
         if recipe["half"] and (recipe["format"], recipe["bits"]) != (self.name, 4):

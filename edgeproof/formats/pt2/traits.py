@@ -5,6 +5,6 @@ class Pt2(Traits):
     name = package = "pt2"
     pattern, library = "*.pt2", "pytorch"
     bits = (32,)
-    layout_keys = ("ring_cache",)
+    lowering_keys = ("ring_cache",)
     declares_context = True
     has_fallback = True

@@ -1,0 +1,51 @@
+"""A planned job, and what one of its stages is given in its child process."""
+
+from pathlib import Path
+from typing import Any
+
+from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.config.pipeline import Job
+from edgeproof.records.base import Record
+from edgeproof.records.manifest import DEFAULT_KIND, Route
+
+EVIDENCE = "evidence.json"
+QUANTIZATION = "quantization.json"
+DECLARED_CONTEXT = "context"
+SIDECARS = "source"
+"""The folder in a stage's output that has the source's config and tokenizer files."""
+
+
+class JobPlan(Record):
+    job: Job
+    checkpoint: Checkpoint
+    context: int
+    kind: str = DEFAULT_KIND
+    route: Route | None = None
+    """The one that is expected, once that has been looked into. The export has the last word."""
+    memory_bytes: int
+    stage_keys: dict[str, str] = {}  # noqa: RUF012
+    """Each stage's key in the workspace, in the order that they run."""
+    files: dict[Path, str] = {}  # noqa: RUF012
+    """The digest of each of the user's files that the keys stand for."""
+    artifact: Path | None = None
+    """A model file from elsewhere, which is checked in place of one that the job would make."""
+    artifact_digest: str | None = None
+    """Of that file and of all that its runtime reads with it."""
+    warnings: tuple[str, ...] = ()
+    credits: dict[str, Any] = {}  # noqa: RUF012
+    """The licence and origin that a file may state."""
+
+    @property
+    def stages(self) -> list[str]:
+        return list(self.stage_keys)
+
+
+class StageInput(Record):
+    stage: str
+    plan: JobPlan
+    inputs: dict[str, Path]
+    """The folders of the stages that it needs, and of no other: its key covers only those."""
+    tools: Path
+    """Where a check may install a runtime."""
+    sharers: int = 1
+    """How many jobs divide the cores between them."""

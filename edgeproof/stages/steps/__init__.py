@@ -1,0 +1,1 @@
+"""What each stage does, inside its child process. `table.py` lists them."""

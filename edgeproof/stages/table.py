@@ -1,0 +1,220 @@
+"""Every stage, in the order that they run. Keys, Prefect's tasks and the gates follow from it."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from edgeproof.data.task import task_tools
+from edgeproof.formats import FORMATS
+from edgeproof.kinds import KINDS
+from edgeproof.stages.records import JobPlan
+
+NOT_IN_THE_FILE = {"name", "description", "gates", "calibration"}
+"""Keys of a recipe that change no byte. The calibration file counts by its contents."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    function: str
+    """`module:function` in `steps/`. It takes a `StageInput`, and an empty folder to fill."""
+    applies: Callable[[JobPlan], object]
+    """Whether a job has this stage."""
+    needs: tuple[str, ...] = ()
+    """The stages whose output it reads, where the job has them."""
+    settings: Callable[[JobPlan], object] = lambda plan: None
+    """All else that shapes its output, but for the checkpoint and the code."""
+    uses_format: bool = False
+    """Whether it calls the code of the recipe's format."""
+    is_gate: bool = False
+    """Whether it writes evidence. If its process crashes, the file has failed."""
+    before_download: bool = False
+
+    @property
+    def path(self) -> str:
+        return f"edgeproof.stages.steps.{self.function}"
+
+
+def trims(plan: JobPlan) -> bool:
+    kept = plan.job.recipe.vocabulary
+    rows = plan.checkpoint.text_config().get("vocab_size") or math.inf
+    return kept is not None and kept < rows
+
+
+def _converts(plan: JobPlan) -> bool:
+    return plan.artifact is None
+
+
+def _on_demand(plan: JobPlan) -> bool:
+    return False
+
+
+def _file(plan: JobPlan, role: str) -> object:
+    """A file of the user's rows, by its name, its contents and the columns that are read."""
+    file = plan.job.row_files.get(role)
+    return file and (file.path.name, plan.files[file.path], file.columns)
+
+
+def _every_file(plan: JobPlan) -> object:
+    return {role: _file(plan, role) for role in plan.job.row_files}
+
+
+def _choice_of_tokens(plan: JobPlan) -> object:
+    recipe = plan.job.recipe
+    return plan.artifact_digest or (recipe.vocabulary, recipe.languages, _file(plan, "calibration"))
+
+
+def _judges_of_tokens(plan: JobPlan) -> object:
+    return plan.job.recipe.languages, _every_file(plan), plan.job.task and plan.context
+
+
+def _sample(plan: JobPlan) -> object:
+    recipe = plan.job.recipe
+    return _file(plan, "calibration"), recipe.calibration_tokens, recipe.seed
+
+
+def _recipe(plan: JobPlan) -> dict[str, object]:
+    recipe = plan.job.recipe
+    return recipe.model_dump(exclude=NOT_IN_THE_FILE) | {"methods": sorted(set(recipe.methods))}
+
+
+def _quantization(plan: JobPlan) -> object:
+    lowering_keys = FORMATS[plan.job.recipe.format].lowering_keys
+    return {key: value for key, value in _recipe(plan).items() if key not in lowering_keys}
+
+
+def _lowering(plan: JobPlan) -> object:
+    traits = FORMATS[plan.job.recipe.format]
+    settings = _recipe(plan)
+    if traits.named_files:
+        settings["name"] = plan.job.name
+        settings["credits"] = plan.credits
+    if traits.serves_chats:
+        settings["tools"] = json.dumps(task_tools(plan.job.task_file))  # Their keys' order counts.
+    return settings
+
+
+def _scored_rows(plan: JobPlan, role: str) -> object:
+    """Rows that calibration has seen are not scored."""
+    file = _file(plan, role)
+    return file and (file, _file(plan, "calibration"))
+
+
+def _runtimes(plan: JobPlan) -> object:
+    traits = FORMATS[plan.job.recipe.format]
+    return sorted(traits.missing_runtimes()), traits.serves_chats and _file(plan, "task")
+
+
+def _gate(
+    name: str,
+    function: str = "gates:compare",
+    settings: Callable[[JobPlan], object] = lambda plan: None,
+    applies: Callable[[JobPlan], object] | None = None,
+) -> Stage:
+    """A stage that runs the artifact. By default, a job has it if its kind of model does."""
+    return Stage(
+        name,
+        function,
+        applies=applies or (lambda plan: name in KINDS[plan.kind].gates),
+        needs=("trim", "reference", "lower"),
+        settings=lambda plan: (plan.artifact_digest, settings(plan)),
+        uses_format=True,
+        is_gate=True,
+    )
+
+
+ROWS = (
+    Stage(
+        "route",
+        "export:trace_stand_in",
+        applies=_on_demand,
+        settings=lambda plan: (plan.checkpoint.name, plan.context),
+        before_download=True,
+    ),
+    Stage(
+        "inspect",
+        "gates:inspect",
+        applies=_on_demand,
+        settings=lambda plan: (plan.artifact_digest, plan.context),
+        uses_format=True,
+    ),
+    Stage(
+        "rows",
+        "rows:check_rows",
+        applies=lambda plan: plan.job.row_files,
+        settings=lambda plan: (_every_file(plan), plan.context),
+    ),
+    Stage("trim", "trim:trim", applies=trims, settings=_choice_of_tokens),
+    Stage(
+        "vocabulary",
+        "trim:judge_vocabulary",
+        applies=trims,
+        needs=("trim",),
+        settings=_judges_of_tokens,
+        is_gate=True,
+    ),
+    Stage(
+        "export",
+        "export:export",
+        applies=_converts,
+        needs=("trim",),
+        settings=lambda plan: plan.context,
+    ),
+    Stage(
+        "accept",
+        "convert:accept",
+        applies=_converts,
+        needs=("trim", "export"),
+        settings=_lowering,
+        uses_format=True,
+    ),
+    Stage(
+        "reference",
+        "original:reference",
+        applies=lambda plan: True,
+        needs=("trim",),
+        settings=lambda plan: plan.context,
+    ),
+    Stage(
+        "answers",
+        "original:answers",
+        applies=lambda plan: plan.job.task,
+        settings=lambda plan: (_file(plan, "task"), plan.context),
+    ),
+    Stage(
+        "calibrate",
+        "calibrate:calibrate",
+        applies=lambda plan: _converts(plan) and plan.job.recipe.calibrated,
+        needs=("trim",),
+        settings=_sample,
+    ),
+    Stage(
+        "quantize",
+        "convert:quantize",
+        applies=lambda plan: _converts(plan) and plan.job.recipe.quantized,
+        needs=("trim", "export", "calibrate"),
+        settings=_quantization,
+        uses_format=True,
+    ),
+    Stage(
+        "lower",
+        "convert:lower",
+        applies=_converts,
+        needs=("trim", "export", "quantize"),
+        settings=_lowering,
+        uses_format=True,
+    ),
+    _gate("parity", settings=lambda plan: _scored_rows(plan, "evaluation")),
+    _gate("long-context"),
+    _gate("generation"),
+    _gate("runtime", "gates:runtime", _runtimes),
+    _gate(
+        "task",
+        "gates:task",
+        settings=lambda plan: _scored_rows(plan, "task"),
+        applies=lambda plan: plan.job.task,
+    ),
+)
+STAGES = {stage.name: stage for stage in ROWS}
+GATES = tuple(stage.name for stage in ROWS if stage.is_gate)
