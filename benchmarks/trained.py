@@ -9,7 +9,7 @@ from pathlib import Path
 
 import edgeproof
 from edgeproof.cli.progress import shown_progress
-from edgeproof.records.outcome import Result
+from edgeproof.outcome import Result
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

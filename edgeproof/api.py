@@ -9,10 +9,10 @@ from edgeproof.config import document
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline, Target
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
+from edgeproof.outcome import Outcome, Result
 from edgeproof.publish import release
 from edgeproof.publish.listing import Listed
 from edgeproof.records.base import Record
-from edgeproof.records.outcome import Outcome, Result
 from edgeproof.service.embedded import run_here
 from edgeproof.stages.compare import Comparison, compare_artifacts
 from edgeproof.stages.execute import stages_to_run, with_route
@@ -264,10 +264,11 @@ def _changed(pipeline: Pipeline, keys: dict[str, Any], takes: Callable[[Recipe],
 def _tuned_for(pipeline: Pipeline, minutes: float | None) -> Pipeline:
     if minutes != 0:
         return _changed(pipeline, {"tune_minutes": minutes}, lambda each: "tune" in each.methods)
-    untuned = (
-        each.but(methods=tuple(method for method in each.methods if method != "tune"))
-        for each in pipeline.recipes
-    )
+    untuned = []
+    for recipe in pipeline.recipes:
+        keys = recipe.model_dump(exclude={"tune_minutes"})
+        keys["methods"] = [method for method in recipe.methods if method != "tune"]
+        untuned.append(document.validate(Recipe, keys))
     return pipeline.but(recipes=tuple(untuned))
 
 

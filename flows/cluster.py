@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 from edgeproof.config.pipeline import Ray
 from edgeproof.errors import EdgeproofError, InputError
+from edgeproof.flows.internals import flush
 from edgeproof.flows.job import convert
+from edgeproof.outcome import Outcome
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.manifest import REPORT
-from edgeproof.records.outcome import Outcome
-from edgeproof.service.internals import flush
 from edgeproof.stages.exchange import Digests, Exchange, Inputs
 from edgeproof.stages.execute import stages_to_run, with_likely_route
 from edgeproof.stages.inputs import unchanged

@@ -5,9 +5,9 @@ from typing import Any
 
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
+from edgeproof.outcome import Outcome
 from edgeproof.process.admission import admitted
 from edgeproof.publish.places import place_of
-from edgeproof.records.outcome import Outcome
 from edgeproof.stages.execute import with_likely_route
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.matrix import Matrix

@@ -14,7 +14,7 @@ from prefect.states import State
 from edgeproof.errors import EdgeproofError
 from edgeproof.flows.cluster import Cluster
 from edgeproof.flows.job import Run, run_job
-from edgeproof.records.outcome import Outcome
+from edgeproof.outcome import Outcome
 from edgeproof.stages.execute import CHILDREN
 from edgeproof.stages.machine import warn
 from edgeproof.tasks import show

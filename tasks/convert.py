@@ -1,7 +1,7 @@
 """From a checkpoint to a folder with a verdict."""
 
 from edgeproof.checkpoint import source
-from edgeproof.records.outcome import Outcome
+from edgeproof.outcome import Outcome
 from edgeproof.stages import package as packaging
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.records import JobPlan

@@ -3,9 +3,9 @@
 from typing import Any
 
 from edgeproof.config.pipeline import Target
+from edgeproof.outcome import Outcome, Publication
 from edgeproof.publish import release
 from edgeproof.publish.revise import HeldBack
-from edgeproof.records.outcome import Outcome, Publication
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.regression import check_task_regression
 from edgeproof.tasks import task

@@ -9,7 +9,7 @@ from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.states import Completed, Failed, State
 
 from edgeproof.errors import EdgeproofError
-from edgeproof.records.outcome import Outcome
+from edgeproof.outcome import Outcome
 from edgeproof.tasks import task
 from edgeproof.text.markdown import as_text
 from edgeproof.text.names import printable

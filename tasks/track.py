@@ -1,6 +1,6 @@
 """Record jobs and runs in MLflow."""
 
-from edgeproof.records.outcome import Outcome
+from edgeproof.outcome import Outcome
 from edgeproof.stages.machine import Machine
 from edgeproof.tasks import task
 from edgeproof.tracking.runs import Tracker

@@ -6,11 +6,11 @@ import random
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.recipe import Recipe
 from edgeproof.formats.executorch.traits import CONSTANTS_CHECK
+from edgeproof.outcome import Outcome, Publication
 from edgeproof.publish.card import write_card
 from edgeproof.records.base import sha256
 from edgeproof.records.evidence import Sample
 from edgeproof.records.manifest import MANIFEST, Check, File, Layer, Manifest, Quantization, Source
-from edgeproof.records.outcome import Outcome, Publication
 from edgeproof.workspace import Usage, files_in
 
 MODEL_FILES = {

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from edgeproof.checkpoint.files import ADAPTER_CONFIG
-from edgeproof.checkpoint.source import BASE, Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.checkpoint.source import BASE
 from edgeproof.checkpoint.tensors import check_fit, read_tensors
 from edgeproof.checkpoint.text_half import HOLDERS, in_text_half, text_name
 from edgeproof.checkpoint.validate import is_multimodal

@@ -19,7 +19,7 @@ from edgeproof.checkpoint.files import (
     read_json,
     write_json,
 )
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.tokenizer import SETTINGS
 from edgeproof.checkpoint.validate import check_not_lfs_pointer
 from edgeproof.errors import InputError

@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from edgeproof.checkpoint.adapter import lora_factors
 from edgeproof.checkpoint.files import ADAPTER_CONFIG
-from edgeproof.checkpoint.source import BASE, Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.checkpoint.source import BASE
 from edgeproof.errors import InputError
 
 STANDARD_ERRORS = 3

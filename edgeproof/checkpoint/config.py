@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from edgeproof.checkpoint.auto_tokenizer import portable
 from edgeproof.checkpoint.load import architecture
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 
 Config = dict[str, Any]
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from edgeproof.checkpoint.licence import own_card, stated_licence
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 
 REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 LANGUAGE = re.compile(r"[\w-]+", re.ASCII)

@@ -1,21 +1,18 @@
 """Tell an embedding model from a language model, which may have the very same tensors."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import tokenizers
 
 from edgeproof.checkpoint.files import ADAPTER_CONFIG, SENTENCE_TRANSFORMERS_FILES
 from edgeproof.checkpoint.model_card import card_metadata
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.errors import InputError
-
-if TYPE_CHECKING:
-    from edgeproof.checkpoint.source import Checkpoint
 
 PIPELINES = ("feature-extraction", "sentence-similarity", "text-ranking")
 
 
-def check_not_embedding(checkpoint: "Checkpoint") -> None:
+def check_not_embedding(checkpoint: Checkpoint) -> None:
     if sign := _sign_of_embedding(checkpoint):
         raise InputError(
             f"{checkpoint.name} is an embedding or ranking model: {sign}. "
@@ -23,7 +20,7 @@ def check_not_embedding(checkpoint: "Checkpoint") -> None:
         )
 
 
-def _sign_of_embedding(checkpoint: "Checkpoint") -> str | None:
+def _sign_of_embedding(checkpoint: Checkpoint) -> str | None:
     for name in SENTENCE_TRANSFORMERS_FILES:
         if name in checkpoint.digests:
             return f"it has sentence-transformers' {name}"
@@ -47,7 +44,7 @@ def _sign_of_embedding(checkpoint: "Checkpoint") -> str | None:
     return None
 
 
-def _closes_each_text(checkpoint: "Checkpoint") -> bool:
+def _closes_each_text(checkpoint: Checkpoint) -> bool:
     if path := checkpoint.file("tokenizer.json"):
         with suppress(Exception):  # An unreadable file is refused where the tokenizer is loaded.
             backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))

@@ -1,7 +1,7 @@
 """A model's licence is what its card says, whatever its architecture."""
 
 from edgeproof.checkpoint.model_card import card_metadata
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 
 KEYS = ("license", "license_name", "license_link")
 

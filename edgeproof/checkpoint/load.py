@@ -12,7 +12,7 @@ from edgeproof.checkpoint.beside import holds_update
 from edgeproof.checkpoint.conv1d import as_linear
 from edgeproof.checkpoint.long_rope import settle_long_rope
 from edgeproof.checkpoint.meta_model import meta_model
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.tensors import check_fit, read_tensors, unwrapped
 from edgeproof.checkpoint.text_half import in_text_half, text_class, text_name, with_own_stem
 from edgeproof.checkpoint.validate import is_multimodal

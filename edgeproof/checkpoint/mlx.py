@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 
 Tensors = dict[str, Tensor]
 

@@ -7,7 +7,7 @@ from typing import Any
 from edgeproof.checkpoint.auto_tokenizer import load_tokenizer, portable
 from edgeproof.checkpoint.config import shipped_config
 from edgeproof.checkpoint.files import LEGAL_FILE, write_json
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.template import with_defaults
 from edgeproof.checkpoint.tokenizer import Tokenizer, named, user, write_settings
 from edgeproof.errors import InputError

@@ -9,7 +9,7 @@ from edgeproof.checkpoint.conv1d import as_linear
 from edgeproof.checkpoint.load import architecture
 from edgeproof.checkpoint.long_rope import settle_long_rope
 from edgeproof.checkpoint.meta_model import meta_model
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.widen import widen_on_use
 
 VOCABULARY, DEPTH = 512, 8

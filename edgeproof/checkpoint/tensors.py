@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.errors import InputError
 
 WRAPPER = re.compile(

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from edgeproof.checkpoint.auto_tokenizer import Loaded, load_shipped, load_tokenizer
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.tokenizer import SETTINGS, Tokenizer, named, render
 from edgeproof.checks.token_ids import CHATS, Chat, Texts, contrast, encoded, rendered
 from edgeproof.errors import InputError

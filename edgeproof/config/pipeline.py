@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from croniter import croniter
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from edgeproof.config.gates import BUDGETS, Gates
 from edgeproof.config.recipe import Recipe
@@ -31,7 +31,7 @@ Context = Annotated[int, Field(ge=LEAST_CONTEXT, le=2**20)]
 class Overrides(Settings):
     """What a pipeline sets for all of its models, and each model may set for itself."""
 
-    recipes: Annotated[tuple[Recipe, ...], OneOrMany] = ()
+    recipes: Annotated[tuple[SerializeAsAny[Recipe], ...], OneOrMany] = ()
     context: Context | None = None
     gates: Gates = Gates()
     targets: Annotated[tuple[Target, ...] | None, OneOrMany] = None
@@ -100,7 +100,7 @@ class Job(Record):
     model: str
     name: str
     """The model's name, safe in a path, a repo id and MLflow."""
-    recipe: Recipe
+    recipe: SerializeAsAny[Recipe]
     context: int | None
     """None means the default, or the model's own limit if that is lower."""
     gates: Gates

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
 from edgeproof.formats.awq.traits import Awq, AwqGemm
-from edgeproof.formats.executorch.traits import Executorch, ExecutorchKeys
+from edgeproof.formats.executorch.traits import Executorch
 from edgeproof.formats.gguf.traits import Gguf
-from edgeproof.formats.onnx.traits import Onnx, OnnxKeys
+from edgeproof.formats.onnx.traits import Onnx
 from edgeproof.formats.pt2.traits import Pt2
 from edgeproof.formats.traits import Traits
 
@@ -17,10 +17,6 @@ FORMATS: dict[str, Traits] = {
     each.name: each for each in (Executorch(), Pt2(), Onnx(), Gguf(), AwqGemm(), Awq())
 }
 """A file belongs to the first that claims it."""
-
-
-class FormatKeys(ExecutorchKeys, OnnxKeys):
-    """The recipe keys that only one format reads."""
 
 
 def get(name: str) -> "Format":

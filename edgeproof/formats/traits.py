@@ -25,15 +25,12 @@ class Traits:
     """How its model files are found in a folder."""
     library: str
     """What the Hub calls the library that loads it."""
-    bits: tuple[int, ...]
     needs: tuple[str, ...] = ()
     """The packages that write and run it. Their versions are part of its stages' keys."""
     programs: tuple[Program, ...] = ()
     """The programs that its checks run in. One that is missing leaves its checks `not run`."""
     oldest: Mapping[str, str] = {}
     """The oldest runtime that the tests run its files in."""
-    lowering_keys: tuple[str, ...] = ()
-    """Its recipe keys that shape the file and not the integers."""
     mixes_bits = True
     """Whether some layers of a 4-bit file can have 8."""
     has_fallback = False
@@ -56,9 +53,6 @@ class Traits:
                     f"The {self.name} format needs {package}. "
                     f"Install edgeproof's [{self.name}] extra."
                 )
-
-    def check_recipe(self, recipe: Mapping[str, Any]) -> None:
-        """Raise a ValueError if any recipe, of this format or another, misuses this one's keys."""
 
     def warnings(self, recipe: Mapping[str, Any]) -> list[str]:
         """What is allowed in a recipe of this format, and may keep its file from running."""

@@ -4,10 +4,11 @@ import json
 import re
 
 from edgeproof.checkpoint.files import LEGAL_FILE
-from edgeproof.publish.artifact import Artifact, content_of
+from edgeproof.publish.artifact import Artifact
 from edgeproof.publish.card import CARD, overview
 from edgeproof.publish.layout import ORIGINALS, Blob
 from edgeproof.publish.places import ALONE
+from edgeproof.publish.reading import content_of
 from edgeproof.publish.store import Store
 from edgeproof.records.base import fingerprint
 from edgeproof.records.manifest import MANIFEST, REPORT, File, Source

@@ -27,9 +27,9 @@ from huggingface_hub.utils import (
 )
 
 from edgeproof.errors import InputError, PublishError
-from edgeproof.publish.artifact import content_of
 from edgeproof.publish.card import CARD, front_page, is_front_page
 from edgeproof.publish.layout import INDEX, Blob, Index, Stored, stays_inside
+from edgeproof.publish.reading import content_of
 from edgeproof.publish.staging import checked_copy, staging_folder
 from edgeproof.publish.store import Change, Conflict, Head, changed
 from edgeproof.records.manifest import MANIFEST, Manifest

@@ -1,6 +1,6 @@
 """Tell a new version of a model from another model."""
 
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.errors import PublishError
 from edgeproof.records.manifest import Manifest, Source
 from edgeproof.text.names import named_origin, safe_name

@@ -3,8 +3,9 @@
 from datetime import datetime
 from typing import Literal
 
-from edgeproof.publish.artifact import Artifact, stored_artifacts
+from edgeproof.publish.artifact import Artifact
 from edgeproof.publish.layout import Version
+from edgeproof.publish.reading import stored_artifacts
 from edgeproof.publish.store import Store
 from edgeproof.records.base import Record
 

@@ -20,14 +20,16 @@ from edgeproof.config.pipeline import Job
 from edgeproof.config.target import Target, fields_in
 from edgeproof.errors import InputError, PublishError
 from edgeproof.formats.programs import program_of
-from edgeproof.publish.artifact import Artifact, content_of, local_artifacts, stored_artifacts
+from edgeproof.publish.artifact import Artifact
 from edgeproof.publish.folder import FolderStore
 from edgeproof.publish.layout import Index, Version
 from edgeproof.publish.lineage import check_succession
 from edgeproof.publish.listing import Listed, listed, releases_at
 from edgeproof.publish.places import ALONE, normalized, place_of, slot_of
 from edgeproof.publish.proof import unchecked
-from edgeproof.publish.revise import Place
+from edgeproof.publish.reading import content_of, local_artifacts, stored_artifacts
+from edgeproof.publish.revise import adding, rolling_back
+from edgeproof.publish.snapshot import Snapshot
 from edgeproof.publish.store import Change, Conflict, Store
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import Manifest
@@ -90,7 +92,7 @@ class Live:
 
 def live(target: Target, new: Manifest) -> Live | None:
     store = _open(place_of(target, new.name, new.recipe), target)
-    found = _patiently(store, lambda: Place.read(store).last_published(slot_of(new.recipe)))
+    found = _patiently(store, lambda: Snapshot.read(store).last_published(slot_of(new.recipe)))
     return Live(store, found) if found else None
 
 
@@ -140,7 +142,7 @@ def publish(
             f"Take {{recipe}} out of {target.to}."
         )
     store = _open(places.pop(), target)
-    return _commit(store, lambda place: place.adding(artifacts, target.max_regression, force))
+    return _commit(store, lambda place: adding(place, artifacts, target.max_regression, force))
 
 
 def rollback(target: Target, recipe: str | None = None, force: bool = False) -> Published:
@@ -162,11 +164,11 @@ def rollback(target: Target, recipe: str | None = None, force: bool = False) -> 
     store, slot, _ = chosen[0]
     first: list[tuple[Index | None, Change]] = []
 
-    def step_back(place: Place) -> Change:
+    def step_back(place: Snapshot) -> Change:
         """A retry must not go back a second step."""
         now = place.head.index
         if not first:
-            first.append((now, place.rolled_back(slot, force)))
+            first.append((now, rolling_back(place, slot, force)))
         start, change = first[0]
         if now == change.index:
             return replace(change, write=())
@@ -217,12 +219,12 @@ def _check_occupant(store: Store, job: Job) -> None:
             check_succession(old.manifest, job.name, job.origin, source, store.location)
 
 
-def _commit(store: Store, revise: Callable[[Place], Change]) -> Published:
+def _commit(store: Store, revise: Callable[[Snapshot], Change]) -> Published:
     replaced: list[Index | None] = []  # A commit may land, and yet be reported as failed.
 
     def attempt() -> tuple[Change, list[str]]:
         with store.exclusive():
-            place = Place.read(store)
+            place = Snapshot.read(store)
             change = revise(place)
             if not change.write and change.index == place.head.index:
                 return change, []

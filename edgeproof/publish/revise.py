@@ -1,22 +1,19 @@
 """Decide what a place holds after a publish or a rollback. Nothing is written here."""
 
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-
 from edgeproof.errors import PublishError
-from edgeproof.publish.artifact import Artifact, stored_artifacts
-from edgeproof.publish.card import CARD
-from edgeproof.publish.compose import belong_together, compose, same_source, source_key
-from edgeproof.publish.layout import Blob, Index, Release, Stored, Version, Withdrawn
+from edgeproof.publish.artifact import Artifact
+from edgeproof.publish.change import change_to
+from edgeproof.publish.compose import same_source, source_key
+from edgeproof.publish.layout import Withdrawn
 from edgeproof.publish.lineage import check_succession, origin_in
-from edgeproof.publish.store import Change, Head, Store
-from edgeproof.records.base import fingerprint
+from edgeproof.publish.reading import stored_artifacts
+from edgeproof.publish.snapshot import History, Snapshot
+from edgeproof.publish.store import Change
 from edgeproof.records.manifest import MANIFEST
 
 KL_NOISE = 1e-6
 """Two fp32 exports differ by many times their KL, and neither is worse."""
 MAX_WITHDRAWN = 40
-History = dict[str, tuple[Version, ...]]
 
 
 class HeldBack(PublishError):
@@ -24,195 +21,135 @@ class HeldBack(PublishError):
 
     def __init__(self, message: str, release: str = "", files: str = "") -> None:
         super().__init__(message)
-        self.release, self.files = release, files
+        self.release = release
+        self.files = files
 
 
-@dataclass(frozen=True)
-class Place:
-    """A place as it was when its head was read."""
-
-    store: Store
-    head: Head
-    artifacts: dict[str, Artifact]
-    present: dict[str, str]
-    """The SHA-256 that the release's files really have."""
-
-    @classmethod
-    def read(cls, store: Store) -> "Place":
-        head = store.head()
-        if not (version := head.version):
-            return cls(store, head, {}, {})
-        present = store.digests(head, version.release.files)
-        return cls(store, head, stored_artifacts(store, version), present)
-
-    def adding(self, new: list[Artifact], max_regression: float | None, force: bool) -> Change:
-        withdrawn = self.head.index.withdrawn if self.head.index else ()
-        for artifact in new:
-            holds = self._holds_on(artifact)
-            withdrawn = tuple(each for each in withdrawn if each not in holds)
-            if not force:
-                self._check_welcome(artifact, holds)
-            if max_regression is not None and (old := self.last_published(artifact.slot)):
-                self._check_regression(old, artifact, max_regression)
-        artifacts = [*new, *self._companions(new)]
-        history = dict(self.head.index.history) if self.head.index else {}
-        if version := self.head.version:
-            kept = {each.slot: each.blobs[MANIFEST].file for each in artifacts}
-            before = {slot: each.blobs[MANIFEST].file for slot, each in self.artifacts.items()}
-            displaced = {slot for slot, file in before.items() if kept.get(slot) != file}
-            arrived = {slot for slot, file in kept.items() if before.get(slot) != file}
-            for slot in displaced | arrived if displaced else ():
-                history[slot] = (version, *history.get(slot, ()))[: self.store.depth]
+def adding(
+    place: Snapshot, new: list[Artifact], max_regression: float | None, force: bool
+) -> Change:
+    """The change that publishes these, beside the live variants that belong with them."""
+    withdrawn = place.withdrawn
+    for artifact in new:
+        undone = _rollbacks_undone_by(place, artifact)
+        withdrawn = tuple(each for each in withdrawn if each not in undone)
         if not force:
-            self._refuse_known_faults(new)
-        message = f"Publish {', '.join(each.recipe for each in new)}"
-        return self._change(artifacts, history, withdrawn, message)
+            _refuse_another_model(place, artifact)
+            _hold_back(place, artifact, undone)
+        if max_regression is not None:
+            _refuse_regression(place, artifact, max_regression)
+    if not force:
+        _refuse_known_faults(place, new)
+    artifacts = [*new, *place.companions(new)]
+    message = f"Publish {', '.join(each.recipe for each in new)}"
+    return change_to(place, artifacts, _history_with(place, artifacts), withdrawn, message)
 
-    def rolled_back(self, slot: str, force: bool = False) -> Change:
-        index, live = self.head.index, self.head.version
-        if not (index and live and index.history.get(slot)):
-            raise PublishError(f"{self.store.location} has no earlier release to roll back to.")
-        history = dict(index.history)
-        version, history[slot] = history[slot][0], history[slot][1:]
-        earlier = stored_artifacts(self.store, version)
-        if len(earlier) != len(version.release.recipes):
-            raise PublishError(
-                f"The earlier release of {self.store.location} has been deleted or damaged. "
-                "Publish its artifact again."
-            )
-        artifacts = [earlier[slot], *self._companions([earlier[slot]])] if slot in earlier else []
-        if set(self.artifacts) - {a.slot for a in artifacts} or set(earlier) - set(self.artifacts):
-            # That step changed the weights, so the other dtypes go back with this one.
-            artifacts = list(earlier.values())
-            for other, versions in history.items():
-                if other != slot and versions and versions[0].release == version.release:
-                    history[other] = versions[1:]
-        if not force:
-            self._refuse_known_faults(artifacts)
-        staying = [each.manifest for each in artifacts]
-        leaving = [
-            Withdrawn(slot=each.slot, source=source_key(each), version=live)
-            for each in self.artifacts.values()
-            if each.manifest not in staying
-        ]
-        withdrawn = (*leaving, *index.withdrawn)[:MAX_WITHDRAWN]
-        message = f"Roll back to release {version.release.id}"
-        return self._change(artifacts, history, withdrawn, message, version)
 
-    def _refuse_known_faults(self, coming: list[Artifact]) -> None:
-        live = [each.manifest for each in self.artifacts.values()]
-        for artifact in coming:
-            fault = artifact.traits.known_fault(artifact.manifest)
-            if fault and artifact.manifest not in live:
-                raise PublishError(
-                    f"{self.store.location} keeps its release: {artifact.recipe} {fault}. "
-                    "Convert the model again, or add --force to make this file live all the same."
-                )
-
-    def _holds_on(self, new: Artifact) -> list[Withdrawn]:
-        """The rollbacks that it would undo, in its own slot or by bringing its weights back."""
-        live, source = self.artifacts.values(), source_key(new)
-        if not self.head.index or any(each.manifest == new.manifest for each in live):
-            return []
-        displaces = any(not same_source(each.manifest.source, new.manifest.source) for each in live)
-        held = (each for each in self.head.index.withdrawn if each.source == source)
-        return [each for each in held if displaces or each.slot == new.slot]
-
-    def _check_welcome(self, artifact: Artifact, holds: list[Withdrawn]) -> None:
-        new, location = artifact.manifest, self.store.location
-        for old in self.artifacts.values():
-            check_succession(old.manifest, new.name, origin_in(new), new.source, location)
-        if holds and (index := self.head.index):
-            raise HeldBack(
-                f"{location} keeps its release: {holds[0].version.release.id}, made from the same "
-                f"version of {new.source.name}, was rolled back. To publish this one all the same, "
-                "add --force.",
-                index.release.id,
-                self.store.release_location(index),
-            )
-
-    def _companions(self, new: list[Artifact]) -> list[Artifact]:
-        """The published artifacts that are whole and can stay beside these."""
-        return [
-            old
-            for old in self.artifacts.values()
-            if all(belong_together(old, each) for each in new)
-            and all(
-                self.present.get(blob.origin.name) == blob.file.sha256
-                for name, blob in old.blobs.items()
-                if isinstance(blob.origin, Stored) and name not in new[0].blobs
-            )
-        ]
-
-    def last_published(self, slot: str) -> Artifact | None:
-        """A dtype that new weights have just pushed out still sets the bar for its successor."""
-        history = self.head.index.history.get(slot) if self.head.index else None
-        if slot in self.artifacts or not history:
-            return self.artifacts.get(slot)
-        return stored_artifacts(self.store, history[0]).get(slot)
-
-    def _check_regression(self, old: Artifact, new: Artifact, allowed: float) -> None:
-        before, after = (a.manifest.metrics.get("kl") for a in (old, new))
-        if before is None or (after is not None and after <= before * (1 + allowed) + KL_NOISE):
-            return
+def rolling_back(place: Snapshot, slot: str, force: bool = False) -> Change:
+    """The change that gives a slot its release before the live one."""
+    location = place.store.location
+    live = place.head.version
+    history = place.history
+    if not live or not history.get(slot):
+        raise PublishError(f"{location} has no earlier release to roll back to.")
+    version = history[slot][0]
+    history[slot] = history[slot][1:]
+    earlier = stored_artifacts(place.store, version)
+    if len(earlier) != len(version.release.recipes):
         raise PublishError(
-            f"{self.store.location} keeps its release: the new one's KL is "
-            f"{'unknown' if after is None else format(after, '.4g')}, more than {allowed:.0%} "
-            f"above the published {before:.4g}. Raise max_regression to publish it."
+            f"The earlier release of {location} has been deleted or damaged. "
+            "Publish its artifact again."
         )
 
-    def _change(
-        self,
-        artifacts: list[Artifact],
-        history: History,
-        withdrawn: tuple[Withdrawn, ...],
-        message: str,
-        restored: Version | None = None,
-    ) -> Change:
-        old = self.head.index
-        owned = old.owned if old else set()
-        # Dtypes keep their order of arrival, so the default one stays the default.
-        slots = [*self.artifacts, *(each.slot for each in artifacts)]
-        ordered = sorted(artifacts, key=lambda each: slots.index(each.slot))
-        if owner_has_card := self._owner_has_card():
-            owned.discard(CARD)
-        blobs = compose(ordered, self.store, owner_has_card)
-        present = self.present | self.store.digests(self.head, blobs.keys() - self.present.keys())
-        write = [name for name, blob in blobs.items() if present.get(name) != blob.file.sha256]
-        if taken := [n for n in write if n in present and n not in owned]:
+    artifacts = []
+    if slot in earlier:
+        artifacts = [earlier[slot], *place.companions([earlier[slot]])]
+    would_lose = place.artifacts.keys() - {each.slot for each in artifacts}
+    was_pushed_out = earlier.keys() - place.artifacts.keys()
+    if would_lose or was_pushed_out:
+        # The step that is undone changed the weights, so the other variants go back too.
+        artifacts = list(earlier.values())
+        for other, versions in history.items():
+            if other != slot and versions and versions[0].release == version.release:
+                history[other] = versions[1:]
+    if not force:
+        _refuse_known_faults(place, artifacts)
+
+    staying = [each.manifest for each in artifacts]
+    leaving = [
+        Withdrawn(slot=each.slot, source=source_key(each), version=live)
+        for each in place.artifacts.values()
+        if each.manifest not in staying
+    ]
+    withdrawn = (*leaving, *place.withdrawn)[:MAX_WITHDRAWN]
+    message = f"Roll back to release {version.release.id}"
+    return change_to(place, artifacts, history, withdrawn, message, version)
+
+
+def _history_with(place: Snapshot, artifacts: list[Artifact]) -> History:
+    """The history once these are live. If they displace any, each slot that changes can go back."""
+    history = place.history
+    before = {slot: each.blobs[MANIFEST].file for slot, each in place.artifacts.items()}
+    after = {each.slot: each.blobs[MANIFEST].file for each in artifacts}
+    displaced = {slot for slot in before if after.get(slot) != before[slot]}
+    arrived = {slot for slot in after if before.get(slot) != after[slot]}
+    if place.head.version and displaced:
+        for slot in displaced | arrived:
+            history[slot] = (place.head.version, *history.get(slot, ()))[: place.store.depth]
+    return history
+
+
+def _rollbacks_undone_by(place: Snapshot, new: Artifact) -> list[Withdrawn]:
+    """Those of its own slot, and of any slot if it would bring their weights back."""
+    if place.is_live(new):
+        return []
+    live_sources = (each.manifest.source for each in place.artifacts.values())
+    changes_weights = not all(same_source(source, new.manifest.source) for source in live_sources)
+    return [
+        each
+        for each in place.withdrawn
+        if each.source == source_key(new) and (changes_weights or each.slot == new.slot)
+    ]
+
+
+def _refuse_another_model(place: Snapshot, artifact: Artifact) -> None:
+    new = artifact.manifest
+    for old in place.artifacts.values():
+        check_succession(old.manifest, new.name, origin_in(new), new.source, place.store.location)
+
+
+def _hold_back(place: Snapshot, artifact: Artifact, undone: list[Withdrawn]) -> None:
+    index = place.head.index
+    if undone and index:
+        raise HeldBack(
+            f"{place.store.location} keeps its release: {undone[0].version.release.id}, made from "
+            f"the same version of {artifact.manifest.source.name}, was rolled back. To publish "
+            "this one all the same, add --force.",
+            index.release.id,
+            place.store.release_location(index),
+        )
+
+
+def _refuse_regression(place: Snapshot, new: Artifact, allowed: float) -> None:
+    old = place.last_published(new.slot)
+    before = old.manifest.metrics.get("kl") if old else None
+    after = new.manifest.metrics.get("kl")
+    if before is None:
+        return
+    if after is not None and after <= before * (1 + allowed) + KL_NOISE:
+        return
+    figure = "unknown" if after is None else f"{after:.4g}"
+    raise PublishError(
+        f"{place.store.location} keeps its release: the new one's KL is {figure}, more than "
+        f"{allowed:.0%} above the published {before:.4g}. Raise max_regression to publish it."
+    )
+
+
+def _refuse_known_faults(place: Snapshot, coming: list[Artifact]) -> None:
+    for artifact in coming:
+        fault = artifact.traits.known_fault(artifact.manifest)
+        if fault and not place.is_live(artifact):
             raise PublishError(
-                f"{self.store.location} has a different {taken[0]}, which edgeproof did not "
-                "write and will not replace. Move it away, or choose another target."
+                f"{place.store.location} keeps its release: {artifact.recipe} {fault}. "
+                "Convert the model again, or add --force to make this file live all the same."
             )
-        files = {name: blob.file for name, blob in blobs.items()}
-        recipes = {each.slot: each.recipe for each in ordered}
-        release = Release(id=fingerprint(files), recipes=recipes, files=files)
-        dates = [each.published for each in (old, restored) if each and each.release == release]
-        index = Index(
-            release=release,
-            published=dates[0] if dates else datetime.now(UTC).replace(microsecond=0),
-            borrowed=tuple(name for name in blobs if name not in {*owned, *write}),
-            history={slot: versions for slot, versions in history.items() if versions},
-            withdrawn=withdrawn,
-        )
-        delete = sorted(name for name in owned - blobs.keys() if name in present)
-        edited = [
-            name
-            for name in (*write, *delete)
-            if old and name in present and present[name] != old.release.files[name].sha256
-        ]
-        blobs = self._from_sound_copies(blobs, artifacts)
-        return Change(index, blobs, write, delete, edited, message, ordered)
-
-    def _from_sound_copies(self, blobs: dict[str, Blob], new: list[Artifact]) -> dict[str, Blob]:
-        """Take a file that dtypes share from the newcomer: the published one may be damaged."""
-        fresh = {blob.file.sha256: blob.origin for blob in new[0].blobs.values()}
-        return {
-            name: replace(blob, origin=fresh.get(blob.file.sha256, blob.origin))
-            for name, blob in blobs.items()
-        }
-
-    def _owner_has_card(self) -> bool:
-        digest = self.present.get(CARD) or self.store.digests(self.head, [CARD]).get(CARD)
-        ours = self.head.index.release.files.get(CARD) if self.head.index else None
-        return digest is not None and not (ours and ours.sha256 == digest)

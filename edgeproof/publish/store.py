@@ -3,13 +3,11 @@
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from edgeproof.errors import PublishError
+from edgeproof.publish.artifact import Artifact
 from edgeproof.publish.layout import Blob, Index, Stored, Version
-
-if TYPE_CHECKING:
-    from edgeproof.publish.artifact import Artifact
 
 
 class Conflict(PublishError):
@@ -50,7 +48,7 @@ class Change:
     edited: Collection[str]
     """Those to write or delete that have been changed by hand."""
     message: str
-    artifacts: list["Artifact"]
+    artifacts: list[Artifact]
 
 
 class Store(Protocol):

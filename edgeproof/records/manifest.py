@@ -1,11 +1,11 @@
 """`manifest.json`: where an artifact came from, and a verdict that is bound to its files."""
 
+import json
 from pathlib import Path
 from typing import Any, Final, Literal
 
 from pydantic import ValidationError
 
-from edgeproof.checkpoint.files import read_json
 from edgeproof.errors import InputError
 from edgeproof.records.base import Record
 from edgeproof.records.evidence import Example, Figure, Gate, Sample, Serving, Status
@@ -132,8 +132,11 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} has no {MANIFEST}. Give a folder that edgeproof made.")
-    data = read_json(path)
-    version = data.get("format_version")
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    version = data.get("format_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}. Upgrade edgeproof to read it.")
     try:

@@ -14,10 +14,10 @@ from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.settings import temporary_settings
 
 from edgeproof.errors import EdgeproofError
+from edgeproof.flows import internals
 from edgeproof.flows.job import Run
 from edgeproof.flows.matrix import run_as_flow
-from edgeproof.records.outcome import Outcome
-from edgeproof.service import internals
+from edgeproof.outcome import Outcome
 from edgeproof.service.client import check_connection
 from edgeproof.service.servers import OWNER, Server
 from edgeproof.stages.matrix import Matrix

@@ -4,7 +4,7 @@ import atexit
 import os
 from contextlib import nullcontext
 
-from edgeproof.records.outcome import Outcome
+from edgeproof.outcome import Outcome
 from edgeproof.service.profile import warn_if_ignored
 from edgeproof.service.servers import Server, prefect_home, start_prefect
 from edgeproof.stages.matrix import Matrix

@@ -18,7 +18,7 @@ def main(descriptor: int, owner: str) -> None:
     from httpx import ASGITransport
     from prefect.client.orchestration import PrefectClient
 
-    from edgeproof.service import internals
+    from edgeproof.flows import internals
     from edgeproof.service.client import crash_unfinished
 
     app, home = internals.server_app(embedded=bool(owner)), Path(os.environ["PREFECT_HOME"])

@@ -1,6 +1,6 @@
 """How many positions a job's file holds."""
 
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.pipeline import DEFAULT_CONTEXT, LEAST_CONTEXT, Job
 from edgeproof.errors import InputError
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from edgeproof.checkpoint.source import Checkpoint, confirm_unchanged, locate
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.checkpoint.source import confirm_unchanged, locate
 from edgeproof.config.pipeline import Job
 from edgeproof.config.scoring import Function
 from edgeproof.errors import EdgeproofError

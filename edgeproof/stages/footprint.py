@@ -73,17 +73,17 @@ def file_mb(checkpoint: Checkpoint, recipe: Recipe, block_bits: float | None = N
 
 def _half_head(shape: Shape, recipe: Recipe) -> int:
     """How many of the tables' weights stay in fp16."""
-    return int(shape.vocabulary * shape.width) if recipe.head_bits == 16 else 0
+    return int(shape.vocabulary * shape.width) if getattr(recipe, "head_bits", 8) == 16 else 0
 
 
 def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int) -> float:
     """The file, a full cache, a packed copy of the head and the tokenizer, as in ExecuTorch."""
     shape, window = Shape(checkpoint, recipe.vocabulary), context
-    if recipe.ring_cache:
+    if getattr(recipe, "ring_cache", False):
         window = min(checkpoint.text_config().get("sliding_window") or context, context)
     cached = sum(layer.cached * (window if layer.sliding else context) for layer in shape.layers)
     states = STATE_COPIES * sum(layer.state for layer in shape.layers)
-    cache = cached * recipe.cache_bits / 8 + 4 * states
+    cache = cached * getattr(recipe, "cache_bits", 32) / 8 + 4 * states
     others = cache + shape.vocabulary * (shape.width * recipe.bits / 8 + TOKEN_BYTES)
     return float(file_mb(checkpoint, recipe) + others / 1e6)
 

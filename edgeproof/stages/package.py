@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.licence import stated_licence
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checks.task import Paired
 from edgeproof.checks.verdict import explain, first_bad_position, judge, unapplied
 from edgeproof.config.gates import BUDGETS, Gates
@@ -15,6 +15,7 @@ from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.formats import FORMATS
 from edgeproof.formats.programs import program_of, unexcused
+from edgeproof.outcome import Outcome
 from edgeproof.publish.card import write_card
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
@@ -28,7 +29,6 @@ from edgeproof.records.manifest import (
     Source,
     read_manifest,
 )
-from edgeproof.records.outcome import Outcome
 from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.stages.execute import needs_of
 from edgeproof.stages.keys import code, versions

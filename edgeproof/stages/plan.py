@@ -6,14 +6,15 @@ from functools import cache
 from pathlib import Path
 
 from edgeproof.checkpoint.credits import credits_of
-from edgeproof.checkpoint.source import Checkpoint, resolve
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.checkpoint.source import resolve
 from edgeproof.config.pipeline import Job
 from edgeproof.config.scoring import Function
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
+from edgeproof.outcome import Outcome
 from edgeproof.records.base import fingerprint
 from edgeproof.records.manifest import DIRECT
-from edgeproof.records.outcome import Outcome
 from edgeproof.stages.context import context_of, long_rope_start
 from edgeproof.stages.footprint import calibration_tokens, disk_bytes, peak_memory
 from edgeproof.stages.keys import with_keys

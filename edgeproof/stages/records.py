@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.pipeline import Job
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import DEFAULT_KIND, Route

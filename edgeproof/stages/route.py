@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import ExecutorchRecipe, Pt2Recipe, Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.records.manifest import DIRECT, FALLBACK, Route
@@ -26,7 +26,7 @@ def choose_route(recipe: Recipe, trace_error: str | None) -> Route:
         fault = f"{recipe.format} has no fallback route. Use a recipe of {' or '.join(others)}."
     elif recipe.route == DIRECT:
         fault = "Remove `route: direct` to let it take the fallback route."
-    elif recipe.ring_cache:
+    elif isinstance(recipe, ExecutorchRecipe | Pt2Recipe) and recipe.ring_cache:
         fault = "The fallback route keeps no ring. Remove `ring_cache`."
     else:
         return FALLBACK

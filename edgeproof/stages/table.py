@@ -80,7 +80,7 @@ def _recipe(plan: JobPlan) -> dict[str, object]:
 
 
 def _quantization(plan: JobPlan) -> object:
-    lowering_keys = FORMATS[plan.job.recipe.format].lowering_keys
+    lowering_keys = plan.job.recipe.LOWERING_KEYS
     return {key: value for key, value in _recipe(plan).items() if key not in lowering_keys}
 
 

@@ -7,15 +7,16 @@ from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import LEAST_CONTEXT, Job, Model, Pipeline
+from edgeproof.config.recipe import RECIPES
 from edgeproof.errors import Crash, EdgeproofError, InputError
 from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
+from edgeproof.outcome import Outcome
 from edgeproof.publish.card import CARD
 from edgeproof.publish.layout import ORIGINALS
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import MANIFEST, REPORT, Manifest, read_manifest
-from edgeproof.records.outcome import Outcome
 from edgeproof.stages.execute import CHILDREN, only
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.machine import Machine, warn
@@ -109,7 +110,7 @@ def _job(
     recipe = {
         "name": traits.name,
         "format": traits.name,
-        "bits": min(traits.bits),
+        "bits": min(RECIPES[traits.name].BITS),
         "budget": budget or "4bit",
     }
     gates = Gates()

@@ -8,9 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from edgeproof.checks.task import SHOWN
+from edgeproof.outcome import Outcome
 from edgeproof.publish.figures import figures, marks, number, percent, trimming_costs
 from edgeproof.publish.proof import is_least
-from edgeproof.records.outcome import Outcome
 from edgeproof.text.names import printable
 from edgeproof.text.redact import redact
 from edgeproof.tracking.chart import Chart, thinned

@@ -13,8 +13,8 @@ from mlflow.exceptions import MlflowException
 from edgeproof.config.pipeline import Job
 from edgeproof.config.scoring import Function
 from edgeproof.errors import EdgeproofError
+from edgeproof.outcome import Outcome
 from edgeproof.records.manifest import MANIFEST, REPORT
-from edgeproof.records.outcome import Outcome
 from edgeproof.text.names import printable
 from edgeproof.text.redact import redact, without_credentials
 from edgeproof.tracking import owner

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgeproof.checkpoint.files import read_json
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.languages import DEFAULT_LANGUAGES
 from edgeproof.errors import InputError
 from edgeproof.records.manifest import Manifest

@@ -7,21 +7,27 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from filelock import FileLock, Timeout
 
 from edgeproof.records.base import fingerprint
 from edgeproof.workspace.entries import partial_of, read_seal, seal_of
 
-if TYPE_CHECKING:
-    from edgeproof.workspace import Workspace
+
+class Folders(Protocol):
+    """What collection needs of a workspace."""
+
+    def folder(self, name: str) -> Path: ...
+
+    def lock(self, name: str) -> FileLock: ...
+
 
 KEY = re.compile(r"[0-9a-f]{24}")
 
 
 @contextmanager
-def in_use(workspace: "Workspace") -> Iterator[None]:
+def in_use(workspace: Folders) -> Iterator[None]:
     mark = workspace.folder("runs") / fingerprint(os.getpid(), time.time_ns())
     held = FileLock(mark.with_suffix(".lock"))
     with workspace.lock("collect"):
@@ -35,7 +41,7 @@ def in_use(workspace: "Workspace") -> Iterator[None]:
 
 
 def collect(
-    workspace: "Workspace",
+    workspace: Folders,
     max_age_seconds: float | None,
     max_bytes: float | None,
     others: Mapping[Path, Callable[[], bool]],

@@ -1,7 +1,7 @@
 """What `make test-models` prints and returns."""
 
 from benchmarks.trained import report
-from edgeproof.records.outcome import Result
+from edgeproof.outcome import Result
 
 PASSED = Result(
     model="acme/tiny",

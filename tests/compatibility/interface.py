@@ -8,7 +8,7 @@ import edgeproof
 from edgeproof.cli.commands import app
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Model, Pipeline, Ray, Target
-from edgeproof.config.recipe import Recipe, built_in
+from edgeproof.config.recipe import RECIPES, built_in
 from edgeproof.flows import deployed
 
 
@@ -27,8 +27,9 @@ def interface():
     for name, command in typer.main.get_command(app).commands.items():
         yield f"edgeproof {name}"
         yield from (f"edgeproof {name} {flag}" for each in command.params for flag in each.opts)
-    for keys in (Pipeline, Model, Recipe, Gates, Target, Ray, deployed.Resources):
+    for keys in (Pipeline, Model, Gates, Target, Ray, deployed.Resources):
         yield from (f"{keys.__name__} key {key}" for key in keys.model_fields)
+    yield from {f"Recipe key {key}" for kind in RECIPES.values() for key in kind.model_fields}
     for flow in (deployed.convert, deployed.run):
         yield from parameters(flow.name, flow.fn)
     yield from (f"recipe {name}" for name in built_in())

@@ -7,8 +7,9 @@ import pytest
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job, Pipeline, Ray, Target
-from edgeproof.config.recipe import Recipe, built_in
+from edgeproof.config.recipe import RECIPES, Recipe, built_in
 from edgeproof.errors import InputError
+from edgeproof.formats import FORMATS
 from edgeproof.publish.places import place_of
 
 CLEAN = "models: [me/a]\nrecipes: [xnnpack-8da4w]\ntargets: [out]\n"
@@ -81,7 +82,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
             "models: me/a\nrecipes: {base: awq, group_size: 48}\n",
             "line 2: .*group_size: .*multiple of 32",
         ),
-        ("models: me/a\nrecipes: {base: pt2, max_kl: 1}\n", "are for 4-bit recipes"),
+        ("models: me/a\nrecipes: {base: pt2, max_kl: 1}\n", "max_kl: it is for 4-bit recipes"),
         (CLEAN + "context: 64\n", "line 4: context: .*128"),
         (CLEAN + "gates: {max_kl: .nan}\n", "gates.max_kl"),
         ("models: me/a\ntargets: 'out/{modle}'\n", "only {model} and {recipe}"),
@@ -194,6 +195,51 @@ def test_a_job_with_paths_crosses_to_a_stage_as_json(tmp_path):
 
 
 def test_a_recipe_that_changes_its_bases_format_inherits_no_rotation():
-    keys = {"base": "xnnpack-8da4w", "format": "ONNX", "head_bits": 8}
+    keys = {"base": "xnnpack-8da4w", "format": "ONNX"}
     assert Recipe.model_validate(keys).methods == ("search", "awq", "gptq")
     assert "rotate" in Recipe.model_validate(keys | {"format": "ExecuTorch"}).methods
+
+
+def test_every_format_has_a_recipe_with_only_its_own_keys():
+    assert RECIPES.keys() == FORMATS.keys()
+    own = {name: Recipe.model_validate(name).model_dump().keys() for name in built_in()}
+    assert own["gguf-q4"] - own["awq"] == {"head_bits"}
+    assert own["onnx-q4"] - own["awq"] == {"half"}
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_a_pipelines_recipes_survive_being_stored(name):
+    pipeline = Pipeline.model_validate({"models": "a/b", "recipes": name})
+    (job,) = pipeline.jobs()
+    assert Job.model_validate_json(job.model_dump_json()) == job
+    deployed = pipeline.model_dump(mode="json", exclude_defaults=True)
+    assert Pipeline.model_validate(deployed).jobs() == [job]
+
+
+@pytest.mark.parametrize(
+    ("base", "key", "value", "why"),
+    [
+        ("gguf-q4", "prefill_chunk", 64, "only executorch recipes have this key"),
+        ("gguf-q4", "half", False, "only onnx recipes"),
+        ("onnx-q4", "ring_cache", True, "only executorch and pt2 recipes"),
+        ("awq", "head_bits", 8, "only executorch and gguf recipes"),
+        ("gguf-q4", "group_size", 32, "block types fix it"),
+        ("gguf-f16", "head_bits", 16, "does not quantise"),
+        ("gguf-q8", "bits_per_weight", 6, "for 4-bit recipes"),
+        ("gguf-q8", "calibration_tokens", 512, "not calibrated"),
+        ("onnx-q8", "seed", 1, "not calibrated"),
+        ("onnx-q8", "half", True, "for 4-bit recipes"),
+        ("onnx-q4", "tune_minutes", 5, "no tune among"),
+        ("xnnpack-fp32", "cache_bits", 8, "for quantised recipes"),
+        ("xnnpack-8da8w", "head_bits", 4, "for 4-bit recipes"),
+    ],
+)
+def test_a_key_that_would_do_nothing_is_refused(base, key, value, why):
+    with pytest.raises(InputError, match=f"{key}: .*{why}"):
+        document.validate(Recipe, {"base": base, key: value})
+
+
+def test_a_bases_key_that_no_longer_applies_is_not_held_against_the_user():
+    plain = Recipe.model_validate({"base": "xnnpack-8da8w", "methods": []})
+    assert not plain.calibrated
+    assert plain.calibration_tokens is None

@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from edgeproof.checkpoint.licence import stated_licence
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.publish.card import overview, write_card
 from edgeproof.records.manifest import Check
 from tests.artifacts import MODEL_FILES, contents, manifest

@@ -26,7 +26,9 @@ def wide(tmp_path_factory):
 
 @pytest.mark.parametrize("base", ["xnnpack-fp32", "xnnpack-8da8w", "onnx-q8", "awq"])
 def test_a_files_size_is_predicted(wide, base):
-    recipe = {"base": base, "methods": [], "calibration_tokens": 512}
+    recipe = {"base": base, "methods": []}
+    if base == "awq":
+        recipe["calibration_tokens"] = 512
     plan = planned(wide, recipe)
     actual = FORMATS[plan.job.recipe.format].model_bytes(lowered(wide, recipe)) / 1e6
     assert file_mb(plan.checkpoint, plan.job.recipe) == pytest.approx(actual, rel=0.04)

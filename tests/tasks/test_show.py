@@ -3,7 +3,7 @@ from html import unescape
 from markdown_it import MarkdownIt
 
 from edgeproof.config.pipeline import Pipeline
-from edgeproof.records.outcome import Outcome
+from edgeproof.outcome import Outcome
 from edgeproof.tasks import show
 
 (JOB,) = Pipeline(models="owner/model").jobs()

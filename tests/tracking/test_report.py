@@ -3,9 +3,9 @@ from html.parser import HTMLParser
 
 import pytest
 
+from edgeproof.outcome import Outcome
 from edgeproof.records.evidence import Sample
 from edgeproof.records.manifest import Check
-from edgeproof.records.outcome import Outcome
 from edgeproof.tracking.chart import thinned
 from edgeproof.tracking.report import job_report, run_report
 from tests.artifacts import artifact, manifest, outcome, publications

@@ -10,7 +10,7 @@ import pytest
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError
-from edgeproof.records.outcome import Outcome
+from edgeproof.outcome import Outcome
 from edgeproof.tracking.connection import artifact_root
 from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Workspace

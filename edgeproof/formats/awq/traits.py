@@ -21,7 +21,6 @@ def quant_method(folder: Path) -> str:
 class Awq(Traits):
     name = package = "awq"
     pattern, library = "model*.safetensors", "transformers"
-    bits = (4,)
     needs = ("compressed-tensors",)
 
     def warnings(self, recipe: Mapping[str, Any]) -> list[str]:

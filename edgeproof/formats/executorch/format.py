@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import ExecutorchRecipe, Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.executorch.checking.runtime import check_stock_runner
 from edgeproof.formats.executorch.running.runner import PteRunner
@@ -39,7 +39,9 @@ def scheme(recipe: Recipe) -> Scheme:
         table=rows,
         lookup=grouped if recipe.bits == 4 else None,
         # One scale a row takes half the time, and is close enough once outliers are spread.
-        head=(narrow_rows if rotated else grouped) if recipe.head_bits == 4 else None,
+        head=(narrow_rows if rotated else grouped)
+        if recipe.of(ExecutorchRecipe).head_bits == 4
+        else None,
         rotated=rotated,
         rotated_head=rotated or "awq" in recipe.methods,
         int8_activations=True,

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import GgufRecipe, Recipe
 from edgeproof.formats.gguf import runtime
 from edgeproof.formats.gguf.blocks import Q4_0, Q5_0, Q6_K, Q8_0
 from edgeproof.formats.gguf.refusals import refuse_unfit
@@ -29,7 +29,7 @@ def scheme(recipe: Recipe) -> Scheme:
         high=Q8_0,
         fused=False,
         table=Q8_0,
-        half_head=recipe.head_bits == 16,
+        half_head=recipe.of(GgufRecipe).head_bits == 16,
         int8_activations=True,
         activation_group=32,
         bytes_per_node=NODE_BYTES,

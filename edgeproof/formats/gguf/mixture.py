@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import GgufRecipe, Recipe
 from edgeproof.formats.gguf.blocks import Q4_0, Q5_0, Q6_K, Q8_0
 from edgeproof.formats.gguf.sizes import NODE_BYTES, TOKEN_BYTES, head_of, q4_k_m_bits
 from edgeproof.quantize.layout import Layout
@@ -25,7 +25,9 @@ class Mixture:
     def layouts(self, recipe: Recipe) -> Layouts:
         """A matrix that has none stays in fp16."""
         head = head_of(self.matrices)
-        rounded = [name for name in self.matrices if name != head or recipe.head_bits < 16]
+        rounded = [
+            name for name in self.matrices if name != head or recipe.of(GgufRecipe).head_bits < 16
+        ]
         if recipe.bits == 8:
             return dict.fromkeys(rounded, Q8_0)
         chosen = dict.fromkeys(rounded, Q4_0)
@@ -74,7 +76,7 @@ class Mixture:
         check_room(recipe, lowest, sizes)
         if not recipe.max_size and not recipe.bits_per_weight:
             used = sum(self._bits(name, least.get(name)) for name in self.matrices)
-            usual = q4_k_m_bits(self.matrices, half_head=recipe.head_bits == 16)
+            usual = q4_k_m_bits(self.matrices, half_head=recipe.of(GgufRecipe).head_bits == 16)
             return {"file": usual - used, "blocks": math.inf}
         return {
             "file": ((recipe.max_size or math.inf) - sum(sizes.values())) * 8e6,

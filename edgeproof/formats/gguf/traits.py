@@ -35,7 +35,6 @@ def find_ollama() -> str | None:
 class Gguf(Traits):
     name = package = library = "gguf"
     pattern = "*.gguf"
-    bits = tuple(TYPES)
     needs = ("edgeproof-llama",)
     programs = (OLLAMA,)
     serves_chats = True
@@ -43,12 +42,6 @@ class Gguf(Traits):
     least_table_bits = 4.5
     named_files = True
     variant_files = (MODELFILE,)
-
-    def check_recipe(self, recipe: Mapping[str, Any]) -> None:
-        if recipe["format"] == self.name and recipe["group_size"] not in (None, 32):
-            raise ValueError("group_size: GGUF's block types fix it. Remove the key.")
-        if recipe["head_bits"] == 16 and recipe["format"] != self.name:
-            raise ValueError("head_bits: 16 is for GGUF recipes.")
 
     def check_window(self, source: "Tokenizer", window: int) -> None:
         from edgeproof.formats.gguf.refusals import refuse_lost_window

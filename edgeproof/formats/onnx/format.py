@@ -7,7 +7,7 @@ from onnx import helper
 
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import OnnxRecipe, Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.interface import Export
 from edgeproof.formats.onnx.checking import runtime
@@ -58,7 +58,7 @@ def write(export: Export, folder: Path) -> None:
     file = folder / "onnx" / FILES[dtype]
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))
-    half = half_nodes(export) if export.recipe.half else set()
+    half = half_nodes(export) if export.recipe.of(OnnxRecipe).half else set()
     outliers = head_outliers(export, scheme(export.recipe))
     decoder = Decoder(b, export.graph, export.weights, half, export.context, outliers)
     decoder.build()

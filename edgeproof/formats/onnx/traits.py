@@ -3,28 +3,16 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from edgeproof.config.settings import Settings
 from edgeproof.formats.onnx import folder
 from edgeproof.formats.onnx.running.programs import BROWSER, NODE, missing_runtimes
 from edgeproof.formats.traits import Traits
 
 
-class OnnxKeys(Settings):
-    half: bool = False
-    """Compute in fp16 wherever that cannot overflow."""
-
-
 class Onnx(Traits):
     name = package = "onnx"
     pattern, library = "**/*.onnx", "transformers.js"
-    bits = (4, 8, 32)
     needs = ("onnx", "onnxruntime")
     programs = (NODE, BROWSER)
-    lowering_keys = ("half",)
-
-    def check_recipe(self, recipe: Mapping[str, Any]) -> None:
-        if recipe["half"] and (recipe["format"], recipe["bits"]) != (self.name, 4):
-            raise ValueError("half is for 4-bit ONNX recipes.")
 
     def missing_runtimes(self) -> set[str]:
         return missing_runtimes()

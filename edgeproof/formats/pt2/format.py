@@ -15,7 +15,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.decoding import greedy
 from edgeproof.checks.example import answered_example
 from edgeproof.checks.probes import passage
-from edgeproof.config.recipe import Recipe
+from edgeproof.config.recipe import Pt2Recipe, Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.formats.pt2.program import Program
@@ -37,7 +37,9 @@ def scheme(recipe: Recipe) -> Scheme:
 
 def write(export: Export, folder: Path) -> None:
     length = torch.export.Dim("length", min=1, max=export.context)
-    module = Program(export.graph, export.weights, export.context, export.recipe.ring_cache)
+    module = Program(
+        export.graph, export.weights, export.context, export.recipe.of(Pt2Recipe).ring_cache
+    )
     program = torch.export.export(
         module,
         (torch.zeros(1, 3, dtype=torch.int64), torch.arange(3)),

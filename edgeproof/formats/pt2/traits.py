@@ -4,7 +4,5 @@ from edgeproof.formats.traits import Traits
 class Pt2(Traits):
     name = package = "pt2"
     pattern, library = "*.pt2", "pytorch"
-    bits = (32,)
-    lowering_keys = ("ring_cache",)
     declares_context = True
     has_fallback = True

@@ -7,7 +7,8 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.load import check_finite
-from edgeproof.checkpoint.source import Checkpoint, locate
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.checkpoint.source import locate
 from edgeproof.kinds import KINDS
 from edgeproof.stages.context import check_context
 from edgeproof.stages.records import StageInput

@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.load import check_finite, load_model
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.sidecars import write_sidecars
-from edgeproof.checkpoint.source import Checkpoint
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.trimming import Side
 from edgeproof.checks.vocabulary import check_vocabulary

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from edgeproof.config.recipe import ExecutorchRecipe
 from edgeproof.errors import InputError
 from edgeproof.formats.executorch.fallback.fused import FusedStep
 from edgeproof.formats.executorch.fallback.loop import looped
@@ -26,7 +27,7 @@ UNLOWERED = "has an operation that ExecuTorch cannot lower"
 
 def accept(source: FallbackExport) -> None:
     refuse_unreadable(source.tokenizer)
-    if source.recipe.cache_bits != 32:
+    if source.recipe.of(ExecutorchRecipe).cache_bits != 32:
         raise InputError("cache_bits: the second route keeps its cache in fp32. Remove the key.")
     if source.recipe.group_size == "row":
         raise InputError("group_size: the second route takes groups, not rows. Use 32.")
@@ -42,7 +43,10 @@ def quantize(source: FallbackExport, rows: Tensor | None) -> Quantization:
 
 def write(source: FallbackExport, folder: Path) -> None:
     """With a chunk of tokens at once if the model can be lowered for that, and else with one."""
-    step, most = _confirmed(source), min(source.recipe.prefill_chunk, source.context)
+    step, most = (
+        _confirmed(source),
+        min(source.recipe.of(ExecutorchRecipe).prefill_chunk, source.context),
+    )
     expected = None if source.recipe.quantized else step.whole()
     for name, module in source.model.named_modules():
         if matrix := source.weights.matrix(name):

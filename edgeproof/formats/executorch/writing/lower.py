@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from edgeproof.config.recipe import ExecutorchRecipe
 from edgeproof.formats.executorch.running.runner import RING_FACT
 from edgeproof.formats.executorch.writing.assembler import Assembler
 from edgeproof.formats.executorch.writing.container import Container, Table
@@ -14,7 +15,7 @@ from edgeproof.quantize.store import Weights
 
 
 def write_model(export: Export, path: Path) -> None:
-    tokenizer, recipe = export.tokenizer, export.recipe
+    tokenizer, recipe = export.tokenizer, export.recipe.of(ExecutorchRecipe)
     sizes, ids = (export.context, recipe.prefill_chunk), (tokenizer.bos_id, tokenizer.stop_ids)
     cache = recipe.ring_cache, recipe.cache_bits
     write_pte(path, export.graph, export.weights, *sizes, *ids, *cache)
