@@ -1,7 +1,6 @@
 """The folder's ids, chats and special tokens are the source's, as transformers loads it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import tokenizers
 from edgeproof.checkpoint.auto_tokenizer import Loaded, load_shipped, load_tokenizer
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.tokenizer import SETTINGS, Tokenizer, named, render
+from edgeproof.checks.prompts import chat_fault
 from edgeproof.checks.token_ids import CHATS, Chat, Texts, contrast, encoded, rendered
 from edgeproof.errors import InputError
 from edgeproof.records.evidence import Evidence, Measurement, confirm, not_applicable
@@ -148,30 +148,21 @@ def _rendered(template: str, variables: Variables, chat: Chat) -> str:
 def _chat_fault(
     ours: Render, source: Loaded, template: str | None, chats: dict[str, Chat], trained: Variables
 ) -> str:
-    def theirs(chat: Chat) -> str | None:
-        with suppress(Exception):  # Many templates refuse a system message, or tools.
-            return str(
-                source.auto.apply_chat_template(
-                    chat.messages,
-                    tools=chat.tools,
-                    chat_template=template,
-                    add_generation_prompt=chat.answer,
-                    tokenize=False,
-                    **trained,
-                )
-            )
-        return None
-
-    backend = source.backend
-    for kind, chat in chats.items():
-        if (before := theirs(chat)) is None:
-            continue
+    def theirs(chat: Chat) -> list[int]:
         try:
-            text = ours(chat)
-        except InputError as error:
-            return f"with {kind}: {error}"
-        # A template may print the time, so the source's is rendered on both sides of this one.
-        actual, *expected = encoded(backend, [text, before, theirs(chat) or ""])
-        if actual not in expected:
-            return f"with {kind}, gives {contrast(actual, expected[0], backend)}"
-    return ""
+            text = source.auto.apply_chat_template(
+                chat.messages,
+                tools=chat.tools,
+                chat_template=template,
+                add_generation_prompt=chat.answer,
+                tokenize=False,
+                **trained,
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise InputError(str(error)) from None
+        return encoded(source.backend, [str(text)])[0]
+
+    def actual(chat: Chat) -> list[int]:
+        return encoded(source.backend, [ours(chat)])[0]
+
+    return chat_fault(chats, actual, theirs, source.backend)

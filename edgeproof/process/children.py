@@ -10,13 +10,12 @@ import sys
 from multiprocessing.connection import Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from subprocess import DEVNULL, Popen
 from threading import RLock
 
 from edgeproof.errors import EdgeproofError
 from edgeproof.process import launcher
 from edgeproof.process.count import COUNT, OnCount, pass_on
-from edgeproof.process.signals import kill_tree
+from edgeproof.process.subprocesses import PYTHON, Subprocess
 from edgeproof.records.base import Record
 from edgeproof.workspace import Usage
 
@@ -36,22 +35,21 @@ class Children:
 
     def __init__(self, function: str) -> None:
         self.function, self.lock = function, RLock()
-        self.launcher: Popen[bytes] | None = None
+        self.launcher: Subprocess | None = None
         atexit.register(self.stop)
 
     def warm_up(self) -> None:
         """Import the function in the background, which takes longer than most stages do."""
         with self.lock:
-            if not self.launcher or self.launcher.poll() is not None:
+            if not self.launcher or not self.launcher.alive:
                 self.calls, theirs = Pipe()
                 with theirs:
-                    self.launcher = Popen(
-                        [sys.executable, "-Pm", launcher.__name__, START_METHOD, self.function],
+                    self.launcher = Subprocess(
+                        [*PYTHON, "-m", launcher.__name__, START_METHOD, self.function],
+                        log=Path(os.devnull),
+                        environment=TUNING | dict(os.environ),
                         stdin=theirs.fileno(),
-                        stdout=DEVNULL,
-                        stderr=DEVNULL,
-                        env=TUNING | dict(os.environ),
-                        start_new_session=True,  # Ctrl-C is the caller's to handle.
+                        own_group=True,  # Ctrl-C is the caller's to handle.
                     )
 
     def call(
@@ -84,6 +82,5 @@ class Children:
     def stop(self) -> None:
         """Kill every running call, with all that it started."""
         with self.lock:
-            if self.launcher and self.launcher.poll() is None:
-                kill_tree(self.launcher.pid)
-                self.launcher.wait()
+            if self.launcher:
+                self.launcher.stop()

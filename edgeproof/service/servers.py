@@ -11,12 +11,13 @@ from uuid import uuid4
 import httpx
 
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.process.subprocesses import Tethered
+from edgeproof.process.subprocesses import Subprocess, start_module
 from edgeproof.tracking.connection import artifact_root, is_local, registry_uri, tracking_uri
 from edgeproof.workspace import Workspace
 
 HOST = "127.0.0.1"
 START_SECONDS = 600
+GRACE_SECONDS = 10
 MLFLOW_PORT = 5000
 OWNER = uuid4().hex
 """The version of this process's flow runs, by which its server finds them if it is killed."""
@@ -29,7 +30,7 @@ class Server:
     name: str
     url: str
     health: str
-    child: Tethered
+    child: Subprocess
 
     def wait(self) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -78,7 +79,7 @@ def start_prefect(workspace: Workspace, port: int = 0, embedded: bool = True) ->
         }
         command = [f"{__package__}.prefect_server", listener.fileno(), OWNER if embedded else ""]
         log = workspace.folder("logs") / "prefect.log"
-        child = Tethered(command, 10, environment, log, [listener.fileno()])
+        child = start_module(command, log, environment, GRACE_SECONDS, [listener.fileno()])
     return Server("Prefect", url, "/api/health", child)
 
 
@@ -101,7 +102,7 @@ def start_mlflow(workspace: Workspace, port: int | None) -> Server:
         environment["MLFLOW_REGISTRY_STORE_URI"] = registry
     options = ["--host", HOST, "--port", port, "--workers", 1, "--no-serve-artifacts"]
     log = workspace.folder("logs") / "mlflow.log"
-    child = Tethered(["mlflow", "server", *options], 0, environment, log)
+    child = start_module(["mlflow", "server", *options], log, environment, grace_seconds=0)
     return Server("MLflow", f"http://{HOST}:{port}", "/health", child)
 
 

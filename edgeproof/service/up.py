@@ -11,7 +11,7 @@ from filelock import Timeout
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.served import allowing
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.process.subprocesses import Tethered
+from edgeproof.process.subprocesses import start_module
 from edgeproof.publish.release import check_targets
 from edgeproof.service.servers import prefect_environment, start_mlflow, start_prefect
 from edgeproof.text.redact import without_credentials
@@ -47,7 +47,8 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
                 raise
             page = ""  # The user's own server may be back by the first run.
         if is_local(mlflow_url):
-            servers.append(mlflow := start_mlflow(workspace, mlflow_port))
+            mlflow = start_mlflow(workspace, mlflow_port)
+            servers.append(mlflow)
             stack.callback(mlflow.child.stop)
             mlflow_url = mlflow.url
         for server in servers:
@@ -62,11 +63,11 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
         pipeline.write(settings := workspace.folder("prefect") / "pipeline.json")
         reader, writer = os.pipe()
         # Holding the servers' pipes keeps them up until the runner has cancelled its runs.
-        pipes = [writer, *(server.child.pipe for server in servers)]
+        pipes = [writer, *(server.child.pipe.fileno() for server in servers)]
         with open(reader, "rb") as ready:
             with open(writer, "wb"):
                 command = [f"{__package__}.runner", settings, writer]
-                runner = Tethered(command, GRACE_SECONDS, environment, log, pipes, Path.cwd())
+                runner = start_module(command, log, environment, GRACE_SECONDS, pipes, Path.cwd())
             stack.callback(runner.stop)
             if not ready.read(1):
                 raise EdgeproofError(f"The runner did not start. See {log}.")

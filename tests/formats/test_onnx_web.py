@@ -45,6 +45,7 @@ DTYPES = {
     "gpt2": "fp32",
 }
 """Between them, these families have every kind of node."""
+PROMPTS = "node: makes the prompts of training"
 
 
 def verdicts(evidence, budget="4bit"):
@@ -175,19 +176,39 @@ def test_a_missing_bos_a_second_one_and_a_missing_stop_token_fail(subject):
     )
     edit(subject, "generation_config.json", eos_token_id=models.EOS)
     evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
-    assert failed(evidence) == {"node: plain prompt ids", "node: chat prompt ids", "node: stops"}
+    assert failed(evidence) == {PROMPTS, "node: stops"}
     details = {name: check.detail for name, check in verdicts(evidence).items()}
-    assert "the source's tokenizer gives ['<bos>', 'C', " in details["node: plain prompt ids"]
-    assert "add_bos_token" in details["node: plain prompt ids"]
-    assert "Transformers.js gives ['<bos>', '<start_of_turn>', " in details["node: chat prompt ids"]
+    assert details[PROMPTS].startswith("with plain text, it gives ['C', ")
+    assert "for ['<bos>', 'C', " in details[PROMPTS]
+    assert "add_bos_token" in details[PROMPTS]
     assert f"['<end_of_turn>']. Add [{models.END_OF_TURN}]" in details["node: stops"]
+
+
+@pytest.mark.parametrize(
+    ("before", "fault"),
+    [
+        ("<bos>", "with a question in a pipeline, it gives ['<bos>', '<start_of_turn>', "),
+        ("{{ 'x' if messages | length > 2 }}", "with several turns, it gives ['x', "),
+    ],
+)
+def test_a_chat_that_transformers_js_renders_otherwise_fails(subject, before, fault):
+    edit(subject, "tokenizer_config.json", chat_template=before + models.TEMPLATE)
+    evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
+    assert failed(evidence) == {PROMPTS}
+    assert verdicts(evidence)[PROMPTS].detail.startswith(fault)
+
+
+def test_text_that_transformers_js_splits_otherwise_fails(subject):
+    edit(subject, "tokenizer.json", normalizer={"type": "Lowercase"})
+    evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
+    assert "node: its tokenizer gives the source's ids" in failed(evidence)
 
 
 def test_tools_that_transformers_js_writes_otherwise_fail(tmp_path):
     subject, _ = exported(tmp_path, models.tiny_model("llama"), "fp32")
     subject.tokenizer.template = models.TOOL_TEMPLATE
     trial = trial_of(subject)
-    assert failed(runtime.check_provider(subject, "cpu", trial)) == {"node: tool prompt ids"}
+    assert failed(runtime.check_provider(subject, "cpu", trial)) == {PROMPTS}
     edit(subject, "tokenizer_config.json", chat_template=models.TOOL_TEMPLATE)
     assert not failed(runtime.check_provider(subject, "cpu", trial))
 

@@ -8,14 +8,10 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import ExecutorchRecipe, Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.executorch.checking.runtime import check_stock_runner
+from edgeproof.formats.executorch.checking.tokenizer import check_native, refuse_unreadable
 from edgeproof.formats.executorch.running.runner import PteRunner
 from edgeproof.formats.executorch.writing.lower import write_model
-from edgeproof.formats.executorch.writing.tokenizer import (
-    check_native,
-    for_runner,
-    refuse_unreadable,
-    write_for_runner,
-)
+from edgeproof.formats.executorch.writing.tokenizer import for_runner, write_for_runner
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.layout import Layout, Scheme

@@ -13,10 +13,10 @@ import torch
 
 from edgeproof.checkpoint.replies import Call, Reply, ReplyParser
 from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
+from edgeproof.checks.prompts import chat_fault
 from edgeproof.checks.token_ids import contrast
-from edgeproof.errors import RunnerError
 from edgeproof.formats.gguf.loopback import HOST, Server, environment, free_port, running
-from edgeproof.formats.gguf.requests import UNUSUAL_SPACES, Request
+from edgeproof.formats.gguf.requests import UNUSUAL_SPACES, Request, by_label
 from edgeproof.formats.gguf.runner import GgufRunner
 from edgeproof.formats.gguf.vocabulary import framing_tokens
 from edgeproof.records.evidence import Measurement, Serving, confirm, not_applicable
@@ -48,8 +48,7 @@ def check_llama_server(
     file: Path, runner: GgufRunner, source: Tokenizer, serving: Serving, requests: list[Request]
 ) -> tuple[list[Measurement], list[Served]]:
     with llama_server(file, runner.context, serving) as server:
-        faults = (_prompt_fault(server, source, each) for each in requests)
-        fault = next(filter(None, faults), "")
+        fault = _prompt_fault(server, source, requests)
         served = [_ask(server, source, each) for each in requests if each.new_tokens]
     measurements = [confirm("runtime", PROMPTS, not fault, fault)]
     if not served:
@@ -85,22 +84,23 @@ def _trained(source: Tokenizer, request: Request) -> list[int]:
     return source.chat(request.messages, True, request.tools)
 
 
-def _prompt_fault(server: Server, source: Tokenizer, request: Request) -> str:
-    before = _trained(source, request)
-    try:
+def _prompt_fault(server: Server, source: Tokenizer, requests: list[Request]) -> str:
+    def tokenized(text: str, add_special: bool) -> list[int]:
+        body = {"content": text, "add_special": add_special}
+        return list(server.post("/tokenize", body)["tokens"])
+
+    def actual(request: Request) -> list[int]:
         text = request.messages[0]["content"]
         if source.template:
             text = server.post("/apply-template", _body(request))["prompt"]
-        ids = server.post("/tokenize", {"content": text, "add_special": True})["tokens"]
-    except RunnerError as error:
-        return f"with {request.label}, {error}"
-    if request == UNUSUAL_SPACES:
-        rendered = source.render(request.messages)
-        before = server.post("/tokenize", {"content": rendered})["tokens"]
-    # A template may print the time, so the source's is rendered on both sides of the server's.
-    if ids in (before, _trained(source, request)):
-        return ""
-    return f"with {request.label}, it gives {contrast(ids, before, source.backend)}"
+        return tokenized(text, add_special=True)
+
+    def trained(request: Request) -> list[int]:
+        if request == UNUSUAL_SPACES:
+            return tokenized(source.render(request.messages), add_special=False)
+        return _trained(source, request)
+
+    return chat_fault(by_label(requests), actual, trained, source.backend)
 
 
 def _ask(server: Server, source: Tokenizer, request: Request) -> Served:

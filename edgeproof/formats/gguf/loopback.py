@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +11,8 @@ from typing import Any
 import httpx
 
 from edgeproof.errors import RunnerError
-from edgeproof.process.signals import check_not_killed, kill_tree
+from edgeproof.process.signals import check_not_killed
+from edgeproof.process.subprocesses import Subprocess
 
 HOST = "127.0.0.1"
 INHERITED = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "TMPDIR", "TZ")
@@ -20,8 +20,9 @@ INHERITED = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "TMPDIR", "TZ")
 
 
 class Server:
-    def __init__(self, name: str, process: subprocess.Popen[bytes], log: Path, port: int) -> None:
-        self.name, self.process, self.log = name, process, log
+    def __init__(self, name: str, process: Subprocess, port: int) -> None:
+        self.name = name
+        self.process = process
         # The stage has the time limit.
         self.client = httpx.Client(base_url=f"http://{HOST}:{port}", timeout=None, trust_env=False)
 
@@ -37,7 +38,7 @@ class Server:
         return dict(response.json())
 
     def wait_for(self, health: str) -> None:
-        while self.process.poll() is None:
+        while self.process.alive:
             with suppress(httpx.TransportError):
                 if self.client.get(health).is_success:
                     return
@@ -45,10 +46,8 @@ class Server:
         raise self._ended()
 
     def _ended(self) -> RunnerError:
-        with suppress(subprocess.TimeoutExpired):
-            check_not_killed(self.name, self.process.wait(5))
-        last_lines = self.log.read_text(errors="replace").strip().splitlines()[-3:]
-        return RunnerError(f"{self.name} ended: {' '.join(last_lines)[-400:]}")
+        check_not_killed(self.name, self.process.wait(5) or 0)
+        return RunnerError(f"{self.name} ended: {self.process.last_lines(3)[-400:]}")
 
 
 def free_port() -> int:
@@ -68,20 +67,8 @@ def running(
 ) -> Iterator[Server]:
     """`settings` is its environment, whose HOME takes its log."""
     log = Path(settings["HOME"], "server.log")
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            list(map(str, command)),
-            env=settings,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-        )
-    server = Server(name, process, log, port)
-    try:
-        server.wait_for(health)
-        yield server
-    finally:
-        server.client.close()
-        if process.poll() is None:
-            kill_tree(process.pid)
-        process.wait()
+    with Subprocess(command, log, environment=settings) as process:
+        server = Server(name, process, port)
+        with server.client:
+            server.wait_for(health)
+            yield server

@@ -55,7 +55,12 @@ def requests_for(source: Tokenizer, rows: Sequence[Row], context: int) -> list[R
         new_tokens = ROW_TOKENS if row.index in answered_rows else 0
         label = f"{row.place.unit} {row.place.number} of the task"
         requests.append(Request(label, messages, tools, new_tokens))
-    return [fitted for each in requests if (fitted := _fitted(each, source, context))]
+    fitted = (_fitted(each, source, context) for each in requests)
+    return [each for each in fitted if each]
+
+
+def by_label(requests: list[Request]) -> dict[str, Request]:
+    return {each.label: each for each in requests}
 
 
 def _spread(rows: Sequence[Row], most: int) -> list[Row]:

@@ -47,4 +47,6 @@ def _decoder(llama: Llama) -> decoders.Decoder:
     if "▁" not in spaced:
         return decoders.ByteLevel()
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    return decoders.Sequence(steps + [decoders.Strip(" ", 1)] * spaced.startswith("▁"))
+    if spaced.startswith("▁"):
+        steps.append(decoders.Strip(" ", 1))
+    return decoders.Sequence(steps)

@@ -1,8 +1,6 @@
 """A saved `torch.export` program: `forward(tokens[1, S], positions[S]) -> logits[1, 1, V]`."""
 
 import json
-import subprocess
-import sys
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +18,7 @@ from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.interface import Export, Subject
 from edgeproof.formats.pt2.program import Program
 from edgeproof.graph.nodes import Graph
-from edgeproof.process.signals import check_not_killed
+from edgeproof.process.subprocesses import PYTHON, run
 from edgeproof.quantize.layout import Scheme
 from edgeproof.records.evidence import Evidence, confirm
 
@@ -113,13 +111,9 @@ def check_runtime(subject: Subject) -> Evidence:
     example = answered_example(runner, subject.tokenizer)
     del runner
     script = Path(__file__).with_name("plain_torch.py")
-    arguments = (script, subject.file, json.dumps(prompt), NEW_TOKENS)
-    command = [sys.executable, "-P", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    check_not_killed("Plain torch", done.returncode)
-    if done.returncode:
-        raise RunnerError(f"plain torch cannot run it: {done.stderr.strip().splitlines()[-1:]}")
-    reply = json.loads(done.stdout)
+    done = run([*PYTHON, script, subject.file, json.dumps(prompt), NEW_TOKENS])
+    done.check("Plain torch")
+    reply = json.loads(done.output)
     tokens = reply.pop("tokens")
     fault = f"it wrote {tokens}, not {expected}"
     check = confirm("runtime", "plain torch gives the checked answer", tokens == expected, fault)

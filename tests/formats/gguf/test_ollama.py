@@ -157,7 +157,7 @@ def test_ollama_makes_the_trainings_prompts(serve, tmp_path, template, has_tools
     requests += accepted(source, WITH_TOOLS, [USUAL, UNUSUAL])
     requests = [each for each in requests if has_tools or not each.tools]
     assert sum(bool(each.tools) for each in requests) >= 5 * has_tools
-    assert list(filter(None, (prompt_fault(ollama, source, each) for each in requests))) == []
+    assert not any(prompt_fault(ollama, source, [each]) for each in requests)
 
 
 def test_a_known_tool_is_spelt_from_the_request_and_a_changed_one_keeps_its_parameters(
@@ -166,7 +166,7 @@ def test_a_known_tool_is_spelt_from_the_request_and_a_changed_one_keeps_its_para
     ollama, source = serve(released("ibm-granite-granite-4.0"), tmp_path, [UNUSUAL])
     assert not re.search("secret|attic|bright", (tmp_path / "Modelfile").read_text())
     reworded = json.loads(json.dumps(UNUSUAL).replace("secret", "known").replace("attic", "loft"))
-    assert not prompt_fault(ollama, source, Request("", [user("a")], [reworded]))
+    assert not prompt_fault(ollama, source, [Request("", [user("a")], [reworded])])
     reworded["function"]["parameters"]["properties"]["colour"] = {"type": "string"}
     assert '"colour": {"type": "string"}' in ollama.prompt(Request("", [user("a")], [reworded]))
 

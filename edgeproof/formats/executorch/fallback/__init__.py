@@ -8,13 +8,14 @@ from torch import Tensor
 
 from edgeproof.config.recipe import ExecutorchRecipe
 from edgeproof.errors import InputError
+from edgeproof.formats.executorch.checking.tokenizer import refuse_unreadable
 from edgeproof.formats.executorch.fallback.fused import FusedStep
 from edgeproof.formats.executorch.fallback.loop import looped
 from edgeproof.formats.executorch.fallback.lowering import give_integers, in_edge_dialect, lowered
 from edgeproof.formats.executorch.format import scheme
 from edgeproof.formats.executorch.running.runner import PteRunner
 from edgeproof.formats.executorch.writing.lower import write_program
-from edgeproof.formats.executorch.writing.tokenizer import refuse_unreadable, write_for_runner
+from edgeproof.formats.executorch.writing.tokenizer import write_for_runner
 from edgeproof.formats.fallback import FallbackExport
 from edgeproof.formats.fallback.layers import make_plain
 from edgeproof.formats.fallback.quantizer import quantize_layers

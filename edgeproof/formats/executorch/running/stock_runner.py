@@ -1,4 +1,4 @@
-"""Run prompts through ExecuTorch's own `TextLLMRunner`, as `python -m`.
+"""Run prompts through ExecuTorch's own `TextLLMRunner`.
 
 It needs a process to itself: it prints tokens to C's stdout, its Python callback raises on a part
 of a UTF-8 character, and it aborts on some faults.
@@ -7,9 +7,6 @@ of a UTF-8 character, and it aborts on some faults.
 import ctypes
 import json
 import os
-import re
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,9 +14,8 @@ from typing import Any
 
 import psutil
 
-from edgeproof.errors import RunnerError
 from edgeproof.process.memory import own_peak_mb
-from edgeproof.process.signals import check_not_killed
+from edgeproof.process.subprocesses import call
 from edgeproof.records.base import Record
 
 
@@ -41,17 +37,8 @@ class Session(Record):
 
 def run_stock(model: Path, tokenizer: Path, prompts: list[tuple[str, int]]) -> Session:
     """Each prompt comes with the number of tokens to generate, greedily."""
-    with tempfile.TemporaryDirectory() as name:
-        result = Path(name) / "session.json"
-        request = json.dumps([str(model), str(tokenizer), prompts, str(result)])
-        command = [sys.executable, "-P", "-m", __name__]
-        done = subprocess.run(command, input=request.encode(), capture_output=True, check=False)
-        check_not_killed("TextLLMRunner", done.returncode)
-        if done.returncode:
-            log = done.stderr.decode(errors="replace").strip()
-            last = " ".join([log.rpartition("\n")[2], *re.findall(r"Unsupported .*", log)[:1]])
-            raise RunnerError(f"TextLLMRunner ended with status {done.returncode}: {last}")
-        return Session.read(result)
+    arguments = (str(model), str(tokenizer), prompts)
+    return Session(**call("TextLLMRunner", _run, *arguments, cause=r"Unsupported .*"))
 
 
 def _generate(runner: Any, prompt: str, count: int) -> Reply:
@@ -83,7 +70,7 @@ def _generate(runner: Any, prompt: str, count: int) -> Reply:
     )
 
 
-def _serve(model: str, tokenizer: str, prompts: list[Any], result: str) -> None:
+def _run(model: str, tokenizer: str, prompts: list[tuple[str, int]]) -> dict[str, Any]:
     from edgeproof.formats.executorch.library import load_runtime
 
     load_runtime()
@@ -95,8 +82,4 @@ def _serve(model: str, tokenizer: str, prompts: list[Any], result: str) -> None:
     _generate(runner, prompts[0][0][:1], 1)  # The model is loaded on first use.
     loaded = time.perf_counter() - started
     replies = [_generate(runner, prompt, count) for prompt, count in prompts]
-    Session(replies=replies, load_seconds=loaded, ram_mb=own_peak_mb() - before).write(Path(result))
-
-
-if __name__ == "__main__":
-    _serve(*json.load(sys.stdin))
+    return Session(replies=replies, load_seconds=loaded, ram_mb=own_peak_mb() - before).model_dump()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import struct
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +11,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from edgeproof.errors import EdgeproofError
 from edgeproof.formats.executorch.library import FLATC, PROGRAM_SCHEMA, packaged
+from edgeproof.process.subprocesses import run
 from edgeproof.records.base import fingerprint
 
 Table = dict[str, Any]
@@ -24,7 +25,9 @@ def union(field: str, kind: str, **table: Any) -> Table:
 
 
 def flatc(*arguments: str | Path) -> None:
-    subprocess.run([packaged(FLATC), *arguments], check=True, stdout=2)
+    done = run([packaged(FLATC), *arguments])
+    if done.status != 0:
+        raise EdgeproofError(f"flatc ended with status {done.status}: {done.errors[-400:]}")
 
 
 def flatbuffer(schema: str, table: Table) -> bytes:

@@ -1,9 +1,9 @@
 """The Modelfile in Ollama itself, where that is installed."""
 
 import re
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from edgeproof.checkpoint.tokenizer import Message, Tokenizer
-from edgeproof.checks.token_ids import contrast
+from edgeproof.checks.prompts import chat_fault
 from edgeproof.errors import RunnerError
 from edgeproof.formats.gguf.llama_server import FOLLOWED_TOKENS, LOGIT_GAP, Served
 from edgeproof.formats.gguf.loopback import HOST, Server, environment, free_port, running
 from edgeproof.formats.gguf.ollama.tools import as_ollama_passes
-from edgeproof.formats.gguf.requests import Request
+from edgeproof.formats.gguf.requests import Request, by_label
 from edgeproof.formats.gguf.runner import GgufRunner
 from edgeproof.formats.gguf.traits import find_ollama
+from edgeproof.process.subprocesses import run
 from edgeproof.records.evidence import Measurement, Serving, confirm, not_applicable, not_run
 
 PROMPTS = "Ollama makes the prompts of training"
@@ -67,10 +68,9 @@ def ollama_with(file: Path, modelfile: str, serving: Serving) -> Iterator[Ollama
         text = "FROM ./model.gguf\n" + SOURCES.sub("", modelfile)
         (home / "Modelfile").write_text(text, encoding="utf-8")
         with running("Ollama", [program, "serve"], settings, port, "/api/version") as server:
-            command = [str(program), "create", MODEL]
-            created = subprocess.run(command, env=settings, cwd=home, capture_output=True)
-            if created.returncode:
-                said = created.stderr.decode(errors="replace").rpartition("Error:")[2].strip()
+            created = run([program, "create", MODEL], environment=settings, cwd=home)
+            if created.status != 0:
+                said = created.errors.rpartition("Error:")[2].strip()
                 raise RunnerError(f"ollama create rejects the Modelfile: {said[-300:]}")
             yield Ollama(server, serving)
 
@@ -92,8 +92,9 @@ def check_ollama(
         served = [each for each in served if not each.request.uses_tools]
     try:
         with ollama_with(file, modelfile, serving) as ollama:
-            faults = (prompt_fault(ollama, source, each) for each in requests)
-            fault = next(filter(None, faults), "")
+            fault = prompt_fault(ollama, source, requests)
+            if TOO_OLD.search(fault):
+                raise RunnerError(fault)
             return [
                 confirm("runtime", PROMPTS, not fault, fault),
                 *_answers(ollama, runner, source, served),
@@ -108,18 +109,16 @@ def _trained(source: Tokenizer, request: Request) -> list[int]:
     return source.chat(as_ollama_passes(request.messages, request.tools), True, request.tools)
 
 
-def prompt_fault(ollama: Ollama, source: Tokenizer, request: Request) -> str:
-    before = _trained(source, request)
-    text = ollama.prompt(request)
-    if not source.template:
-        ids = source.opening(text)
-    elif before[: len(source.prefix)] == source.prefix:
-        ids = source.encode(source.decode(source.prefix, special=True) + text)
-    else:
-        ids = source.encode(text)
-    if ids in (before, _trained(source, request)):  # A template may print the date.
-        return ""
-    return f"with {request.label}, it gives {contrast(ids, before, source.backend)}"
+def prompt_fault(ollama: Ollama, source: Tokenizer, requests: list[Request]) -> str:
+    def actual(request: Request) -> list[int]:
+        text = ollama.prompt(request)
+        if not source.template:
+            return source.opening(text)
+        if _trained(source, request)[: len(source.prefix)] == source.prefix:
+            text = source.decode(source.prefix, special=True) + text
+        return source.encode(text)
+
+    return chat_fault(by_label(requests), actual, partial(_trained, source), source.backend)
 
 
 def _answers(

@@ -2,7 +2,7 @@
 
 from base64 import b64decode
 from dataclasses import dataclass
-from itertools import cycle, islice, zip_longest
+from itertools import cycle, islice
 from statistics import median
 
 import torch
@@ -12,6 +12,8 @@ from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.example import answered_example, unanswered_example
 from edgeproof.checks.probes import passage
+from edgeproof.checks.prompts import chat_fault, check_ids
+from edgeproof.checks.token_ids import CHATS, Chat, Texts, rendered
 from edgeproof.errors import RunnerError
 from edgeproof.formats.interface import Subject
 from edgeproof.formats.onnx.checking import batches
@@ -36,11 +38,14 @@ PROVIDERS: dict[Provider, tuple[str, str, str]] = {
 
 
 @dataclass(frozen=True)
-class Trial:
+class Expectation:
     """What Transformers.js is asked, and what it should answer."""
 
     request: Request
     prompts: dict[str, list[int]]
+    """The ids of the request's prompts, by their labels. The first is plain text."""
+    texts: Texts
+    chats: dict[str, Chat]
     logits: dict[str, Tensor]
 
 
@@ -48,8 +53,8 @@ def check_runtime(subject: Subject) -> Evidence:
     tokenizer, runner = subject.tokenizer, OnnxRunner(subject.file, subject.context)
     window = getattr(getattr(subject.model, "config", None), "sliding_window", None) or 0
     length = SHORT + (window if window <= LONGEST_WINDOW else 0)
-    trial = prepare(runner, tokenizer, min(length, subject.context))
-    padding = _check_padding(runner, trial)
+    expected = prepare(runner, tokenizer, min(length, subject.context))
+    padding = _check_padding(runner, expected)
     example = answered_example(runner, tokenizer)
     del runner
     texts = [tokenizer.chat([user(passage("prose"))]), tokenizer.opening(passage("code"))]
@@ -58,31 +63,41 @@ def check_runtime(subject: Subject) -> Evidence:
     full = list(islice(cycle(tokenizer.opening(passage("filler"))), subject.context))
     buffers = check_buffers(subject.file, full)
     evidence = Evidence(measurements=(padding, headroom, *buffers), example=example)
-    return evidence + check_provider(subject, "cpu", trial) + check_provider(subject, "wasm", trial)
+    return (
+        evidence
+        + check_provider(subject, "cpu", expected)
+        + check_provider(subject, "wasm", expected)
+    )
 
 
-def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Trial:
+def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Expectation:
     tokens = tokenizer.opening(passage("filler"))[:length]
     long, short = batches.single(tokens), tokens[:SHORT]
     chat = [user(QUESTION)] if tokenizer.template else None
     prompts: list[object] = [TEXT]
-    expected = {"plain": tokenizer.plain(TEXT)}
+    prompt_ids = {"plain text": tokenizer.plain(TEXT)}
     if chat:
         prompts.append(chat)
-        expected["chat"] = tokenizer.chat(chat)
+        prompt_ids["a question in a pipeline"] = tokenizer.chat(chat)
     example = unanswered_example(tokenizer, runner.context)
     if example.tools:
         prompts.append({"messages": example.messages, "tools": example.tools})
-        expected["tool"] = example.ids
-    return Trial(
+        prompt_ids["tools in a pipeline"] = example.ids
+    texts = Texts(tokenizer.backend, rendered(tokenizer))
+    chats = CHATS if tokenizer.template else {}
+    return Expectation(
         request=Request(
             batches=(long, batches.padded(short, PADS)),
             prompts=tuple(prompts),
+            texts=tuple(texts.all),
+            chats=tuple(each._asdict() for each in chats.values()),
             questions=(chat or QUESTION,) * 3,
             stops=tuple(tokenizer.stop_ids),
             forced_stops=tuple(tokenizer.stop_ids),
         ),
-        prompts=expected,
+        prompts=prompt_ids,
+        texts=texts,
+        chats=chats,
         logits={
             "logits": batches.logits_of(runner, long),
             "left-padded row": batches.logits_of(runner, batches.single(short)),
@@ -90,14 +105,15 @@ def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Trial:
     )
 
 
-def check_provider(subject: Subject, provider: Provider, trial: Trial) -> Evidence:
+def check_provider(subject: Subject, provider: Provider, expected: Expectation) -> Evidence:
     runtime, program, description = PROVIDERS[provider]
     loads = f"{runtime}: loads and runs"
-    if runtime in (missing := missing_runtimes()):
+    missing = missing_runtimes()
+    if runtime in missing:
         why = f"{'Node' if 'node' in missing else program} was not found, or did not start"
         return Evidence(measurements=(not_run("runtime", loads, why),))
     try:
-        report = javascript.run(subject.file, provider, trial.request, subject.tools)
+        report = javascript.run(subject.file, provider, expected.request, subject.tools)
     except RunnerError as error:
         fault = f"Transformers.js failed in {program}, {description}: {error}"
         return Evidence(measurements=(confirm("runtime", loads, False, fault),))
@@ -112,7 +128,7 @@ def check_provider(subject: Subject, provider: Provider, trial: Trial) -> Eviden
             Measurement(gate="runtime", name=loads, status="passed", detail=where),
             *(
                 each.but(name=f"{runtime}: {each.name}")
-                for each in _judge(report, trial, subject.tokenizer)
+                for each in _judge(report, expected, subject.tokenizer)
             ),
         ),
         metrics=metrics,
@@ -123,27 +139,27 @@ def floats(steps: list[str]) -> Tensor:
     return torch.frombuffer(bytearray(b"".join(map(b64decode, steps))), dtype=torch.float32)
 
 
-def _check_padding(runner: OnnxRunner, trial: Trial) -> Measurement:
+def _check_padding(runner: OnnxRunner, expected: Expectation) -> Measurement:
     name = "left-padded row"
     try:
-        return _agreement(name, trial, batches.logits_of(runner, trial.request.batches[1]))
+        return _agreement(name, expected, batches.logits_of(runner, expected.request.batches[1]))
     except RunnerError as error:
         return confirm("runtime", name, False, str(error))
 
 
-def _agreement(name: str, trial: Trial, actual: Tensor) -> Measurement:
-    expected = trial.logits[name]
-    kl = kl_between(expected, actual.view_as(expected))
+def _agreement(name: str, expected: Expectation, actual: Tensor) -> Measurement:
+    logits = expected.logits[name]
+    kl = kl_between(logits, actual.view_as(logits))
     return Measurement(gate="runtime", name=f"{name} KL", value=kl, limit="max_runtime_kl")
 
 
-def _judge(report: Report, trial: Trial, tokenizer: Tokenizer) -> list[Measurement]:
+def _judge(report: Report, expected: Expectation, tokenizer: Tokenizer) -> list[Measurement]:
     found = [
-        confirm("runtime", f"{kind} prompt ids", ids == wanted, _difference(ids, wanted, tokenizer))
-        for (kind, wanted), ids in zip(trial.prompts.items(), report.prompts, strict=True)
+        check_ids("its tokenizer gives the source's ids", expected.texts, report.texts),
+        _check_prompts(report, expected, tokenizer),
     ]
-    for name, steps in zip(trial.logits, report.logits, strict=True):
-        found.append(_agreement(name, trial, floats(steps)))
+    for name, steps in zip(expected.logits, report.logits, strict=True):
+        found.append(_agreement(name, expected, floats(steps)))
     answers = [each.answer for each in report.answers]
     ran_on = (
         f"it ran on after {_spelled(report.ignored_stops, tokenizer)}. "
@@ -158,16 +174,28 @@ def _judge(report: Report, trial: Trial, tokenizer: Tokenizer) -> list[Measureme
     ]
 
 
-def _difference(ids: list[int], expected: list[int], tokenizer: Tokenizer) -> str:
-    at = next((i for i, (a, b) in enumerate(zip_longest(ids, expected)) if a != b), 0)
-    given, wanted = (_spelled(each[at : at + 4], tokenizer) for each in (ids, expected))
-    extra_or_missing = ids[at + 1 :] == expected[at:] or ids[at:] == expected[at + 1 :]
-    bos = extra_or_missing and tokenizer.bos_id in ids[at : at + 1] + expected[at : at + 1]
-    advice = ". Check add_bos_token in tokenizer_config.json, and the template" if bos else ""
-    return (
-        f"from token {at}, Transformers.js gives {given} where the source's tokenizer "
-        f"gives {wanted}{advice}"
-    )
+def _check_prompts(report: Report, expected: Expectation, tokenizer: Tokenizer) -> Measurement:
+    labels = [*expected.prompts, *expected.chats]
+    given = dict(zip(labels, [*report.prompts, *report.chats], strict=True))
+
+    def actual(label: str) -> list[int]:
+        ids = given[label]
+        if isinstance(ids, str):
+            raise RunnerError(ids)
+        return ids
+
+    def trained(label: str) -> list[int]:
+        return expected.prompts.get(label) or tokenizer.chat(*expected.chats[label])
+
+    fault = chat_fault({label: label for label in labels}, actual, trained, tokenizer.backend)
+    bos = tokenizer.bos_id
+    if any(
+        actual(label).count(bos) != ids.count(bos)
+        for label, ids in expected.prompts.items()
+        if bos is not None
+    ):
+        fault += ". Check add_bos_token in tokenizer_config.json, and the template"
+    return confirm("runtime", "makes the prompts of training", not fault, fault)
 
 
 def _spelled(ids: list[int], tokenizer: Tokenizer) -> list[str]:

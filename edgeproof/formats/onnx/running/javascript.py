@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +13,7 @@ from edgeproof.errors import EdgeproofError, RunnerError
 from edgeproof.formats.onnx.folder import folder_of, load_options
 from edgeproof.formats.onnx.running.programs import find_browser, find_node
 from edgeproof.formats.onnx.running.server import WEB, serving
+from edgeproof.process import subprocesses
 from edgeproof.process.signals import FAULTS, check_not_killed
 from edgeproof.records.base import Record, sha256
 
@@ -35,6 +35,10 @@ class Request(Record):
     batches: tuple[Batch, ...] = ()
     prompts: tuple[Any, ...] = ()
     """Texts, chats, or dicts of `messages` and `tools`, whose tokens are wanted."""
+    texts: tuple[str, ...] = ()
+    """For the tokenizer alone."""
+    chats: tuple[dict[str, Any], ...] = ()
+    """For the template alone: `messages`, `tools`, and whether to open an `answer`."""
     questions: tuple[Any, ...] = ()
     """Texts or chats, each to be answered with `tokens` tokens, none of them in `stops`."""
     tokens: int = 8
@@ -55,6 +59,9 @@ class Report(Record):
     logits: list[list[str]]
     """For each batch and step, the last row's kept logits as base64 fp32."""
     prompts: list[list[int]]
+    texts: list[list[int]]
+    chats: list[list[int] | str]
+    """The ids of each, or why the template refused it."""
     answers: list[Answer]
     ignored_stops: list[int]
     shaders: tuple[str, ...] = ()
@@ -79,22 +86,14 @@ def install(tools: Path) -> Path:
         shutil.rmtree(packages / "node_modules", ignore_errors=True)
         shutil.copy(WEB / "package.json", packages)
         flags = ["--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund"]
-        try:
-            subprocess.run(
-                [npm, "install", "--loglevel=error", "--no-update-notifier", *flags],
-                cwd=packages,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                check=True,
-                timeout=INSTALL_SECONDS,
-            )
-        except (subprocess.SubprocessError, OSError) as error:
-            stderr = getattr(error, "stderr", None) or str(error).encode()
-            said = " ".join(stderr.decode(errors="replace").split())
+        command = [npm, "install", "--loglevel=error", "--no-update-notifier", *flags]
+        installed = subprocesses.run(command, cwd=packages, seconds=INSTALL_SECONDS)
+        if installed.status != 0:
+            said = " ".join(installed.errors.split()) or "it ran out of time"
             raise EdgeproofError(
                 f"npm could not install Transformers.js ({said[:300]}). Check the network, or set "
                 "EDGEPROOF_NODE=none to waive the checks in Node and the browser."
-            ) from None
+            )
         done.touch()
     return packages
 
@@ -130,28 +129,23 @@ def run(
 
 
 def _launch(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
-    job_path, report, log = scratch / "job.json", scratch / "report.json", scratch / "log"
+    """Node's report. One with `error` blames the file, and one with `fault` the machine."""
+    job_path = scratch / "job.json"
+    report = scratch / "report.json"
     job_path.write_text(json.dumps(job))
-    command = [str(find_node()), str(WEB / "launch.mjs"), str(job_path), str(report)]
-    with log.open("wb") as output:
-        try:
-            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output)
-        except OSError as error:
-            return {"fault": str(error)}
+    command = [find_node(), WEB / "launch.mjs", job_path, report]
     try:
-        child.wait(RUN_SECONDS)
-    except subprocess.TimeoutExpired:
+        # When its pipe closes, it ends its browser.
+        node = subprocesses.Subprocess(command, scratch / "log", grace_seconds=5)
+    except OSError as error:
+        return {"fault": str(error)}
+    with node:
+        status = node.wait(RUN_SECONDS)
+    if status is None:
         return {"fault": f"it took over {RUN_SECONDS} s"}
-    finally:
-        try:
-            child.communicate(timeout=5)  # Closes stdin, at which the child ends its browser.
-        except subprocess.TimeoutExpired:
-            child.kill()
-            child.wait()
-    check_not_killed("Node", child.returncode)
-    if report.exists() and (text := report.read_bytes()):
-        return dict(json.loads(text))
-    last = log.read_text(errors="replace").strip().splitlines()[-1:]
+    check_not_killed("Node", status)
+    if report.exists() and report.stat().st_size:
+        return dict(json.loads(report.read_bytes()))
     # An empty report says that Node had started well, and was running the model itself.
-    blame = "error" if report.exists() and -child.returncode in FAULTS else "fault"
-    return {blame: " ".join([f"Node exited with status {child.returncode}.", *last])}
+    blame = "error" if report.exists() and -status in FAULTS else "fault"
+    return {blame: f"Node exited with status {status}. {node.last_lines()}".strip()}

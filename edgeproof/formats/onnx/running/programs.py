@@ -3,11 +3,11 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 from functools import cache
 
 from edgeproof.formats.programs import Program
+from edgeproof.process.subprocesses import run
 
 MAC = sys.platform == "darwin"
 OLDEST_NODE = 20
@@ -36,17 +36,9 @@ BROWSERS = (
 @cache
 def _major_version(path: str) -> int | None:
     """None if the program does not start, as Ubuntu's stub for a Chromium snap does not."""
-    try:
-        printed = subprocess.check_output(
-            [path, "--version"],
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=START_SECONDS,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    version = re.search(rb"(\d+)\.\d", printed)
-    return int(version[1]) if version else None
+    done = run([path, "--version"], seconds=START_SECONDS)
+    version = re.search(r"(\d+)\.\d", done.output)
+    return int(version[1]) if version and done.status == 0 else None
 
 
 def find_node() -> str | None:

@@ -15,7 +15,7 @@ async function probe({ pipeline, DynamicCache, Tensor }, name, request) {
   const started = performance.now();
   const generate = await pipeline("text-generation", name, request.options);
   const report = { load_seconds: (performance.now() - started) / 1000 };
-  const { model } = generate;
+  const { model, tokenizer } = generate;
 
   const integers = (rows) =>
     new Tensor("int64", BigInt64Array.from(rows.flat(), BigInt), [rows.length, rows[0].length]);
@@ -72,6 +72,16 @@ async function probe({ pipeline, DynamicCache, Tensor }, name, request) {
   for (const batch of request.batches) report.logits.push(await feed(batch));
   report.prompts = [];
   for (const prompt of request.prompts) report.prompts.push((await call(prompt, 1)).prompt);
+  report.texts = request.texts.map((text) => tokenizer.encode(text, { add_special_tokens: false }));
+  report.chats = request.chats.map(({ messages, tools, answer }) => {
+    try {
+      const options = { tools, add_generation_prompt: answer, tokenize: false };
+      const text = tokenizer.apply_chat_template(messages, options);
+      return tokenizer.encode(text, { add_special_tokens: false });
+    } catch (error) {
+      return String(error?.message ?? error);
+    }
+  });
   report.answers = [];
   const goOn = (logits) => request.stops.forEach((stop) => (logits[stop] = -Infinity));
   for (const prompt of request.questions) report.answers.push(await call(prompt, request.tokens, goOn));
