@@ -110,7 +110,8 @@ def run(
 ) -> list[Result]:
     """Run a pipeline file. `device` takes the place of any that it sets."""
     read = document.read(typed_path(pipeline), Pipeline)
-    if device := document.validate(Overrides, {"device": device}).device:
+    device = document.validate(Overrides, {"device": device}).device
+    if device:
         read = read.but(models=tuple(model.but(device=device) for model in read.models))
     return _run(Matrix(read, progress, force, waive))
 

@@ -70,7 +70,8 @@ class Outcome(Record):
 
     def failed(self, error: BaseException) -> "Outcome":
         """With this error added to what was wrong already."""
-        message, earlier = redact(describe(error)), self.result().reason or ""
+        message = redact(describe(error))
+        earlier = self.result().reason or ""
         refused = self.refused or (isinstance(error, InputError) and not self.manifest)
         both = earlier if message in earlier else f"{earlier} {message}".strip()
         return self.but(error=both, refused=refused)

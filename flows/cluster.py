@@ -27,7 +27,9 @@ from edgeproof.stages.records import JobPlan
 from edgeproof.tasks import task
 from edgeproof.workspace import Usage, Workspace, files_in
 
-STAGE, OUTCOME, ARTIFACT = "returned", "outcome.json", "artifact"
+STAGE = "returned"
+OUTCOME = "outcome.json"
+ARTIFACT = "artifact"
 CONNECT_SECONDS = 10
 
 
@@ -52,14 +54,16 @@ def convert_on_node(inputs: Inputs, location: str, forced: str | None) -> Return
             outcome = convert(plan, Machine(workspace, forced=forced), cached)
             folder = exchange.send(files_in(outcome.folder)) if outcome.folder else {}
     except Exception as error:
-        outcome, folder = Outcome(job=inputs.job).failed(error), {}
+        outcome = Outcome(job=inputs.job).failed(error)
+        folder = {}
     flush(CONNECT_SECONDS)  # Ray may end this process once we return.
     return Returned(outcome=outcome, folder=folder)
 
 
 class Cluster:
     def __init__(self, settings: Ray, machine: Machine) -> None:
-        self.settings, self.machine = settings, machine
+        self.settings = settings
+        self.machine = machine
         self.exchange = Exchange(settings.exchange, machine.workspace)
         self.runner: Any = None
         self.outage = EdgeproofError("A cached job was removed during the run. Run again.")
@@ -79,7 +83,8 @@ class Cluster:
             local = {path: digest for path, digest in plan.files.items() if path.exists()}
             with unchanged(local, self.machine.workspace):
                 returned = self._run(plan)
-            if error := returned.outcome.error:
+            error = returned.outcome.error
+            if error:
                 raise InputError(error) if returned.outcome.refused else EdgeproofError(error)
             returned.outcome.write(folder / OUTCOME)
             return self.exchange.fetch(returned.folder, folder / ARTIFACT)
@@ -90,7 +95,8 @@ class Cluster:
             outcome = Outcome.read(entry.folder / OUTCOME)
         except Exception as error:
             return Outcome(job=plan.job).failed(error)
-        folder, cached = entry.folder / ARTIFACT, entry.cached or outcome.cached
+        folder = entry.folder / ARTIFACT
+        cached = entry.cached or outcome.cached
         return outcome.but(job=plan.job, folder=folder, report=folder / REPORT, cached=cached)
 
     def _run(self, plan: JobPlan) -> Returned:
@@ -110,7 +116,8 @@ class Cluster:
         self.machine.begin(plan.job, "ray")
         inputs = self.exchange.send_inputs(plan.job, plan.checkpoint).but(warnings=plan.warnings)
         with remote_options(num_cpus=cpus, memory=memory):
-            location, forced = self.settings.exchange, self.machine.forced
+            location = self.settings.exchange
+            forced = self.machine.forced
             parameters = {"inputs": inputs, "location": location, "forced": forced}
             future = self.runner.submit(convert_on_node.task, parameters)
         while not ray.wait([future.wrapped_future], timeout=0.5)[0]:

@@ -26,10 +26,13 @@ class Run:
     """What the jobs of one flow run share."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self.matrix, self.stopping, self.ended = matrix, matrix.machine.stopping, set[int]()
+        self.matrix = matrix
+        self.stopping = matrix.machine.stopping
+        self.ended = set[int]()
         self.outcomes = [Outcome(job=job) for job in matrix.jobs]  # As far as each has come.
         self.on_cluster: Callable[[JobPlan], Outcome] | None = None
-        self.parent, self.children = "", dict[int, str]()  # Its runs in MLflow.
+        self.parent = ""
+        self.children = dict[int, str]()  # Its runs in MLflow.
         self.outage: EdgeproofError | None = None
         try:
             self.tracker = Tracker(matrix.machine.workspace)
@@ -43,7 +46,9 @@ class Run:
 
 @task("{job.name} · {job.recipe.name}", name="job")
 def run_job(run: Run, index: int, job: Job) -> None:
-    plan, machine, outage = run.matrix.planned[index], run.matrix.machine, run.outage
+    plan = run.matrix.planned[index]
+    machine = run.matrix.machine
+    outage = run.outage
     try:
         if not outage:
             run.children[index] = run.tracker.start_job(run.parent, job)

@@ -27,20 +27,23 @@ STOP_SECONDS = 5
 
 
 def run_as_flow(run: Run, version: str) -> State[Any]:
-    title, jobs = run.matrix.title, run.matrix.jobs
+    title = run.matrix.title
+    jobs = run.matrix.jobs
 
     # Parameters are stored and have a size limit, so the plans stay out of them.
     @flow(name="edgeproof-run", version=version, flow_run_name=title, persist_result=False)
     def here(models: list[str], recipes: list[str]) -> State[Any]:
         return run_matrix(run)
 
-    models, recipes = sorted({job.name for job in jobs}), sorted({job.recipe.name for job in jobs})
+    models = sorted({job.name for job in jobs})
+    recipes = sorted({job.recipe.name for job in jobs})
     return here(models, recipes, return_state=True)
 
 
 def run_matrix(run: Run) -> State[Any]:
     """Run every job inside the current flow run. Its state is Failed unless all of them passed."""
-    matrix, threads = run.matrix, run.matrix.machine.capacity.parallel + SPARE_THREADS
+    matrix = run.matrix
+    threads = run.matrix.machine.capacity.parallel + SPARE_THREADS
     tags = {"prefect.flow_run_id": str(flow_run.id), "prefect.flow_run": str(flow_run.name)}
     warn(matrix.planned, get_run_logger().warning)
     with matrix.machine.workspace.in_use(), ExitStack() as stack:
@@ -52,7 +55,8 @@ def run_matrix(run: Run) -> State[Any]:
             if matrix.pipeline.ray:
                 cluster = Cluster(matrix.pipeline.ray, matrix.machine)
                 cluster.connect(matrix.uncached.values(), stack)
-                run.on_cluster, threads = cluster.convert, RAY_THREADS
+                run.on_cluster = cluster.convert
+                threads = RAY_THREADS
             _fan_out(run, threads)
             _compare(run)
         except BaseException as stop:
@@ -67,7 +71,9 @@ def run_matrix(run: Run) -> State[Any]:
 
 
 def _fan_out(run: Run, threads: int) -> None:
-    jobs, machine, context = run.matrix.jobs, run.matrix.machine, copy_context()
+    jobs = run.matrix.jobs
+    machine = run.matrix.machine
+    context = copy_context()
 
     def start(index: int) -> Outcome:
         try:
@@ -80,14 +86,16 @@ def _fan_out(run: Run, threads: int) -> None:
         return run.outcomes[index]
 
     bar: Any = create_progress_artifact(0, description=f"0 of {len(jobs)} jobs")
-    cached_first, shown = sorted(range(len(jobs)), key=run.matrix.uncached.__contains__), 0.0
+    cached_first = sorted(range(len(jobs)), key=run.matrix.uncached.__contains__)
+    shown = 0.0
     # Prefect's own pool joins its threads on the way out, so Ctrl-C would wait for a whole upload.
     with ThreadPool(threads) as pool:
         try:
             for done, outcome in enumerate(pool.imap_unordered(start, cached_first), 1):
                 get_run_logger().info("%s", show.line(outcome))
                 if done == len(jobs) or time.monotonic() - shown > 1:
-                    shown, text = time.monotonic(), f"{done} of {len(jobs)} jobs"
+                    shown = time.monotonic()
+                    text = f"{done} of {len(jobs)} jobs"
                     update_progress_artifact(bar, 100 * done / len(jobs), text)
         except BaseException:
             machine.stopping.set()

@@ -13,12 +13,14 @@ from edgeproof.tasks import task
 
 @task("publish · {outcome.job.name} · {outcome.job.recipe.name} · {place}")
 def publish(outcome: Outcome, machine: Machine, target: Target, place: str) -> Outcome:
-    job, folder = outcome.job, outcome.folder
+    job = outcome.job
+    folder = outcome.folder
     assert folder
     machine.begin(job, "publish")
     try:
         force = bool(machine.forced)
-        rows, calibration = job.task_file, job.calibration_file
+        rows = job.task_file
+        calibration = job.calibration_file
         check_task_regression(folder, target, rows, job.scoring, calibration, force)
         done = release.publish(folder, target, force)
         state: Any = "published" if done.uploaded else "unchanged"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.files import ADAPTER_CONFIG
 from edgeproof.checkpoint.record import Checkpoint
@@ -26,7 +27,7 @@ MERGE_ERROR = 1e-3
 
 
 @torch.no_grad()
-def merge(model: Any, adapter: Checkpoint) -> Any:
+def merge(model: PreTrainedModel, adapter: Checkpoint) -> PreTrainedModel:
     with _hidden("gptqmodel"):
         try:
             return _merge(model, adapter)
@@ -36,7 +37,7 @@ def merge(model: Any, adapter: Checkpoint) -> Any:
             ) from None
 
 
-def lora_factors(model: Any, adapter: Checkpoint) -> dict[str, tuple[Tensor, Tensor]]:
+def lora_factors(model: PreTrainedModel, adapter: Checkpoint) -> dict[str, tuple[Tensor, Tensor]]:
     """By layer, A [rank, in] and the scaled B [out, rank], whose product is added to its weight.
 
     Nothing for other adapters, nor for a LoRA that started from the weights, as PiSSA does.
@@ -59,7 +60,7 @@ def lora_factors(model: Any, adapter: Checkpoint) -> dict[str, tuple[Tensor, Ten
     return factors
 
 
-def _merge(model: Any, adapter: Checkpoint) -> Any:
+def _merge(model: PreTrainedModel, adapter: Checkpoint) -> PreTrainedModel:
     from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 
     tensors = _renamed(read_tensors(adapter), model, _on_multimodal(adapter))
@@ -72,7 +73,8 @@ def _merge(model: Any, adapter: Checkpoint) -> Any:
     rows = model.config.vocab_size
     _resize(model, tensors)
     tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-    head, config = model.get_output_embeddings(), _config(adapter, model, tensors)
+    head = model.get_output_embeddings()
+    config = _config(adapter, model, tensors)
     wrapped = PeftModel(model, config)
     expected = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
     state = {ADAPTER_NAME.sub("", key): x for key, x in wrapped.state_dict().items()}
@@ -107,7 +109,7 @@ def _merge(model: Any, adapter: Checkpoint) -> Any:
     return merged
 
 
-def _tables(model: Any) -> tuple[Any, Any]:
+def _tables(model: PreTrainedModel) -> tuple[Any, Any]:
     return model.get_input_embeddings(), model.get_output_embeddings()
 
 
@@ -115,7 +117,7 @@ def _on_multimodal(adapter: Checkpoint) -> bool:
     return is_multimodal(adapter.full.json_file("config.json"))
 
 
-def _widen(model: Any, tensors: dict[str, Tensor]) -> None:
+def _widen(model: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
     """To fp32, but for any further table that is not adapted: it may be half of the model."""
     for name, module in model.named_modules():
         further = isinstance(module, nn.Embedding) and module not in _tables(model)
@@ -125,7 +127,9 @@ def _widen(model: Any, tensors: dict[str, Tensor]) -> None:
     model.config.dtype = torch.float32
 
 
-def _renamed(tensors: dict[str, Tensor], model: Any, multimodal: bool) -> dict[str, Tensor]:
+def _renamed(
+    tensors: dict[str, Tensor], model: PreTrainedModel, multimodal: bool
+) -> dict[str, Tensor]:
     inner = dict(model.base_model.named_children())
     renamed = {}
     for key, tensor in tensors.items():
@@ -140,7 +144,7 @@ def _renamed(tensors: dict[str, Tensor], model: Any, multimodal: bool) -> dict[s
     return renamed
 
 
-def _resize(model: Any, tensors: dict[str, Tensor]) -> None:
+def _resize(model: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
     """To the vocabulary of training: tokens were added, or the table's padding was cut."""
     names = {module: name for name, module in model.named_modules()}
     sizes = [
@@ -156,7 +160,7 @@ def _resize(model: Any, tensors: dict[str, Tensor]) -> None:
             table.weight[rows:] = torch.nan  # Until the adapter's own rows replace them.
 
 
-def _config(adapter: Checkpoint, model: Any, tensors: dict[str, Tensor]) -> Any:
+def _config(adapter: Checkpoint, model: PreTrainedModel, tensors: dict[str, Tensor]) -> Any:
     """The adapter's config, with the text model's own names for the modules that it adapts."""
     from peft import PeftConfig
     from peft.tuners.tuners_utils import check_target_module_exists
@@ -184,7 +188,8 @@ def _config(adapter: Checkpoint, model: Any, tensors: dict[str, Tensor]) -> Any:
         and all(check_target_module_exists(config, each) for each in spellings(name))
     }
     for field in ("rank_pattern", "alpha_pattern"):
-        if pattern := getattr(config, field, None):
+        pattern = getattr(config, field, None)
+        if pattern:
             keys = {
                 name: key
                 for name in targets
@@ -196,7 +201,8 @@ def _config(adapter: Checkpoint, model: Any, tensors: dict[str, Tensor]) -> Any:
         config.modules_to_save = [text_name(name) for name in config.modules_to_save]
     if getattr(config, "target_parameters", None):
         config.target_parameters = [text_name(name) for name in config.target_parameters]
-    if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
+    indices = getattr(config, "trainable_token_indices", None)
+    if isinstance(indices, dict):
         config.trainable_token_indices = {text_name(name): ids for name, ids in indices.items()}
     if targets:
         config.target_modules = targets

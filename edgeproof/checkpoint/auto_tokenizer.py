@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from edgeproof.checkpoint import tekken
 from edgeproof.checkpoint.files import (
@@ -30,7 +30,7 @@ SENTENCE = "the words of a sentence"
 
 @dataclass(frozen=True)
 class Loaded:
-    auto: Any
+    auto: PreTrainedTokenizerBase
     """AutoTokenizer's, which has the templates and the special tokens."""
     settings: dict[str, Any]
     readings: dict[str, tokenizers.Tokenizer]
@@ -76,7 +76,8 @@ def _files(checkpoint: Checkpoint) -> tuple[Files, dict[str, Any]]:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Loaded:
-    name, (files, settings) = checkpoint.name, _files(checkpoint)
+    name = checkpoint.name
+    files, settings = _files(checkpoint)
     with _copied(name, files, settings) as copy:
         auto = _auto(copy, name, checkpoint)
         readings = _reading(auto)
@@ -137,11 +138,12 @@ def _check_utf8(name: str, file: str, path: Path) -> None:
         raise InputError(f"{name}: {file} is not UTF-8. Save it as UTF-8.") from None
 
 
-def _auto(copy: Path, name: str, checkpoint: Checkpoint) -> Any:
+def _auto(copy: Path, name: str, checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     """It chooses the class by the model's type and name too."""
     declared = checkpoint.full.json_file("config.json")
     config = AutoConfig.for_model(declared["model_type"])
-    config.name_or_path, config.tokenizer_class = name, declared.get("tokenizer_class")
+    config.name_or_path = name
+    config.tokenizer_class = declared.get("tokenizer_class")
     auto = AutoTokenizer.from_pretrained(
         copy, config=config, trust_remote_code=False, mistral_format=False
     )
@@ -158,7 +160,7 @@ def _backend(loaded: Any) -> tokenizers.Tokenizer:
     return backend
 
 
-def _reading(auto: Any) -> dict[str, tokenizers.Tokenizer]:
+def _reading(auto: PreTrainedTokenizerBase) -> dict[str, tokenizers.Tokenizer]:
     """Nothing unless words come back from their ids: the class may be for another vocabulary."""
     with suppress(Exception):  # It has no backend, or that lacks the class's unknown token.
         backend = _backend(auto)

@@ -4,9 +4,8 @@ A LoRA's update is all but orthogonal to the weights that it was trained on. So 
 the weights on the update is 0 in the base and 1 in the merge, up to a noise that can be measured.
 """
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from edgeproof.checkpoint.adapter import lora_factors
@@ -18,7 +17,7 @@ from edgeproof.errors import InputError
 STANDARD_ERRORS = 3
 
 
-def holds_update(model: Any, adapter: Checkpoint) -> bool:
+def holds_update(model: PreTrainedModel, adapter: Checkpoint) -> bool:
     """Whether the adapter is merged into this model already. Raises where that cannot be told."""
     share, error = update_share(model, adapter)
     for merged in (False, True):
@@ -33,9 +32,10 @@ def holds_update(model: Any, adapter: Checkpoint) -> bool:
 
 
 @torch.no_grad()
-def update_share(model: Any, adapter: Checkpoint) -> tuple[float, float]:
+def update_share(model: PreTrainedModel, adapter: Checkpoint) -> tuple[float, float]:
     """How much of the adapter's update the weights hold, and the standard error of that."""
-    shares, precisions = [], []
+    shares = []
+    precisions = []
     for name, (a, b) in lora_factors(model, adapter).items():
         layer = model.get_submodule(name)
         weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).float()
@@ -45,7 +45,8 @@ def update_share(model: Any, adapter: Checkpoint) -> tuple[float, float]:
             precisions.append(energy / weight.var())
     if not shares:
         return 0.5, torch.inf
-    share, precision = torch.stack(shares), torch.stack(precisions)
+    share = torch.stack(shares)
+    precision = torch.stack(precisions)
     mean = (share * precision).sum() / precision.sum()
     # Training ties an update to the weights a little, which shows as disagreement between layers.
     between_layers = (precision * (share - mean)).norm() / precision.sum()

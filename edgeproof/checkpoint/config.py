@@ -6,7 +6,7 @@ transformers 5 renames and drops keys when it saves a config, and other tools re
 import json
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from edgeproof.checkpoint.auto_tokenizer import portable
 from edgeproof.checkpoint.load import architecture
@@ -21,7 +21,7 @@ MAKERS_LAYER_NAMES = {"full_attention": "attention", "linear_attention": "mamba"
 STALE_KEYS = ("quantization_config", "quantization")
 
 
-def shipped_config(checkpoint: Checkpoint, model: Any) -> Config:
+def shipped_config(checkpoint: Checkpoint, model: PreTrainedModel) -> Config:
     """The text model's config. Keys that the source leaves to transformers are spelt out."""
     _, unchanged = architecture(checkpoint)
     before = _spelt_out(unchanged)
@@ -38,7 +38,7 @@ def shipped_config(checkpoint: Checkpoint, model: Any) -> Config:
     return _strict_json(portable(config), type(model.config))
 
 
-def _own_keys(checkpoint: Checkpoint, text: Any) -> Config:
+def _own_keys(checkpoint: Checkpoint, text: PreTrainedConfig) -> Config:
     """What the source's file says of its text model."""
     whole = PreTrainedConfig._decode_special_floats(checkpoint.full.json_file("config.json"))
     if whole["model_type"] == text.model_type:
@@ -60,7 +60,7 @@ def _with_changes(config: Config, before: Config, after: Config) -> Config:
     return changed
 
 
-def _spelt_out(config: Any) -> Config:
+def _spelt_out(config: PreTrainedConfig) -> Config:
     """As transformers 5 saves it, and with the keys that transformers 4 reads instead.
 
     That ignores `rope_parameters`, and would silently use its own default base.

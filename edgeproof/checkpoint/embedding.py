@@ -13,7 +13,8 @@ PIPELINES = ("feature-extraction", "sentence-similarity", "text-ranking")
 
 
 def check_not_embedding(checkpoint: Checkpoint) -> None:
-    if sign := _sign_of_embedding(checkpoint):
+    sign = _sign_of_embedding(checkpoint)
+    if sign:
         raise InputError(
             f"{checkpoint.name} is an embedding or ranking model: {sign}. "
             "Only models that write text can be converted."
@@ -45,7 +46,8 @@ def _sign_of_embedding(checkpoint: Checkpoint) -> str | None:
 
 
 def _closes_each_text(checkpoint: Checkpoint) -> bool:
-    if path := checkpoint.file("tokenizer.json"):
+    path = checkpoint.file("tokenizer.json")
+    if path:
         with suppress(Exception):  # An unreadable file is refused where the tokenizer is loaded.
             backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
             backend.no_padding()

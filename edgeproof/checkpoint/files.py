@@ -83,12 +83,14 @@ def weight_files(model: str, folder: Path, names: Collection[str]) -> list[str]:
     for name in candidates if adapter or "config.json" in names else ():
         if name in names:
             return [name]
-        if (index := f"{name}.index.json") in names:
+        index = f"{name}.index.json"
+        if index in names:
             places = read_json(folder / index).get("weight_map")
             if not places or not isinstance(places, dict):
                 raise InputError(f"{model}: {index} has no weight_map. Copy it again.")
             shards = sorted(set(map(str, places.values())))
-            if missing := [shard for shard in shards if shard not in names]:
+            missing = [shard for shard in shards if shard not in names]
+            if missing:
                 raise InputError(f"{model}: the shard {missing[0]} is missing. Copy it again.")
             return shards
     for pattern, advice in OTHER_SAVES.items():

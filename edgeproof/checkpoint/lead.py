@@ -6,9 +6,9 @@ Calibration or a comparison on raw text would then be about that noise.
 
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
 
@@ -41,7 +41,7 @@ class Lead:
         return tokenizer.prefix if tokens[:1] == [first_of_chat] else self.tokens
 
 
-def choose_lead(model: Any, tokenizer: Tokenizer) -> Lead:
+def choose_lead(model: PreTrainedModel, tokenizer: Tokenizer) -> Lead:
     """Measured on a text that is in neither calibration nor the probes."""
     text = (files(__package__) / "lead.txt").read_text(encoding="utf-8")
     tokens = tokenizer.encode(text)[:TEXT_TOKENS]
@@ -60,7 +60,7 @@ def first_scored(lead: list[int]) -> int:
 
 
 @torch.inference_mode()
-def _loss(model: Any, lead: list[int], tokens: list[int]) -> float:
+def _loss(model: PreTrainedModel, lead: list[int], tokens: list[int]) -> float:
     """Over all but the first token, which nothing predicts where there is no BOS."""
     logits = model(torch.tensor([lead + tokens])).logits[0, len(lead) : -1]
     return float(torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:])))

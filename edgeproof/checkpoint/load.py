@@ -1,10 +1,8 @@
 """Load a checkpoint with stock transformers, and refuse one that does not load exactly."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from edgeproof.checkpoint import mlx, quantised
 from edgeproof.checkpoint.adapter import merge
@@ -24,7 +22,7 @@ SAME_SAVE = "config.json and the weights must come from the same save."
 PLAIN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
+def architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
     """The text model's class and config."""
     settings = quantised.without_quantisation(checkpoint.full.json_file("config.json"))
     kind = settings["model_type"]
@@ -40,14 +38,17 @@ def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
         config = whole.get_text_config()
     except Exception as error:  # Each config class raises its own kinds.
         raise InputError(f"{checkpoint.name}: config.json is not valid: {error}") from None
-    if not (found := text_class(whole)):
+    found = text_class(whole)
+    if not found:
         raise InputError(f"{checkpoint.name}: {kind} is not a decoder language model.")
     if getattr(whole, "tie_word_embeddings", False):  # A text half's config need not repeat it.
         config.tie_word_embeddings = True
     return found, config
 
 
-def load_model(checkpoint: Checkpoint, generating: bool = False, context: int = 0) -> Any:
+def load_model(
+    checkpoint: Checkpoint, generating: bool = False, context: int = 0
+) -> PreTrainedModel:
     """The text model, computing in fp32 with eager attention.
 
     Linear weights stay memory-mapped in their stored type and are widened for each use, which is
@@ -62,7 +63,8 @@ def load_model(checkpoint: Checkpoint, generating: bool = False, context: int = 
         model = merge(model, checkpoint)
     settle_long_rope(as_linear(model), context)
     # Training can part a tied head from the table and leave the config as it was.
-    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    table = model.get_input_embeddings()
     model.config.tie_word_embeddings = head.weight is table.weight
     model.eval().requires_grad_(False)
     if generating:
@@ -72,14 +74,14 @@ def load_model(checkpoint: Checkpoint, generating: bool = False, context: int = 
     return model
 
 
-def window_of(config: Any, context: int) -> int | None:
+def window_of(config: PreTrainedConfig, context: int) -> int | None:
     """The sliding window, if any layer has one that the context goes past."""
     window: int | None = getattr(config, "sliding_window", None)
     sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     return window if sliding and window and window < context else None
 
 
-def check_finite(name: str, model: Any) -> None:
+def check_finite(name: str, model: PreTrainedModel) -> None:
     for key, tensor in model.named_parameters():
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise InputError(
@@ -88,8 +90,9 @@ def check_finite(name: str, model: Any) -> None:
             )
 
 
-def _from_pretrained(checkpoint: Checkpoint) -> Any:
-    (kind, config), full = architecture(checkpoint), checkpoint.full
+def _from_pretrained(checkpoint: Checkpoint) -> PreTrainedModel:
+    kind, config = architecture(checkpoint)
+    full = checkpoint.full
     empty = with_own_stem(meta_model(kind, config))
     tensors = unwrapped(read_tensors(full), empty.base_model_prefix)
     settings = full.json_file("config.json")
@@ -99,7 +102,8 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
     if is_multimodal(settings):
         tensors = {text_name(key): x for key, x in tensors.items() if in_text_half(key, empty)}
     tensors = mlx.from_mlx(tensors, config.model_type)
-    if unmerged := [key for key in tensors if ".lora_" in key or ".base_layer." in key]:
+    unmerged = [key for key in tensors if ".lora_" in key or ".base_layer." in key]
+    if unmerged:
         raise InputError(
             f"{full.name} holds an adapter's layers unmerged, such as {min(unmerged)}. "
             "Save the model that merge_and_unload() gives, or the adapter alone."
@@ -120,7 +124,8 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
         ignore_mismatched_sizes=True,  # So that they are reported, by name, below.
         output_loading_info=True,
     )
-    wrong, state = {key: shape for key, shape, _ in report["mismatched_keys"]}, model.state_dict()
+    wrong = {key: shape for key, shape, _ in report["mismatched_keys"]}
+    state = model.state_dict()
     advice = mlx.ADVICE if mlx.is_other_mlx(full, config.model_type) else SAME_SAVE
     if report["missing_keys"] == {"lm_head.weight"}:
         advice = "It was saved without its head: use AutoModelForCausalLM."
@@ -138,7 +143,9 @@ def _from_pretrained(checkpoint: Checkpoint) -> Any:
     return model
 
 
-def _types(tensors: dict[str, Tensor], model: Any) -> tuple[torch.dtype, dict[str, Tensor]]:
+def _types(
+    tensors: dict[str, Tensor], model: PreTrainedModel
+) -> tuple[torch.dtype, dict[str, Tensor]]:
     """The type of most weights, whatever the config claims, and the tensors that have another."""
     floats = {key: x for key, x in tensors.items() if x.is_floating_point()}
     dtype = max(floats.values(), key=torch.numel, default=torch.zeros(0)).dtype

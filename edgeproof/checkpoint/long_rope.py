@@ -4,10 +4,10 @@ A cache cannot follow that, so a context past that length takes the long angles 
 llama.cpp and vLLM do. The original that a file is held to does the same.
 """
 
-from typing import Any
+from transformers import PreTrainedModel
 
 
-def settle_long_rope(model: Any, context: int) -> Any:
+def settle_long_rope(model: PreTrainedModel, context: int) -> PreTrainedModel:
     rope = getattr(model.config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"]:
         rope["short_factor"] = rope["long_factor"]

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ROWS = 4096
-CACHED_WEIGHTS, FEW_TOKENS = 2**19, 16
+CACHED_WEIGHTS = 2**19
+FEW_TOKENS = 16
 """With few tokens the widening is most of the work, and is quickest within the CPU's cache."""
 
 
@@ -24,7 +25,8 @@ def widened_matmul(x: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32 or len(weight) <= step:
         return linear(x, weight.float())
     # One buffer for all parts: freeing each between small results fragments the heap by gigabytes.
-    y, buffer = x.new_empty(*x.shape[:-1], len(weight)), x.new_empty(step, width)
+    y = x.new_empty(*x.shape[:-1], len(weight))
+    buffer = x.new_empty(step, width)
     for rows, out in zip(weight.split(step), y.split(step, -1), strict=True):
         out.copy_(linear(x, buffer[: len(rows)].copy_(rows)))
     return y

@@ -5,12 +5,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 LARGE = 2**16
 
 
-def meta_model(kind: Any, config: Any) -> Any:
+def meta_model(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     """Its matrices take no memory, and its buffers are as the model computes them in fp32."""
     stock: Any = torch.empty
 

@@ -68,7 +68,8 @@ def _join_experts(tensors: Tensors) -> Tensors:
 
 
 def _join_granite_mlp(tensors: Tensors) -> Tensors:
-    joined, down = "shared_mlp.input_linear.weight", "shared_mlp.output_linear.weight"
+    joined = "shared_mlp.input_linear.weight"
+    down = "shared_mlp.output_linear.weight"
     return _join_gates(tensors, "mlp", joined, down)
 
 

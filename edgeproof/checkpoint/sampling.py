@@ -1,11 +1,10 @@
 """Text that a model writes itself, for calibration and for probes longer than the shipped text."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 BATCH = 96
 BLOCK = 256
@@ -27,7 +26,7 @@ def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 @torch.inference_mode()
 def continue_texts(
-    model: Any,
+    model: PreTrainedModel,
     prompts: list[list[int]],
     length: int,
     seed: int,
@@ -51,7 +50,11 @@ def continue_texts(
 
 
 def _fill(
-    model: Any, batch: Tensor, temperature: float, banned: Sequence[int], generator: torch.Generator
+    model: PreTrainedModel,
+    batch: Tensor,
+    temperature: float,
+    banned: Sequence[int],
+    generator: torch.Generator,
 ) -> None:
     """Rows advance together, with no padding: one still in its prompt ignores what was drawn."""
     cache = DynamicCache(config=model.config)

@@ -2,7 +2,8 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.auto_tokenizer import load_tokenizer, portable
 from edgeproof.checkpoint.config import shipped_config
@@ -13,10 +14,11 @@ from edgeproof.checkpoint.tokenizer import Tokenizer, named, user, write_setting
 from edgeproof.errors import InputError
 
 
-def write_sidecars(checkpoint: Checkpoint, model: Any, folder: Path) -> Tokenizer:
+def write_sidecars(checkpoint: Checkpoint, model: PreTrainedModel, folder: Path) -> Tokenizer:
     folder.mkdir()
     for name in filter(LEGAL_FILE.fullmatch, checkpoint.full.digests | checkpoint.digests):
-        if path := checkpoint.file(name):
+        path = checkpoint.file(name)
+        if path:
             shutil.copyfile(path, folder / name)
     write_tokenizer(checkpoint, folder)
     config = shipped_config(checkpoint, model)
@@ -28,7 +30,8 @@ def write_sidecars(checkpoint: Checkpoint, model: Any, folder: Path) -> Tokenize
     write_json(folder / "generation_config.json", generation)
 
     tokenizer = Tokenizer(folder)
-    if (highest := max(tokenizer.backend.get_vocab().values())) >= model.config.vocab_size:
+    highest = max(tokenizer.backend.get_vocab().values())
+    if highest >= model.config.vocab_size:
         _refuse_if_used(checkpoint, tokenizer, highest, model.config.vocab_size)
     write_json(folder / "config.json", config)
     write_json(

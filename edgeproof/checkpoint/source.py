@@ -149,7 +149,8 @@ def _from_hub(model: str, workspace: Workspace, adapter: bool) -> Checkpoint:
     if listing.online:
         hub.fetch(repo, revision or None, side_files, expected=listing.commit)
     folder = hub.snapshot_folder(repo, listing.commit)
-    digests, sizes = _digests(folder, side_files, workspace), {}
+    digests = _digests(folder, side_files, workspace)
+    sizes = {}
     weights, beside = _weight_files(model, folder, listing.names, adapter)
     for name in weights + beside:
         remote = None if (folder / name).exists() else hub.describe(repo, listing.commit, name)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.conv1d import as_linear
 from edgeproof.checkpoint.load import architecture
@@ -12,14 +13,16 @@ from edgeproof.checkpoint.meta_model import meta_model
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.widen import widen_on_use
 
-VOCABULARY, DEPTH = 512, 8
+VOCABULARY = 512
+DEPTH = 8
 
 
-def stand_in(checkpoint: Checkpoint, context: int) -> Any:
+def stand_in(checkpoint: Checkpoint, context: int) -> PreTrainedModel:
     """With a small vocabulary and its first layers. All its matrices lie in one piece of memory."""
     kind, config = architecture(checkpoint)
     model = meta_model(kind, type(config).from_dict(_cut(config.to_dict())))
-    generator, made = torch.Generator().manual_seed(0), dict[nn.Parameter, nn.Parameter]()
+    generator = torch.Generator().manual_seed(0)
+    made = dict[nn.Parameter, nn.Parameter]()
     parameters = [each for each in model.parameters() if each.is_floating_point()]
     noise = torch.randn(max(map(torch.numel, parameters)) + len(parameters), generator=generator)
     noise *= 0.02

@@ -57,7 +57,8 @@ def unwrapped(tensors: dict[str, Tensor], stem: str) -> dict[str, Tensor]:
 def check_fit(name: str, found: Shapes, expected: Shapes, advice: str) -> None:
     """Refuse the tensors that are in one of the two alone, or differ in shape."""
     wrong = sorted(k for k in found if k in expected and list(found[k]) != list(expected[k]))
-    lacking, extra = sorted(expected.keys() - found.keys()), sorted(found.keys() - expected.keys())
+    lacking = sorted(expected.keys() - found.keys())
+    extra = sorted(found.keys() - expected.keys())
     faults = {
         "has the wrong shape for": [
             f"{key} is {list(found[key])}, expected {list(expected[key])}" for key in wrong
@@ -66,7 +67,7 @@ def check_fit(name: str, found: Shapes, expected: Shapes, advice: str) -> None:
         "has no place for": [f"{key} {list(found[key])}" for key in extra],
     }
     lines = [
-        f"{fault} {len(each)} tensor(s): " + "; ".join(each[:SHOWN]) + "; …" * (len(each) > SHOWN)
+        f"{fault} {len(each)} tensor(s): {_first_few(each)}"
         for fault, each in faults.items()
         if each
     ]
@@ -81,3 +82,8 @@ def check_fit(name: str, found: Shapes, expected: Shapes, advice: str) -> None:
     elif any(len(found[key]) == 1 < len(expected[key]) for key in wrong):
         advice = "Flat tensors are one process's shard under FSDP. Save with FULL_STATE_DICT."
     raise InputError(f"{name} " + ". It ".join(lines) + f". {advice}")
+
+
+def _first_few(tensors: list[str]) -> str:
+    shown = "; ".join(tensors[:SHOWN])
+    return f"{shown}; …" if len(tensors) > SHOWN else shown

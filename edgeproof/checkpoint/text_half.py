@@ -10,6 +10,8 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_MAPPING,
     GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -23,25 +25,27 @@ def text_name(name: str) -> str:
     return TEXT_HALF.sub(lambda found: "" if found[1] else "model.", name)
 
 
-def in_text_half(name: str, model: Any) -> bool:
+def in_text_half(name: str, model: PreTrainedModel) -> bool:
     """The head is outside the holder, and some checkpoints have no holder."""
     first = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
     return bool(TEXT_HALF.match(name)) or hasattr(model, first) or hasattr(model.base_model, first)
 
 
-def with_own_stem(model: Any) -> Any:
+def with_own_stem(model: PreTrainedModel) -> PreTrainedModel:
     """Some text models name, as their base model, the attribute that a multimodal one has."""
     if model.base_model is model and hasattr(model, "model"):
         model.base_model_prefix = "model"
     return model
 
 
-def text_class(whole: Any) -> Any | None:
+def text_class(whole: PreTrainedConfig) -> type[PreTrainedModel] | None:
     text = type(whole.get_text_config())
     if text in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return MODEL_FOR_CAUSAL_LM_MAPPING[text]
+        listed: type[PreTrainedModel] | None = MODEL_FOR_CAUSAL_LM_MAPPING[text]
+        return listed
     # Some are listed under the whole model's type, which names their package.
-    if (package := text.__module__.split(".")[-2]) in CONFIG_MAPPING:
+    package = text.__module__.split(".")[-2]
+    if package in CONFIG_MAPPING:
         listed = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[package], None)
         if listed and listed.config_class is text:
             return listed
@@ -50,14 +54,17 @@ def text_class(whole: Any) -> Any | None:
     return None
 
 
-def _with_head(body: Any, text: Any) -> Any:
+def _with_head(body: type[PreTrainedModel], text: type[PreTrainedConfig]) -> type[PreTrainedModel]:
     """For the text halves that transformers has no language model of."""
 
-    class Headed(body.__base__, GenerationMixin):
-        config_class, base_model_prefix = text, "model"
+    base: Any = body.__base__
+
+    class Headed(base, GenerationMixin):
+        config_class = text
+        base_model_prefix = "model"
         _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 
-        def __init__(self, config: Any) -> None:
+        def __init__(self, config: PreTrainedConfig) -> None:
             super().__init__(config)
             self.model = body(config)
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -69,5 +76,6 @@ def _with_head(body: Any, text: Any) -> Any:
             return CausalLMOutputWithPast(logits=logits, cache=output.cache)
 
     # transformers, and the tracer, look for a model's functions in the module of its class.
-    Headed.__name__, Headed.__module__ = f"{body.__name__}ForCausalLM", body.__module__
+    Headed.__name__ = f"{body.__name__}ForCausalLM"
+    Headed.__module__ = body.__module__
     return Headed

@@ -20,7 +20,8 @@ def is_multimodal(config: dict[str, Any]) -> bool:
 
 
 def check_adapter(name: str, config: dict[str, Any]) -> None:
-    kind, task = config.get("peft_type"), config.get("task_type")
+    kind = config.get("peft_type")
+    task = config.get("task_type")
     if not kind:
         raise InputError(f"{name}: adapter_config.json has no peft_type. Save it with peft.")
     if kind not in MERGED_ADAPTERS:
@@ -36,7 +37,9 @@ def check_config(name: str, config: dict[str, Any]) -> None:
     if not config.get("model_type"):
         raise InputError(f"{name}: config.json has no model_type. Save it with transformers.")
     architectures = config.get("architectures") or []
-    endings = DECODER_ENDINGS + ("ForConditionalGeneration",) * is_multimodal(config)
+    endings: tuple[str, ...] = DECODER_ENDINGS
+    if is_multimodal(config):
+        endings += ("ForConditionalGeneration",)
     decoder = not architectures or any(kind.endswith(endings) for kind in architectures)
     # AutoModel saves a decoder without its head, which a tied model does not need.
     bare = "num_key_value_heads" in config

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.matmul import widened_matmul
 
 
-def widen_on_use(model: Any) -> None:
+def widen_on_use(model: PreTrainedModel) -> None:
     for module in model.modules():
         if hasattr(module, "scalar_embed_scale"):  # Gemma's must not keep a 16-bit rounding.
             module.embed_scale = torch.tensor(module.scalar_embed_scale)
@@ -22,7 +23,8 @@ def widen_on_use(model: Any) -> None:
             module.forward = partial(_embedding, module)
         else:
             # Experts are stacked matrices, and those that are not transposed go through F.linear.
-            if experts := getattr(module, "is_transposed", None) is False:
+            experts = getattr(module, "is_transposed", None) is False
+            if experts:
                 module.forward = partial(_linear, module.forward)
             for parameter in module.parameters(recurse=False):
                 if not (experts and parameter.dim() == 3):
@@ -55,11 +57,13 @@ def _linear(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor
 
 def _embedding(module: nn.Embedding, tokens: Tensor) -> Tensor:
     """Run the module's own forward, which may scale its rows, on an fp32 table of the rows used."""
-    table, padding = module.weight, module.padding_idx
+    table = module.weight
+    padding = module.padding_idx
     module.weight = nn.Parameter(table[tokens.flatten()].float(), requires_grad=False)
     module.padding_idx = None
     try:
         rows: Tensor = type(module).forward(module, torch.arange(tokens.numel()).view_as(tokens))
         return rows
     finally:
-        module.weight, module.padding_idx = table, padding
+        module.weight = table
+        module.padding_idx = padding

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.replies import ReplyParser, starts_thought
 from edgeproof.checkpoint.stop_strings import stop_strings, until_stop
@@ -113,7 +113,7 @@ def answer(
 
 
 def answer_in_batches(
-    model: Any, tokenizer: Tokenizer, questions: Sequence[Question], count: OnCount
+    model: PreTrainedModel, tokenizer: Tokenizer, questions: Sequence[Question], count: OnCount
 ) -> Answers:
     """The original's answers. Its time goes on reading fp32 weights, once for a whole batch."""
     reader = Reader(tokenizer)
@@ -140,7 +140,9 @@ def answer_in_batches(
     return reader.answers(questions, written)
 
 
-def _continue(model: Any, texts: list[list[int]], steps: int, stops: list[int]) -> list[list[int]]:
+def _continue(
+    model: PreTrainedModel, texts: list[list[int]], steps: int, stops: list[int]
+) -> list[list[int]]:
     """The next `steps` tokens of each text, or fewer where a stop token comes."""
     width = max(map(len, texts))
     padded = torch.zeros(len(texts), width, dtype=torch.long)

@@ -28,7 +28,8 @@ def compare(expected: Tensor, actual: Tensor, position: int, following: int | No
         expected = expected[: len(actual)]
     if actual.shape != expected.shape:
         raise RunnerError(f"it gives {len(actual)} logits where the original gives {len(expected)}")
-    p, q = expected.log_softmax(-1), actual.log_softmax(-1)
+    p = expected.log_softmax(-1)
+    q = actual.log_softmax(-1)
     gap = p - q
     kl = float(torch.dot(p.exp(), gap).abs())  # Rounding can leave it just under zero.
     same_top = bool(expected.numpy().argmax() == actual.numpy().argmax()) and math.isfinite(kl)

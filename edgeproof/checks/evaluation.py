@@ -1,6 +1,6 @@
 """KL on the user's own text, and on the tokens of its answers alone."""
 
-from typing import Any
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.lead import choose_lead, first_scored
 from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -11,10 +11,11 @@ from edgeproof.config.rows import RowFile
 from edgeproof.data.windows import answered_chats, evaluation_windows
 from edgeproof.records.evidence import Evidence, Measurement
 
-TOKENS, ANSWER_TOKENS = 8192, 2048
+TOKENS = 8192
+ANSWER_TOKENS = 2048
 
 
-def score_texts(runner: Runner, model: Any, windows: list[list[int]]) -> list[Score]:
+def score_texts(runner: Runner, model: PreTrainedModel, windows: list[list[int]]) -> list[Score]:
     """Every position of every window. `divergence.summary` turns the scores into figures."""
     return [
         each
@@ -24,7 +25,11 @@ def score_texts(runner: Runner, model: Any, windows: list[list[int]]) -> list[Sc
 
 
 def check_evaluation(
-    runner: Runner, model: Any, tokenizer: Tokenizer, file: RowFile, calibration: RowFile | None
+    runner: Runner,
+    model: PreTrainedModel,
+    tokenizer: Tokenizer,
+    file: RowFile,
+    calibration: RowFile | None,
 ) -> Evidence:
     """A fine-tune was never trained to predict its prompts, so the gate is on any answers."""
     lead = choose_lead(model, tokenizer)

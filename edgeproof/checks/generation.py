@@ -26,13 +26,15 @@ from edgeproof.records.evidence import Evidence, Measurement, Sample, confirm, n
 
 GATE: Final = "generation"
 SCORED = 128
-SHORTEST, TEMPERATURE = 384, 0.8
+SHORTEST = 384
+TEMPERATURE = 0.8
 
 
 def check_generation(
     load: Callable[[], Runner], reference: Reference, tokenizer: Tokenizer
 ) -> Evidence:
-    probes, runner = reference.probes, load()
+    probes = reference.probes
+    runner = load()
     fresh = _conversation(runner, probes)
     tokens, logits = _long_answer(runner, probes)
     stopping = _stop_probability(runner, reference)
@@ -79,9 +81,11 @@ def _long_answer(runner: Runner, probes: Probes) -> tuple[list[int], dict[int, T
     past_prompt = len(probes.long_prompt) + 2 * SCORED
     past_window = (probes.window or 0) + SCORED
     length = min(probes.context, max(SHORTEST, past_prompt, past_window))
-    tokens, first = list(probes.long_prompt), len(probes.long_prompt) - 1
+    tokens = list(probes.long_prompt)
+    first = len(probes.long_prompt) - 1
     spread = range(first, length, max(1, (length - first) // SCORED + 1))
-    generator, kept = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    kept = {}
     runner.reset()
     fed = list(tokens)
     for position in range(first, length):
@@ -98,7 +102,8 @@ def _long_answer(runner: Runner, probes: Probes) -> tuple[list[int], dict[int, T
 
 
 def _stop_probability(runner: Runner, reference: Reference) -> Measurement:
-    probes, name = reference.probes, "probability of stopping, over the original's"
+    probes = reference.probes
+    name = "probability of stopping, over the original's"
     if not probes.finished_turns:
         return not_applicable(GATE, name, "there is no chat template")
     cases = []

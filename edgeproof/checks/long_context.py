@@ -22,7 +22,9 @@ SHORT_WINDOW = "the window ends before the model's turn begins"
 
 def check_long_context(runner: Runner, reference: Reference) -> Evidence:
     probes = reference.probes
-    tokens, window, last = probes.long, probes.window, probes.context - 1
+    tokens = probes.long
+    window = probes.window
+    last = probes.context - 1
     expected = partial(reference.logits, "long")
     mean = partial(kl_measurement, GATE, why_none=NO_WINDOW)
 
@@ -95,8 +97,11 @@ def _straddling(probes: Probes) -> set[int]:
     window = probes.window
     if not window:
         return set()
-    first, singles = max(0, window - 6), max(2, min(window // 4, SAMPLES // 2))
-    ends, last, sizes = set[int](), first, cycle((13, window * 4 // 3 + 1, window * 3 // 4 + 1))
+    first = max(0, window - 6)
+    singles = max(2, min(window // 4, SAMPLES // 2))
+    ends = set[int]()
+    last = first
+    sizes = cycle((13, window * 4 // 3 + 1, window * 3 // 4 + 1))
     while len(ends) < SAMPLES and last < probes.context - 1:
         start = min(last + next(sizes), probes.context - 1)
         last = min(start + singles, probes.context) - 1

@@ -24,10 +24,13 @@ def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> 
     scores = [each for kind in by_kind.values() for each in kind]
     metrics = summary(scores) | {f"kl_{name}": mean_kl(kind) for name, kind in by_kind.items()}
 
-    samples, departures, silent = [], [], []
+    samples = []
+    departures = []
+    silent = []
     for answer in probes.answers:
         tokens = greedy(runner, answer.prompt, probes.stop_ids, ANSWER_TOKENS)
-        original, artifact = tokenizer.decode(answer.tokens), tokenizer.decode(tokens)
+        original = tokenizer.decode(answer.tokens)
+        artifact = tokenizer.decode(tokens)
         samples.append(Sample(prompt=answer.question, original=original, artifact=artifact))
         silent += [not tokens] if answer.tokens else []
         if tokens != answer.tokens:

@@ -4,10 +4,10 @@ import random
 from collections.abc import Iterator, Sequence
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.lead import Lead, choose_lead, first_scored
 from edgeproof.checkpoint.sampling import continue_texts
@@ -53,7 +53,7 @@ class Probes(Record):
 
 
 class Reference:
-    def __init__(self, folder: Path, model: Any) -> None:
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
         self.probes = Probes.read(folder / "probes.json")
         self.states = load_file(folder / "states.safetensors")
         self.model = model
@@ -63,7 +63,7 @@ class Reference:
 
 
 def write_reference(
-    model: Any, tokenizer: Tokenizer, context: int, window: int | None, folder: Path
+    model: PreTrainedModel, tokenizer: Tokenizer, context: int, window: int | None, folder: Path
 ) -> None:
     lead = choose_lead(model, tokenizer)
     passages, starts = _passages(tokenizer, lead, context)
@@ -162,7 +162,7 @@ def _finished_turns(tokenizer: Tokenizer) -> Iterator[list[int]]:
         yield tokenizer.encode(tokenizer.render([user(question)]) + answer)
 
 
-def _filler(model: Any, tokenizer: Tokenizer, lead: Lead, count: int) -> list[int]:
+def _filler(model: PreTrainedModel, tokenizer: Tokenizer, lead: Lead, count: int) -> list[int]:
     """The shipped text, then the original's own samples. Repeating text would hide faults."""
     text = probes.passage("filler")
     tokens = tokenizer.encode(text)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from edgeproof.checks.divergence import Score, compare
 from edgeproof.checks.original import final_states, logits_of
@@ -44,6 +44,6 @@ def score(logits: Logits, expected: Expected, tokens: Sequence[int]) -> list[Sco
     return scores
 
 
-def expected_for(model: Any, tokens: Sequence[int]) -> Expected:
+def expected_for(model: PreTrainedModel, tokens: Sequence[int]) -> Expected:
     states = final_states(model, tokens)
     return lambda positions: logits_of(model, states[list(positions)])

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.lead import Lead
 from edgeproof.checkpoint.stop_strings import stop_strings
@@ -33,7 +34,7 @@ def loss_warnings(lead: Lead, vocabulary: int) -> list[str]:
     return warnings
 
 
-def stop_warnings(model: Any, tokenizer: Tokenizer, context: int) -> list[str]:
+def stop_warnings(model: PreTrainedModel, tokenizer: Tokenizer, context: int) -> list[str]:
     if not tokenizer.template or stop_strings(tokenizer):
         return []
     for turn in _finished_turns(tokenizer):

@@ -102,13 +102,15 @@ class Texts:
                 "spaces beside a special token": " ".join(f"{token} word" for token in added),
             }
         )
-        self.source, self.everyday = source, {*everyday, *chats}
+        self.source = source
+        self.everyday = {*everyday, *chats}
         self.kinds = chats | {kind: f"{LEAD} {text}" for kind, text in self.inner.items()} | STARTS
         self.all = [LEAD, *self.kinds.values()]
 
     def differences(self, ids: list[list[int]]) -> tuple[list[str], list[str]]:
         """Where the ids of `all` are not the source's: in chats and everyday text, and the rest."""
-        actual, expected = self._by_kind(ids), self._by_kind(encoded(self.source, self.all))
+        actual = self._by_kind(ids)
+        expected = self._by_kind(encoded(self.source, self.all))
         found = {
             kind: f"{kind} ({contrast(actual[kind], expected[kind], self.source)})"
             for kind in self.kinds

@@ -33,7 +33,8 @@ def check_tokenizer(folder: Path, checkpoint: Checkpoint, foreign: bool = False)
     # ExecuTorch lacks some rules. The check of its own tokenizer states the text that needs them.
     phones = any(path.suffix.lower() == ".pte" for path in folder.iterdir())
     try:
-        shipped, loaded = Tokenizer(folder), load_shipped(folder, checkpoint)
+        shipped = Tokenizer(folder)
+        loaded = load_shipped(folder, checkpoint)
     except InputError as error:
         return Evidence(measurements=(_unless(IDS, str(error).replace(f"{folder}/", "")),))
     chats = rendered(shipped)
@@ -63,10 +64,12 @@ def _ids_fault(
 ) -> str:
     texts = Texts(source, chats)
     everyday, unusual = texts.differences(encoded(actual, texts.all))
-    if faults := everyday + (unusual if exact else []):
+    faults = everyday + (unusual if exact else [])
+    if faults:
         return f"they differ on {faults[0]}"
     vocabulary = actual.get_vocab()
-    if moved := [(i, t) for t, i in source.get_vocab().items() if vocabulary.get(t) != i]:
+    moved = [(i, t) for t, i in source.get_vocab().items() if vocabulary.get(t) != i]
+    if moved:
         return f"{len(moved)} of the source's tokens have another id or none, as {min(moved)[1]!r}"
     ours, theirs = (each.encode("").ids for each in (actual, source))
     return "" if ours == theirs else f"plain text is given {contrast(ours, theirs, source)}"
@@ -109,7 +112,8 @@ def _templates(
     shipped: Tokenizer, loaded: Loaded, source: Loaded, trained: Variables, passed: Variables
 ) -> Measurement:
     """transformers prefers .jinja files, and other clients read only the settings."""
-    names, saved = named(source.auto.chat_template), named(loaded.settings.get("chat_template"))
+    names = named(source.auto.chat_template)
+    saved = named(loaded.settings.get("chat_template"))
     if not names and not shipped.templates:
         return not_applicable("runtime", TEMPLATES, "the source has no chat template")
     if not names:
@@ -124,14 +128,16 @@ def _templates(
             tools = name != "default" or "tool_use" not in names
             chats = {kind: chat for kind, chat in CHATS.items() if tools or not chat.tools}
             ours = partial(_rendered, templates[name], special | passed)
-            if fault := _chat_fault(ours, source, template, chats, trained):
+            fault = _chat_fault(ours, source, template, chats, trained)
+            if fault:
                 return _unless(TEMPLATES, f"the template {name!r}{where}, {fault}")
     return _unless(TEMPLATES, "")
 
 
 def _react_native_fault(loaded: Loaded, source: Loaded, trained: Variables) -> str:
     """It takes one template from the settings, and gives it no special tokens."""
-    if not (saved := named(loaded.settings.get("chat_template"))):
+    saved = named(loaded.settings.get("chat_template"))
+    if not saved:
         return f"{SETTINGS} has no chat_template, and React Native reads no other file"
     template = saved.get("default") or next(iter(saved.values()))
     fault = _chat_fault(partial(_rendered, template, {}), source, None, CHATS, trained)

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.lead import Lead, choose_lead, first_scored
 from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ TOKENS = 2048
 
 @dataclass(frozen=True)
 class Side:
-    model: Any
+    model: PreTrainedModel
     tokenizer: Tokenizer
 
     @cached_property

@@ -27,7 +27,8 @@ def judge(measurement: Measurement, gates: Gates) -> Check:
     if measurement.limit is None:
         failed = check.status == "failed"
         return check.but(first_bad_position=measurement.position) if failed else check
-    value, limit = measurement.value, getattr(gates, measurement.limit)
+    value = measurement.value
+    limit = getattr(gates, measurement.limit)
     if limit is None:
         return check.but(status="not applicable", detail=f"{measurement.limit} is not set")
     if measurement.limit == "identical_greedy":
@@ -65,14 +66,19 @@ def _late_ratio(measurement: Measurement, least_baseline: float) -> float | None
 
 def _onset(series: tuple[tuple[int, Figure], ...], limit: float) -> int:
     """Where the stretch of positions that is most clearly over the limit begins."""
-    best, onset, excess, start = 0.0, series[0][0], 0.0, series[0][0]
+    best = 0.0
+    onset = series[0][0]
+    excess = 0.0
+    start = series[0][0]
     for position, kl in series:
         if excess <= 0:
-            excess, start = 0, position
+            excess = 0
+            start = position
         # Capped, so that one unlucky position does not outweigh a run of good ones.
         excess += min(3 * limit, 3 * limit if kl is None else kl) - limit
         if excess > best:
-            best, onset = excess, start
+            best = excess
+            onset = start
     return onset
 
 

@@ -82,7 +82,8 @@ def _same_logits(whole: Side, trimmed: Side, old: list[int], rows: Tensor) -> Me
         logits_of(side.model, final_states(side.model, fed))
         for side, fed in ((whole, [old[token] for token in tokens]), (trimmed, tokens))
     )
-    kl, limit = kl_between(expected[:, rows], actual), BUDGETS["fp32"].max_kl or 0
+    kl = kl_between(expected[:, rows], actual)
+    limit = BUDGETS["fp32"].max_kl or 0
     return confirm(GATE, LOGITS, kl <= limit, f"their KL is {kl:.3g}")
 
 

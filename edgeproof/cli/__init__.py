@@ -15,7 +15,8 @@ class _Warnings(logging.Handler):
 
 def main() -> None:
     logger = logging.getLogger("edgeproof")
-    logger.handlers, logger.propagate = [_Warnings(logging.WARNING)], False
+    logger.handlers = [_Warnings(logging.WARNING)]
+    logger.propagate = False
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()

@@ -178,7 +178,8 @@ def comparison(found: "Comparison", as_json: bool) -> None:
         line(f"\nline {pair.line}: {_short(pair.prompt)}")
         for which, name in enumerate(sides):
             line(f"  {', '.join([name, *marks(pair, which)])}: {_short(pair.answers[which])}")
-    if (more := len(found.differing) - DIFFERING) > 0:
+    more = len(found.differing) - DIFFERING
+    if more > 0:
         line(f"\n--json has {more} more, and each in full.")
 
 

@@ -17,7 +17,8 @@ def shown_progress(quiet: bool) -> Iterator[Callable[[str, str, str], None] | No
     if quiet:
         yield None
         return
-    console, started = Console(stderr=True, soft_wrap=True), time.monotonic()
+    console = Console(stderr=True, soft_wrap=True)
+    started = time.monotonic()
     label, count = (
         TextColumn(f"{{task.{key}}}", markup=False) for key in ("description", "fields[count]")
     )
@@ -33,7 +34,8 @@ def shown_progress(quiet: bool) -> Iterator[Callable[[str, str, str], None] | No
     ) as live:
 
         def show(model: str, recipe: str, step: str) -> None:
-            text, bar = f"{safe_name(model)} {recipe}: {step}", bars.get((model, recipe))
+            text = f"{safe_name(model)} {recipe}: {step}"
+            bar = bars.get((model, recipe))
             if bar is None or not isinstance(step, Counted):
                 console.print(Text(f"{time.monotonic() - started:5.0f} s  {text}"))
                 if bar is not None:

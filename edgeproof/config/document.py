@@ -46,7 +46,8 @@ def read(path: Path, kind: type[T], **defaults: Any) -> T:
         raise InputError(f"{where}: not valid YAML: {problem}.{pasted}") from None
     if len(documents) > 1:
         raise InputError(f"{path} holds several documents. Remove the --- between them.")
-    if not isinstance(document := next(iter(documents), None), dict):
+    document = next(iter(documents), None)
+    if not isinstance(document, dict):
         raise InputError(f"{path} must hold `key: value` lines, but is empty or something else.")
     document.update({key: value for key, value in defaults.items() if document.get(key) is None})
     return validate(kind, document, path)
@@ -71,13 +72,15 @@ def _line(node: Any, keys: list[Any]) -> int:
     for key in keys:
         places = getattr(getattr(node, "lc", None), "data", None) or {}
         if key in places:
-            line, node = places[key][0], node[key]
+            line = places[key][0]
+            node = node[key]
     return line + 1
 
 
 def _check_extent(path: Path, data: bytes) -> None:
     """Count nesting, and values with aliases expanded, before anything is built."""
-    count, sizes = 0, dict[str, int]()
+    count = 0
+    sizes = dict[str, int]()
     opened: list[tuple[str, int]] = []
     for event in YAML(typ="safe", pure=True).parse(data):
         if isinstance(event, events.CollectionStartEvent):

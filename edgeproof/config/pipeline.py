@@ -81,7 +81,8 @@ class Model(Overrides):
     def _locate(cls, model: str | None, info: ValidationInfo) -> str | None:
         if model is None:
             return None
-        model, path = typed(model), folder_of(info) / typed_path(model)
+        path = folder_of(info) / typed_path(model)
+        model = typed(model)
         in_file = (info.context or {}).get("folder")
         return str(path) if in_file and (os.path.exists(path) or model.startswith(".")) else model
 

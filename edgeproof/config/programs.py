@@ -14,7 +14,8 @@ def _names(value: Any) -> list[str]:
     """Sorted, from a list or from text such as "node, browser"."""
     given = value if isinstance(value, list | tuple) else [value]
     names = {word for each in given for word in re.findall(r"[^\s,]+", str(each).lower())}
-    if unknown := names.difference(PROGRAMS):
+    unknown = names.difference(PROGRAMS)
+    if unknown:
         name = min(unknown)
         raise ValueError(f"no check runs in {name}. {suggestion(name, list(PROGRAMS))}")
     return sorted(names)

@@ -32,7 +32,8 @@ class Target(Settings):
     @field_validator("to")
     @classmethod
     def _locate(cls, to: str, info: ValidationInfo) -> str:
-        scheme, separator, rest = (to := typed(to)).partition("://")
+        to = typed(to)
+        scheme, separator, rest = to.partition("://")
         if separator and scheme.lower() not in ("s3", "hf"):
             raise ValueError(f"{scheme}:// is not a target. Use a folder, s3:// or hf://.")
         if not separator and MISTYPED_URL.match(to):
@@ -58,7 +59,8 @@ def fields_in(to: str) -> set[str]:
 
 def _folder(to: str, start: Path) -> str:
     """An absolute path, in which the braces of folders that exist stand for themselves."""
-    walked, parts = Path(), []
+    walked = Path()
+    parts = []
     for part in (start / typed_path(to)).parts:
         walked /= part
         has_field = "{model}" in part or "{recipe}" in part

@@ -84,7 +84,8 @@ def _expected(row: Row, answer: Message, rendered: str, parser: ReplyParser) -> 
     if answer.get("tool_calls"):
         before, text = _last_turn(row, rendered, parser.tokenizer)
     else:
-        before, text = "", text_of(answer)
+        before = ""
+        text = text_of(answer)
     expected = as_said(text, parser.parse(text, before, row.tools))
     if not expected.content and not expected.calls:
         return None

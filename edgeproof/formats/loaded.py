@@ -98,8 +98,10 @@ class LoadedModel:
         decoder = DecodeStream(skip_special_tokens=False)
         tokens = islice(greedy_tokens(self._runner, prompt, stops), most)
         while call == self._calls:
-            if (token := next(tokens, None)) is None:
+            token = next(tokens, None)
+            if token is None:
                 return
-            if piece := decoder.step(self._tokenizer.backend, token):
+            piece = decoder.step(self._tokenizer.backend, token)
+            if piece:
                 yield piece
         raise InputError("A later call has taken this stream's cache. Finish each stream first.")

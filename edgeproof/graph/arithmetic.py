@@ -58,7 +58,9 @@ REWRITES: dict[str, Callable[..., Tensor]] = {
 class Arithmetic(TorchDispatchMode):
     def __init__(self, names: dict[int, str], context: int) -> None:
         super().__init__()
-        self.ledger, self.names, self.context = Ledger(), names, context
+        self.ledger = Ledger()
+        self.names = names
+        self.context = context
         self.layers: list[str] = ["the model"]
         self.paused = 0
         self.replays: dict[int, tuple[Tensor, Callable[[int], Tensor]]] = {}
@@ -79,12 +81,14 @@ class Arithmetic(TorchDispatchMode):
             self.paused -= 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, kwargs = func.__name__.split(".")[0], kwargs or {}
+        op = func.__name__.split(".")[0]
+        kwargs = kwargs or {}
         if self.paused:
             return func(*args, **kwargs)
         if not any(self.ledger.holds(x) for x in tree_leaves(args)):
-            return self._untraced(func, op, args, kwargs)
-        given, in_place = args, op.endswith("_")
+            return self._without_tokens(func, op, args, kwargs)
+        given = args
+        in_place = op.endswith("_")
         if in_place and not self.ledger.holds(args[0]):
             given = (args[0].clone(), *args[1:])
         y = func(*args, **kwargs)
@@ -98,12 +102,13 @@ class Arithmetic(TorchDispatchMode):
                 else []
             )
             for x in reversed(tree_leaves(args)[len(moved) :]):
-                if (shadow := self.ledger.shadow(x)) is not None:
+                shadow = self.ledger.shadow(x)
+                if shadow is not None:
                     self.ledger.check(shadow)
             self._record(func, op.removesuffix("_"), y, given, kwargs)
         return y
 
-    def _untraced(self, func: Any, op: str, args: Any, kwargs: Any) -> Any:
+    def _without_tokens(self, func: Any, op: str, args: Any, kwargs: Any) -> Any:
         y = func(*args, **kwargs)
         if not isinstance(y, Tensor):
             return y
@@ -124,7 +129,8 @@ class Arithmetic(TorchDispatchMode):
         return self.replays[id(x)][1](first) if id(x) in self.replays else x
 
     def _record(self, func: Any, op: str, y: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        x, plain = args[0], len(args) == 1
+        x = args[0]
+        plain = len(args) == 1
         if op in COPIES and tree_leaves(y)[0].is_floating_point():
             self._copy(tree_leaves(y)[0], args[op == "copy"])
         elif op in MOVES and not any(map(self.ledger.holds, tree_leaves(args[1:]))):
@@ -149,7 +155,8 @@ class Arithmetic(TorchDispatchMode):
             raise Unsupported(MEANINGS.get(op, f"uses torch's `{op.strip('_')}`"))
 
     def _addresses(self, x: Tensor) -> Tensor:
-        if (shadow := self.ledger.shadow(x)) is not None:
+        shadow = self.ledger.shadow(x)
+        if shadow is not None:
             return shadow
         fault = Unsupported("joins constants to a token's values")
         fault.layer = self.layers[-1]
@@ -159,7 +166,8 @@ class Arithmetic(TorchDispatchMode):
         self.ledger.write(y, self._addresses(x).clone())
 
     def _rewrite(self, y: Tensor, compute: Callable[[], Tensor]) -> None:
-        paused, self.paused = self.paused, 0
+        paused = self.paused
+        self.paused = 0
         try:
             with self:
                 same = compute()
@@ -206,7 +214,8 @@ class Arithmetic(TorchDispatchMode):
     def _convolution(self, y: Tensor, x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> None:
         """transformers pads both ends of [1, channels, tokens], and drops the last outputs."""
         stride, padding, dilation, _, _, groups = settings
-        channels, taps = len(weight), weight.shape[-1]
+        channels = len(weight)
+        taps = weight.shape[-1]
         causal = (stride, padding, dilation, groups) == ([1], [taps - 1], [1], channels)
         if not causal or x.shape != (1, channels, TOKENS) or id(weight) not in self.names:
             raise Unsupported("uses a convolution that is not causal, or mixes channels")

@@ -48,7 +48,8 @@ def delta_chunk(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
 def delta_rule(*inputs: Tensor) -> Tensor:
     """From position 0."""
     _, k, v, *_ = inputs
-    state, outputs = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]), []
+    state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
+    outputs = []
     for chunk in zip(*(x.split(CHUNK, 1) for x in inputs), strict=True):
         y, state = delta_chunk(state, *chunk)
         outputs.append(y)

@@ -30,11 +30,13 @@ def normalize(x: Tensor, eps: float, centred: bool) -> Tensor:
 
 
 def rotate(x: Tensor, rotation: n.Rotation, positions: Tensor) -> Tensor:
-    if (size := 2 * len(rotation.frequencies)) < x.shape[-1]:
+    size = 2 * len(rotation.frequencies)
+    if size < x.shape[-1]:
         return torch.cat((rotate(x[..., :size], rotation, positions), x[..., size:]), -1)
     frequencies = torch.tensor(rotation.frequencies, device=x.device)
     angles = positions[:, None, None].float() * frequencies  # [S, 1, D/2]
-    cos, sin = angles.cos() * rotation.amplitude, angles.sin() * rotation.amplitude
+    cos = angles.cos() * rotation.amplitude
+    sin = angles.sin() * rotation.amplitude
     a, b = (x[..., 0::2], x[..., 1::2]) if rotation.interleaved else x.chunk(2, -1)
     pairs = (a * cos - b * sin, b * cos + a * sin)
     return torch.stack(pairs, -1 if rotation.interleaved else -2).flatten(-2)

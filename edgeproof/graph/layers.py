@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, activations
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, activations
 
 from edgeproof.graph import measure
 from edgeproof.graph import nodes as n
@@ -28,9 +28,10 @@ def _batch_first(y: Tensor) -> Tensor:
 
 
 class Recorder(Arithmetic):
-    def __init__(self, model: Any, tokens: Tensor, context: int) -> None:
+    def __init__(self, model: PreTrainedModel, tokens: Tensor, context: int) -> None:
         super().__init__({id(weight): name for name, weight in model.named_parameters()}, context)
-        self.model, self.tokens = model, tokens
+        self.model = model
+        self.tokens = tokens
         self.rotations: list[n.Rotation] = []
         self.tables: dict[int, tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]] = {}
         self.measured: dict[tuple[int, int], int] = {}
@@ -43,14 +44,17 @@ class Recorder(Arithmetic):
         AttentionInterface.register(ATTENTION, self.attention)
         AttentionMaskInterface.register(ATTENTION, self.mask)
         recorded = {"apply_rotary_pos_emb": self.rope, "torch_chunk_gated_delta_rule": self.delta}
-        config, source = self.model.config, inspect.getmodule(self.model)
+        config = self.model.config
+        source = inspect.getmodule(self.model)
         with ExitStack() as stack:
             for name, module in self.model.named_modules():
-                before, after = partial(self.enter, name), partial(self.leave, name)
+                before = partial(self.enter, name)
+                after = partial(self.leave, name)
                 stack.enter_context(module.register_forward_pre_hook(before))
                 stack.enter_context(module.register_forward_hook(after, with_kwargs=True))
             for name, record in recorded.items():
-                if stock := getattr(source, name, None):
+                stock = getattr(source, name, None)
+                if stock:
                     stack.enter_context(patch.object(source, name, partial(record, stock)))
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = ATTENTION
@@ -64,7 +68,8 @@ class Recorder(Arithmetic):
     def leave(self, name: str, module: Any, args: Any, kwargs: Any, y: Any) -> None:
         self.paused -= type(module) is nn.Linear or isinstance(module, nn.Embedding)
         inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        traced, kind = any(map(self.ledger.holds, inputs)), type(module)
+        traced = any(map(self.ledger.holds, inputs))
+        kind = type(module)
         with self.making(y):
             if isinstance(module, nn.Embedding):
                 # A table of positions may be given the tokens first, for their shape.
@@ -88,7 +93,8 @@ class Recorder(Arithmetic):
         return {key: self.names.get(id(getattr(module, key, None))) for key in ("weight", "bias")}
 
     def embed(self, name: str, module: Any, ids: Tensor | None, y: Tensor) -> None:
-        (rows, width), weight = module.weight.shape, self.named(module)["weight"]
+        rows, width = module.weight.shape
+        weight = self.named(module)["weight"]
         emit = partial(self.ledger.emit, name=name, weight=weight, rows=rows, shape=(width,))
         if ids is None:
             if weight is None or (offset := measure.position_offset(module.weight, y)) is None:
@@ -98,7 +104,8 @@ class Recorder(Arithmetic):
             node = emit(n.EmbedPosition, ["tokens"], offset=offset)
         elif torch.equal(ids.view(1, -1), torch.where(self.tokens < rows, self.tokens, 0)):
             node = emit(n.Embed, ["tokens"])
-            if (factor := measure.embedding_scale(module)) != 1:
+            factor = measure.embedding_scale(module)
+            if factor != 1:
                 node = self.ledger.emit(n.Scale, [node], factor=factor)
         else:
             raise Unsupported("looks up something other than tokens or positions")
@@ -108,7 +115,8 @@ class Recorder(Arithmetic):
         source, arrange = self.ledger.read(x)
         if arrange(x)[0].numel() != module.in_features:
             raise Unsupported("is applied to several parts of each token")
-        source, shape = self.ledger.shaped(source, module.in_features), y.shape[-1:]
+        source = self.ledger.shaped(source, module.in_features)
+        shape = y.shape[-1:]
         fields = self.named(module) | {"transposed": hasattr(module, "stored_transposed")}
         node = self.ledger.emit(n.Linear, [source], name=name, shape=shape, **fields)
         self.ledger.assign(y, node, arrange)
@@ -132,7 +140,8 @@ class Recorder(Arithmetic):
 
     def note_table(self, module: Any, args: Any, kwargs: Any, cos: Tensor) -> None:
         call = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-        if (positions := call.get("position_ids")) is not None:
+        positions = call.get("position_ids")
+        if positions is not None:
 
             def table(at: Tensor) -> Any:
                 return module.forward(**call | {"position_ids": at.expand_as(positions)})
@@ -146,7 +155,8 @@ class Recorder(Arithmetic):
         ]
         if not tables:
             return stock(*args, **kwargs)
-        values, (cos, _, *rest) = args[: tables[0]], args[tables[0] :]
+        values = args[: tables[0]]
+        cos, _, *rest = args[tables[0] :]
 
         def apply(x: Tensor, positions: Tensor) -> Any:
             y = stock(*[x] * len(values), *self.tables[pointer(cos)][1](positions), *rest, **kwargs)
@@ -157,7 +167,8 @@ class Recorder(Arithmetic):
         for x, y in zip(values, [results] if len(values) == 1 else results, strict=True):
             with self.making(y):
                 source, arrange = self.ledger.read(x)
-                if (key := (pointer(cos), x.shape[-1])) not in self.measured:
+                key = (pointer(cos), x.shape[-1])
+                if key not in self.measured:
                     known = [b for name, b in self.model.named_buffers() if "inv_freq" in name]
                     self.rotations.append(measure.rotation(apply, known, x, arrange, self.context))
                     self.measured[key] = len(self.rotations) - 1
@@ -187,7 +198,8 @@ class Recorder(Arithmetic):
             inputs = [self.ledger.read(x)[0] for x in (q, k, v)]
             given = {name for name, value in others.items() if value is not None}
             given -= {name for name in given if isinstance(others[name], bool)}
-            if unknown := given - HARMLESS_ARGUMENTS:
+            unknown = given - HARMLESS_ARGUMENTS
+            if unknown:
                 raise Unsupported(f"gives its attention `{min(unknown)}`")
             if v.shape != k.shape:
                 raise Unsupported("has values of another size than its keys")
@@ -202,7 +214,8 @@ class Recorder(Arithmetic):
         return y, None
 
     def delta(self, stock: Any, q: Tensor, k: Tensor, v: Tensor, **given: Any) -> Any:
-        y, emit = torch.zeros(v.shape), self.ledger.emit
+        y = torch.zeros(v.shape)
+        emit = self.ledger.emit
         with self.making(y):
             inputs = [self.ledger.read(x)[0] for x in (q, k, v, given["g"], given["beta"])]
             size = q.shape[-1]

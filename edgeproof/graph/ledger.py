@@ -15,7 +15,8 @@ from torch import Tensor
 from edgeproof.graph import nodes as n
 
 TOKENS = 13
-NODE, TOKEN = 2**40, 2**32
+NODE = 2**40
+TOKEN = 2**32
 """An address is `node * NODE + token * TOKEN + element`. A negative one numbers a fault."""
 Arrange = Callable[[Tensor], Tensor]
 
@@ -68,7 +69,8 @@ class Ledger:
         return torch.tensor(-len(self.faults))
 
     def check(self, addresses: Tensor) -> None:
-        if (least := int(addresses.min())) < 0:
+        least = int(addresses.min())
+        if least < 0:
             raise self.faults[-least - 1]
 
     def emit(self, kind: Any, inputs: list[str], /, **fields: Any) -> str:
@@ -109,7 +111,8 @@ class Ledger:
 
     def read(self, x: Tensor) -> tuple[str, Arrange]:
         """The node that a tensor is, and how it is laid out."""
-        if (addresses := self.shadow(x)) is None:
+        addresses = self.shadow(x)
+        if addresses is None:
             raise Unsupported("reads a tensor that is not made from the tokens")
         arrange = self.arrangement(addresses)
         return self.value(arrange(addresses)), arrange
@@ -133,8 +136,10 @@ class Ledger:
 
     def _gather(self, addresses: Tensor) -> str:
         flat = addresses.flatten()
-        whole, start = self.nodes[int(flat[0]) // NODE], int(flat[0]) % TOKEN
-        size, run = math.prod(whole.shape), _run(flat)
+        whole = self.nodes[int(flat[0]) // NODE]
+        start = int(flat[0]) % TOKEN
+        size = math.prod(whole.shape)
+        run = _run(flat)
         if run == len(flat) == size:
             return self.shaped(whole.name, *addresses.shape)
         rows, uneven = divmod(len(flat), run)
@@ -153,7 +158,8 @@ class Ledger:
 
     def _part(self, kind: Any, *inputs: str, **fields: Any) -> str:
         """Made once, so that layers which read the same keys have the same inputs."""
-        if (key := (kind, inputs, *fields.values())) not in self.parts:
+        key = (kind, inputs, *fields.values())
+        if key not in self.parts:
             self.parts[key] = self.emit(kind, list(inputs), **fields)
         return self.parts[key]
 

@@ -44,7 +44,8 @@ def activation(module: Any) -> str | None:
 
 def norm(module: Any, like: Tensor, gated: bool) -> dict[str, Any] | None:
     """The fields of the `Norm` node that equals this module, before any gate of SiLU."""
-    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+    weight = getattr(module, "weight", None)
+    bias = getattr(module, "bias", None)
     if any(each is not None and each.shape != like.shape[-1:] for each in (weight, bias)):
         return None
     stated = getattr(module, "eps", getattr(module, "variance_epsilon", None))
@@ -53,7 +54,8 @@ def norm(module: Any, like: Tensor, gated: bool) -> dict[str, Any] | None:
     inputs = [size * (_noise(*like.shape) + 1) for size in (1, 1e-3)]
     outputs = [module.forward(x, *gate) for x in inputs]
     for eps, offset, centred in product(filter(None, (stated, *USUAL_EPSILONS)), (0, 1), (0, 1)):
-        gain, shift = offset + (0 if weight is None else weight), 0 if bias is None else bias
+        gain = offset + (0 if weight is None else weight)
+        shift = 0 if bias is None else bias
         tried = [normalize(x, eps, bool(centred)) * gain + shift for x in inputs]
         tried = [y * F.silu(gate[0]) if gated else y for y in tried]
         if all(torch.allclose(*pair, 1e-4, 1e-5) for pair in zip(tried, outputs, strict=True)):
@@ -89,10 +91,12 @@ def rotation(
 
 def window(visible: Callable[..., Tensor], context: int) -> int | None:
     """How many keys a query sees, by the function from which transformers makes its mask."""
-    zero, keys = torch.tensor(0), torch.arange(context)
+    zero = torch.tensor(0)
+    keys = torch.arange(context)
     queries = torch.linspace(0, context - 1, TOKENS).long()[:, None]
     seen = visible(zero, zero, queries, keys).expand(TOKENS, context)
-    reach, distance = int(seen[-1].sum()), queries - keys
+    reach = int(seen[-1].sum())
+    distance = queries - keys
     if (seen & (distance < 0)).any():
         raise Unsupported("is not causal")
     if not torch.equal(seen, (distance >= 0) & (distance < reach)):

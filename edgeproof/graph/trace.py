@@ -3,10 +3,9 @@
 An operation with no node is an error only if the logits depend on it.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from edgeproof.errors import InputError
 from edgeproof.graph import nodes as n
@@ -24,9 +23,10 @@ class Inexpressible(InputError):
 
 
 @torch.no_grad()
-def trace(name: str, model: Any, context: int) -> n.Graph:
+def trace(name: str, model: PreTrainedModel, context: int) -> n.Graph:
     """The model's graph, confirmed against the model on other tokens of another length."""
-    generator, vocabulary = torch.Generator().manual_seed(0), model.config.vocab_size
+    generator = torch.Generator().manual_seed(0)
+    vocabulary = model.config.vocab_size
     tokens = torch.randint(vocabulary, (1, 3 * TOKENS), generator=generator)
     tokens[0, -1] = vocabulary - 1  # It is past the end of any shorter table.
     recorder = Recorder(model, tokens[:, -TOKENS:].clone(), context)
@@ -48,7 +48,8 @@ def trace(name: str, model: Any, context: int) -> n.Graph:
 
 
 def _graph(recorder: Recorder, logits: Tensor) -> n.Graph:
-    needed, kept = {recorder.ledger.read(logits)[0]}, []
+    needed = {recorder.ledger.read(logits)[0]}
+    kept = []
     for node in reversed(recorder.ledger.nodes):
         if node.name in needed:
             needed.update(node.inputs)

@@ -34,7 +34,8 @@ class Children:
     """Calls of `module:function`, which takes a record as JSON and a folder to write into."""
 
     def __init__(self, function: str) -> None:
-        self.function, self.lock = function, RLock()
+        self.function = function
+        self.lock = RLock()
         self.launcher: Subprocess | None = None
         atexit.register(self.stop)
 
@@ -61,7 +62,8 @@ class Children:
         minutes: float,
         on_count: OnCount | None = None,
     ) -> Usage:
-        text, environment = argument.model_dump_json(), TUNING | dict(os.environ)
+        text = argument.model_dump_json()
+        environment = TUNING | dict(os.environ)
         ours, theirs = Pipe()
         with ours:  # Closing it, as Ctrl-C or our death does, kills the child.
             try:

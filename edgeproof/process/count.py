@@ -15,7 +15,8 @@ class Counted(str):
 
     def __new__(cls, step: str, done: int, total: int) -> "Counted":
         counted = super().__new__(cls, step)
-        counted.done, counted.total = done, total
+        counted.done = done
+        counted.total = total
         return counted
 
 
@@ -26,6 +27,8 @@ def counter(folder: Path) -> OnCount:
 
 def pass_on(folder: Path, on_count: OnCount) -> None:
     """Each count once."""
-    if (path := folder / COUNT).exists() and len(words := path.read_text().split()) == 2:
+    path = folder / COUNT
+    words = path.read_text().split() if path.exists() else []
+    if len(words) == 2:
         path.unlink()
         on_count(*map(int, words))

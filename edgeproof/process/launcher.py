@@ -23,7 +23,8 @@ from edgeproof.process.memory import peak_mb
 from edgeproof.process.signals import death, kill_tree
 from edgeproof.workspace import Usage
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
 
 
 class Call(NamedTuple):
@@ -65,11 +66,14 @@ def _supervise(function: str, caller: Connection) -> None:
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children.
-    call, (answers, answer), started = caller.recv(), Pipe(), time.monotonic()
+    call = caller.recv()
+    answers, answer = Pipe()
+    started = time.monotonic()
     child = Process(target=_child, args=(function, call, answer))
     child.start()
     ready = wait([answers, child.sentinel, caller], 60 * call.minutes)
-    error = answers.recv() if (answered := answers in ready) else None
+    answered = answers in ready
+    error = answers.recv() if answered else None
     while left := psutil.Process().children():
         for each in left:
             kill_tree(each.pid)

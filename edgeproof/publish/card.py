@@ -115,7 +115,8 @@ def _write_notice(folder: Path, notices: list[Notice]) -> None:
     # NOTICE and Notice are one file on macOS and Windows, so add to the source's own.
     own = sorted(path for path in folder.iterdir() if path.name.lower() == "notice")
     kept = own[0].read_bytes() if own else b""
-    if missing := [text for each in notices if (text := each.text.encode()) not in kept]:
+    missing = [text for each in notices if (text := each.text.encode()) not in kept]
+    if missing:
         paragraphs = filter(None, [kept.rstrip(), *missing])
         _replace(own[0] if own else folder / "Notice", b"\n\n".join(paragraphs) + b"\n")
 
@@ -126,7 +127,8 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _metadata(manifests: Sequence[Manifest]) -> str:
-    bases, tags = set(), {"edgeproof"}
+    bases = set()
+    tags = {"edgeproof"}
     for manifest in manifests:
         bases.update([source.name for source in _sources(manifest) if source.revision][:1])
         tags.update([manifest.recipe["format"], manifest.source.model_type])
@@ -155,7 +157,8 @@ def _licence(manifest: Manifest) -> tuple[str | None, str | None, str | None]:
     own = source.license and source.license.lower()
     if manifest.license not in (None, own) or not own:
         return manifest.license, None, None
-    name, link = (source.license_name or "").lower(), source.license_link or ""
+    name = (source.license_name or "").lower()
+    link = source.license_link or ""
     return (
         own if _is_word(own) else "other",
         name if re.fullmatch(r"[a-z0-9.-]+", name) else None,

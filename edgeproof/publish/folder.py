@@ -23,11 +23,13 @@ class FolderStore:
     depth = 1
 
     def __init__(self, location: str, workspace: Workspace) -> None:
-        self.location, self.workspace = location, workspace
+        self.location = location
+        self.workspace = workspace
         self.access_scope = location
         self.folder = Path(location)
         self.state = self.folder.parent / STATE / self.folder.name
-        self.next, self.aside = self.state / "next", self.state / "aside"
+        self.next = self.state / "next"
+        self.aside = self.state / "aside"
         self.earlier = self.state / "earlier"  # Replaced files and spare copies, by SHA-256.
 
     @contextmanager
@@ -95,14 +97,16 @@ class FolderStore:
         self.earlier.mkdir(exist_ok=True)
         for name, file in change.index.release.editable.items():
             wanted.add(file.sha256)
-            if not self._is_intact(spare := self.earlier / file.sha256, file):
+            spare = self.earlier / file.sha256
+            if not self._is_intact(spare, file):
                 spare.unlink(missing_ok=True)
                 shutil.copyfile((self.next if name in change.write else self.folder) / name, spare)
         replaced = self.digests(head, [*change.write, *change.delete])
         edits = []
         for name, digest in replaced.items():
             if name in change.edited:
-                edits.append(copy := self.state / "edited" / digest[:12] / name)
+                copy = self.state / "edited" / digest[:12] / name
+                edits.append(copy)
                 _keep(self.folder / name, copy)
             elif digest in wanted:
                 _keep(self.folder / name, self.earlier / digest)

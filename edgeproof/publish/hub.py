@@ -51,7 +51,9 @@ class HubStore:
             raise InputError(
                 f"{location} is not a Hub target. Use hf://owner/repo, in letters, digits and -_."
             ) from None
-        self.location, self.workspace, self.private = location, workspace, private
+        self.location = location
+        self.workspace = workspace
+        self.private = private
         self.repo = self.access_scope = f"{owner}/{name}"
         self.prefix = "".join(f"{folder}/" for folder in folders)
         self.api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
@@ -136,7 +138,8 @@ class HubStore:
     def _operation(self, path: str, blob: Blob, folder: Path) -> Operation:
         origin = blob.origin
         if isinstance(origin, Stored):
-            source, commit = self.prefix + origin.name, self._commit_with(origin)
+            source = self.prefix + origin.name
+            commit = self._commit_with(origin)
             if self._digest(commit, source) != blob.file.sha256:
                 raise changed(f"hf://{self.repo}/{source} at {commit}")
             return CommitOperationCopy(source, path, src_revision=commit)
@@ -146,7 +149,8 @@ class HubStore:
 
     def _commit_with(self, stored: Stored) -> str:
         """The release's last commit or, if the file had been edited by then, its first."""
-        last, file = stored.version.reference, stored.version.release.files.get(stored.name)
+        last = stored.version.reference
+        file = stored.version.release.files.get(stored.name)
         intact = not file or self._digest(last, self.prefix + stored.name) == file.sha256
         if intact or self.prefix + INDEX not in self._tree(last):
             return last
@@ -174,7 +178,8 @@ class HubStore:
     def _upload(self, additions: list[CommitOperationAdd]) -> None:
         self.api.preupload_lfs_files(self.repo, additions, free_memory=False)
         # The Hub drops these from a commit and reports success. The client has no public flag.
-        if ignored := [each.path_in_repo for each in additions if each._should_ignore]:
+        ignored = [each.path_in_repo for each in additions if each._should_ignore]
+        if ignored:
             raise PublishError(
                 f"The .gitignore of hf://{self.repo} excludes {ignored[0]}. "
                 "Nothing was published. Change it, and run again."
@@ -187,7 +192,8 @@ class HubStore:
         if not self.prefix or "" in places or taken:
             return {}
         manifests = {place: self._content(commit, place + MANIFEST) for place in places}
-        if isinstance(ours := change.blobs[MANIFEST].origin, bytes):
+        ours = change.blobs[MANIFEST].origin
+        if isinstance(ours, bytes):
             manifests[self.prefix] = ours
         return {CARD: Blob.of(front_page(_readable(manifests)))}
 
@@ -220,14 +226,16 @@ class HubStore:
         return self._trees[commit]
 
     def _digest(self, commit: str | None, path: str) -> str | None:
-        if not (file := self._tree(commit).get(path)):
+        file = self._tree(commit).get(path)
+        if not file:
             return None
         if file.lfs:
             return str(file.lfs.sha256)
         return hashlib.sha256(self._content(commit, path)).hexdigest()
 
     def _content(self, commit: str | None, path: str) -> bytes:
-        if not (file := self._tree(commit).get(path)):
+        file = self._tree(commit).get(path)
+        if not file:
             return b""
         if file.blob_id not in self._contents:
             url = hf_hub_url(self.repo, path, revision=commit, endpoint=self.api.endpoint)
@@ -269,7 +277,8 @@ class HubStore:
 
 def _pause(headers: Mapping[str, str]) -> int:
     """Seconds until the rate limit's window opens again, or 0 if the reply does not say."""
-    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+    limit = parse_ratelimit_headers(headers)
+    if limit and limit.remaining == 0:
         return limit.reset_in_seconds + 1
     after = headers.get("retry-after", "")
     return int(after) + 1 if after.isdecimal() else 0

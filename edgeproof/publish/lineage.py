@@ -19,7 +19,8 @@ def check_succession(
     old: Manifest, name: str, origin: str | None, source: Source | Checkpoint, location: str
 ) -> None:
     """Refuse to put a model in the place of `old`, unless it is a version of it."""
-    before, namesake = origin_in(old), source.name.lower() == old.source.name.lower()
+    before = origin_in(old)
+    namesake = source.name.lower() == old.source.name.lower()
     same_origin = origin == before if origin and before else namesake
     same_weights = _weights(source) == _weights(old.source) != set()
     if same_origin or same_weights or origin == named_origin(old.name):

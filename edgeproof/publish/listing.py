@@ -47,9 +47,12 @@ def listed(
 def releases_at(store: Store) -> list[Listed]:
     """For each slot: the live release, those to roll back to, and those that were rolled back."""
     head = store.head()
-    if not (index := head.index) or not (live := head.version):
+    index = head.index
+    live = head.version
+    if not index or not live:
         return []
-    rows, held = [], [each.slot for each in index.withdrawn]
+    rows = []
+    held = [each.slot for each in index.withdrawn]
     for slot in dict.fromkeys([*index.release.recipes, *index.history, *held]):
         versions: list[tuple[Version, State]] = [(live, "live")]
         versions += [(version, "earlier") for version in index.history.get(slot, ())]

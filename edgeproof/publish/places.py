@@ -21,7 +21,8 @@ def slot_of(recipe: Mapping[str, Any]) -> str:
 
 
 def place_of(target: Target, model: str, recipe: Mapping[str, Any]) -> str:
-    fields, shared = fields_in(target.to), variant_of(recipe) is not None
+    fields = fields_in(target.to)
+    shared = variant_of(recipe) is not None
     on_hub = target.to.startswith("hf://")
     parts = [target.to.format(model=model, recipe=recipe["name"]).rstrip("/")]
     if on_hub and len(normalized(parts[0]).split("/")) < 4:

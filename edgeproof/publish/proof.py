@@ -30,7 +30,8 @@ def gaps(manifest: Manifest, folder: Path) -> Iterator[str]:
 
 def unchecked(manifest: Manifest, waived: Collection[str]) -> list[Check]:
     """The checks that were not run, and that neither its maker nor its publisher has waived."""
-    traits, gates = FORMATS[manifest.recipe["format"]], manifest.gates
+    traits = FORMATS[manifest.recipe["format"]]
+    gates = manifest.gates
     required = {*(gates.get("require") or ())}.difference(waived)
     needed = traits.needed(required, {*(gates.get("waive") or ()), *waived})
     return list(unexcused(manifest.checks, needed))
@@ -56,12 +57,14 @@ def _unlisted(manifest: Manifest, folder: Path) -> Iterator[str]:
     kind = kind_of(manifest)
     present = (path for pattern in kind.optional_files for path in folder.glob(pattern))
     needed = {*kind.files, *names(present)}
-    if missing := sorted(needed - manifest.files.keys()):
+    missing = sorted(needed - manifest.files.keys())
+    if missing:
         yield f"it does not list {', '.join(missing)}"
     # Shards and data files count towards the size that was checked, wherever they are now.
     parts = (name for name in manifest.files if name in models or Path(name).match("model*"))
     listed = sum(manifest.files[name].size for name in parts)
-    if not (checked := round((manifest.metrics.get("size_mb") or 0) * 1e6)):
+    checked = round((manifest.metrics.get("size_mb") or 0) * 1e6)
+    if not checked:
         yield "it gives no size for the model"
     elif listed < checked:
         yield f"it lists {listed:,} bytes of a model that had {checked:,} when it was checked"

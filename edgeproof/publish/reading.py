@@ -27,9 +27,11 @@ def local_artifacts(folder: Path, workspace: Workspace) -> list[Artifact]:
 
 def stored_artifacts(store: Store, version: Version) -> dict[str, Artifact]:
     """The artifacts of a release by slot, less any whose manifest has been damaged."""
-    artifacts, release = {}, version.release
+    artifacts = {}
+    release = version.release
     for slot in release.recipes:
-        content = store.read(Stored(version, name := release.stored_as(slot, MANIFEST)))
+        name = release.stored_as(slot, MANIFEST)
+        content = store.read(Stored(version, name))
         if name not in release.files or Blob.of(content).file != release.files[name]:
             continue
         manifest = _passed(content, f"{store.location}/{name}")
@@ -38,7 +40,8 @@ def stored_artifacts(store: Store, version: Version) -> dict[str, Artifact]:
             blobs[name] = Blob(file, Stored(version, release.stored_as(slot, name)))
         # The owner may have rewritten the card. The model is none the worse for that.
         blobs.pop(CARD, None)
-        card = Blob.of(store.read(Stored(version, name := release.stored_as(slot, CARD))))
+        name = release.stored_as(slot, CARD)
+        card = Blob.of(store.read(Stored(version, name)))
         if card.file == release.files.get(name):
             blobs[CARD] = card
         artifacts[slot] = Artifact(manifest, blobs)
@@ -70,7 +73,8 @@ def _local(folder: Path, release: Release | None, slot: str, workspace: Workspac
             raise changed(path)
         if found:  # The card is its owner's to edit or delete.
             blobs[name] = Blob(found, path)
-    if gap := next(gaps(manifest, folder), None):
+    gap = next(gaps(manifest, folder), None)
+    if gap:
         raise PublishError(f"{path_of(MANIFEST)} says passed, but {gap}. Convert again.")
     return Artifact(manifest, blobs)
 

@@ -110,7 +110,8 @@ def check_places(jobs: list[Job]) -> dict[str, Target]:
                 different = (other.model, other.base) != (job.model, job.base)
                 if slot == taken or ALONE in (slot, taken) or different:
                     raise _collision(other, job, place)
-            slots[slot], targets[place] = job, target
+            slots[slot] = job
+            targets[place] = target
     return targets
 
 
@@ -190,7 +191,8 @@ def releases(target: Target, recipe: str | None = None) -> list[Listed]:
 
 
 def _places(target: Target, recipe: str | None) -> tuple[Store, list[Store]]:
-    if unknown := fields_in(target.to) - ({"recipe"} if recipe else set()):
+    unknown = fields_in(target.to) - ({"recipe"} if recipe else set())
+    if unknown:
         raise InputError(f"Write out {{{min(unknown)}}} in {target.to}, or leave that part off.")
     top = _open(normalized(target.to.format(recipe=recipe)), target)
     return top, [_open(place, target) for place in _patiently(top, top.places)]
@@ -232,7 +234,8 @@ def _commit(store: Store, revise: Callable[[Snapshot], Change]) -> Published:
             return change, store.commit(place.head, change)
 
     change, edits = _patiently(store, attempt)
-    now, before = change.index.release, replaced[-1].release if replaced and replaced[-1] else None
+    now = change.index.release
+    before = replaced[-1].release if replaced and replaced[-1] else None
     removed = sorted(set(before.recipes.values()) - set(now.recipes.values())) if before else []
     if removed:
         logger.warning(
@@ -279,7 +282,8 @@ def _pause(state: RetryCallState) -> float:
 
 
 def _announce(state: RetryCallState) -> None:
-    if seconds := _pause(state):
+    seconds = _pause(state)
+    if seconds:
         logger.warning("The target limits its requests. Waiting %.0f s, as it asks.", seconds)
 
 

@@ -80,7 +80,8 @@ class S3Store:
         self._check_conditions()
 
     def places(self) -> list[str]:
-        found, level = [], [self.prefix]
+        found = []
+        level = [self.prefix]
         for _ in range(3):
             below = []
             for prefix in level:
@@ -93,7 +94,8 @@ class S3Store:
         return found
 
     def head(self) -> Head:
-        if not (reply := self._get(self.prefix + POINTER)):
+        reply = self._get(self.prefix + POINTER)
+        if not reply:
             return Head()
         index = Index.parse(reply["Body"].read(), f"{self.location}/{POINTER}")
         return Head(index, index.release.id, reply["ETag"])
@@ -101,7 +103,8 @@ class S3Store:
     def digests(self, head: Head, names: Collection[str]) -> dict[str, str]:
         """The prefix was read back when it was written, so a file of the right size is trusted."""
         files = head.index.release.files if head.index else {}
-        if not (known := [name for name in names if name in files]):
+        known = [name for name in names if name in files]
+        if not known:
             return {}
         prefix = self._key(str(head.reference), "")
         sizes = self._sizes(prefix)
@@ -110,22 +113,27 @@ class S3Store:
     def read(self, stored: Stored) -> bytes:
         file = stored.version.release.files.get(stored.name)
         for key in self._copies_of(stored):
-            content = reply["Body"].read() if (reply := self._get(key)) else b""
+            reply = self._get(key)
+            content = reply["Body"].read() if reply else b""
             if Blob.of(content).file == file:
                 return content
         return b""
 
     def commit(self, head: Head, change: Change) -> list[str]:
         self._check_conditions()
-        release, edits = change.index.release, []
+        release = change.index.release
+        edits = []
         # With its own index, a downloaded prefix is like a published folder.
         blobs = {**change.blobs, INDEX: Blob.of(Index(release=release).encode())}
         for name, blob in blobs.items():
-            key, origin = self._key(release.id, name), blob.origin
-            if (found := self._digest(key)) == blob.file.sha256:
+            key = self._key(release.id, name)
+            origin = blob.origin
+            found = self._digest(key)
+            if found == blob.file.sha256:
                 continue  # An interrupted upload got this far, or this is a rollback.
             if found:
-                self._put(copy := f"{self.prefix}edited/{found[:12]}/{name}", blob, key)
+                copy = f"{self.prefix}edited/{found[:12]}/{name}"
+                self._put(copy, blob, key)
                 edits.append(f"s3://{self.bucket}/{copy}")
             origins: list[Origin] = []
             origins += self._copies_of(origin) if isinstance(origin, Stored) else [origin]
@@ -134,7 +142,8 @@ class S3Store:
             self._fill(key, blob, origins)
         spares = self._sizes(self._spare(""))
         for name, file in release.editable.items():
-            if (spare := self._spare(file.sha256)) not in spares:
+            spare = self._spare(file.sha256)
+            if spare not in spares:
                 self._put(spare, blobs[name], self._key(release.id, name))
         self._move_pointer(head, change.index)
         return edits
@@ -218,7 +227,8 @@ class S3Store:
         return {o["Key"]: o["Size"] for p in self._pages(prefix) for o in p.get("Contents", ())}
 
     def _digest(self, key: str) -> str | None:
-        if not (reply := self._get(key)):
+        reply = self._get(key)
+        if not reply:
             return None
         digest = hashlib.sha256()
         for chunk in reply["Body"].iter_chunks(1 << 20):

@@ -32,7 +32,8 @@ class Head:
     @property
     def version(self) -> Version | None:
         if self.index and self.reference:
-            release, published = self.index.release, self.index.published
+            release = self.index.release
+            published = self.index.published
             return Version(reference=self.reference, release=release, published=published)
         return None
 

@@ -27,7 +27,8 @@ RECORD_SECONDS = 30
 
 
 def run_attached(matrix: Matrix, server: Server | None) -> list[Outcome]:
-    run, advice = Run(matrix), "Start or mend it"
+    run = Run(matrix)
+    advice = "Start or mend it"
     settings: dict[Any, Any] = {"api.url": os.environ.get("PREFECT_API_URL")}
     if server:
         server.wait()
@@ -69,7 +70,8 @@ def _await_records(run_id: UUID | None) -> None:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Prefect's logs go to its server, and the caller reports the outcomes."""
-    logger, internal = logging.getLogger("prefect"), logging.getLogger(internals.LOGGER)
+    logger = logging.getLogger("prefect")
+    internal = logging.getLogger(internals.LOGGER)
     before = logger.propagate, logger.handlers, internal.handlers, logging.raiseExceptions
     logger.propagate = logging.raiseExceptions = False
     logger.handlers = internal.handlers = [logging.NullHandler()]

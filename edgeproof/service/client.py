@@ -14,7 +14,8 @@ UNFINISHED = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
 
 def check_connection() -> None:
     with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
+        error = client.api_healthcheck()
+        if error:
             raise EdgeproofError(
                 f"The Prefect server at {client.api_url.copy_with(userinfo=b'')} does not answer "
                 f"({type(error).__name__}). Start it, or unset PREFECT_API_URL to run without one."

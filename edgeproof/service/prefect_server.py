@@ -21,8 +21,10 @@ def main(descriptor: int, owner: str) -> None:
     from edgeproof.flows import internals
     from edgeproof.service.client import crash_unfinished
 
-    app, home = internals.server_app(embedded=bool(owner)), Path(os.environ["PREFECT_HOME"])
-    migrated, creating = home / f"migrated-{version('prefect')}", home / "creating"
+    app = internals.server_app(embedded=bool(owner))
+    home = Path(os.environ["PREFECT_HOME"])
+    migrated = home / f"migrated-{version('prefect')}"
+    creating = home / "creating"
     with FileLock(home / "migration.lock"):
         if creating.exists() or not (home / "prefect.db").exists():
             creating.touch()

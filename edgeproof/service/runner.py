@@ -25,7 +25,8 @@ async def serve(pipeline: Pipeline, ready: int) -> None:
         ours = {"deployment_id": {"any_": ids}}
         await crash_unfinished(client, ours, "The service stopped during this run.")
         for deployment_id in ids:
-            if limit := (await client.read_deployment(deployment_id)).global_concurrency_limit:
+            limit = (await client.read_deployment(deployment_id)).global_concurrency_limit
+            if limit:
                 await client.update_global_concurrency_limit(limit.name, freed)
     os.write(ready, b"!")
     await runner.start()

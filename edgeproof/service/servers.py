@@ -98,7 +98,8 @@ def start_mlflow(workspace: Workspace, port: int | None) -> Server:
         "MLFLOW_DEFAULT_ARTIFACT_ROOT": str(artifact_root(workspace)),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
-    if is_local(registry := registry_uri(tracking_uri(workspace))):
+    registry = registry_uri(tracking_uri(workspace))
+    if is_local(registry):
         environment["MLFLOW_REGISTRY_STORE_URI"] = registry
     options = ["--host", HOST, "--port", port, "--workers", 1, "--no-serve-artifacts"]
     log = workspace.folder("logs") / "mlflow.log"

@@ -39,7 +39,8 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
 
         prefect = start_prefect(workspace, prefect_port, embedded=False)
         stack.callback(prefect.child.stop)
-        servers, mlflow_url = [prefect], without_credentials(tracking_uri(workspace))
+        servers = [prefect]
+        mlflow_url = without_credentials(tracking_uri(workspace))
         try:  # It makes the database, under the lock that runs take to do the same.
             page = Tracker(workspace).runs_page
         except EdgeproofError:
@@ -60,7 +61,8 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
             mlflow_url = f"{mlflow_url.rstrip('/')}/{page}"
         environment = prefect_environment(workspace) | links | allowing(pipeline)
         log = workspace.folder("logs") / "runner.log"
-        pipeline.write(settings := workspace.folder("prefect") / "pipeline.json")
+        settings = workspace.folder("prefect") / "pipeline.json"
+        pipeline.write(settings)
         reader, writer = os.pipe()
         # Holding the servers' pipes keeps them up until the runner has cancelled its runs.
         pipes = [writer, *(server.child.pipe.fileno() for server in servers)]

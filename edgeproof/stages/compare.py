@@ -14,8 +14,8 @@ from edgeproof.process.count import Counted
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import MANIFEST, read_manifest
 from edgeproof.records.task import BuiltInScoring, Pair, Scoring
+from edgeproof.stages.answering import AnswerRequest, answers_of
 from edgeproof.stages.machine import Progress
-from edgeproof.stages.trial import Trial, run_trial
 
 
 class Side(Record):
@@ -55,14 +55,15 @@ def compare_artifacts(
             progress(str(path), name, Counted("task", done, total))
 
     answers = [
-        run_trial(Trial(artifact=file, task=task), partial(count, path, traits.name))
+        answers_of(AnswerRequest(artifact=file, task=task), partial(count, path, traits.name))
         for path, (traits, file) in zip(paths, located, strict=True)
     ]
     paired = Paired.of(answers[0], answers[1], scoring)
     scored = bool(paired.scores)
 
     def side(which: int) -> Side:
-        (traits, file), found = located[which], answers[which]
+        traits, file = located[which]
+        found = answers[which]
         folder = traits.folder_of(file)
         manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
         ours = manifest and file.relative_to(folder).as_posix() in manifest.files

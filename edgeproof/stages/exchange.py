@@ -34,7 +34,8 @@ class Inputs(Record):
 
 class Exchange:
     def __init__(self, location: str, workspace: Workspace) -> None:
-        self.location, self.workspace = location, workspace
+        self.location = location
+        self.workspace = workspace
         self.bucket, _, self.prefix = location.removeprefix("s3://").partition("/")
 
     def send_inputs(self, job: Job, checkpoint: Checkpoint) -> Inputs:

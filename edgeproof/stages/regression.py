@@ -13,7 +13,7 @@ from edgeproof.errors import InputError, PublishError
 from edgeproof.publish import release
 from edgeproof.records.manifest import Manifest, read_manifest
 from edgeproof.records.task import BuiltInScoring
-from edgeproof.stages.trial import Trial, run_trial
+from edgeproof.stages.answering import AnswerRequest, answers_of
 from edgeproof.workspace import Workspace
 
 
@@ -45,7 +45,8 @@ def check_task_regression(
 
     `force` lifts only that default.
     """
-    new, allowed = read_manifest(folder), target.max_task_regression
+    new = read_manifest(folder)
+    allowed = target.max_task_regression
     has_score = "task_score" in new.metrics
     if allowed is None and (force or not (has_score or task)):
         return
@@ -57,9 +58,9 @@ def check_task_regression(
     # Answers row by row tell a small loss from chance, which two totals cannot.
     in_doubt = scores and allowed is None and scores.drop > 0 and not scores.is_clear_loss
     if task and (not scores or in_doubt):
-        trial = Trial(artifact=folder, task=task, calibration=calibration)
+        request = AnswerRequest(artifact=folder, task=task, calibration=calibration)
         try:
-            scores = _measured(live, trial, scoring)
+            scores = _measured(live, request, scoring)
         except InputError as error:
             raise PublishError(
                 f"{live.location} keeps its release, with which the new one cannot be compared: "
@@ -85,7 +86,8 @@ def _recorded(live: Manifest, new: Manifest) -> Scores | None:
     """The manifests' scores, if they are from the same rows under the same scoring."""
     if not live.task or not new.task or live.task.but(file="") != new.task.but(file=""):
         return None
-    before, after = live.metrics.get("task_score"), new.metrics.get("task_score")
+    before = live.metrics.get("task_score")
+    after = new.metrics.get("task_score")
     if before is None or after is None:
         return None
     # No row's score has a larger variance than one that is 0 or 1.
@@ -94,14 +96,14 @@ def _recorded(live: Manifest, new: Manifest) -> Scores | None:
 
 
 def _measured(
-    live: release.Live, trial: Trial, scoring: BuiltInScoring | Function | None
+    live: release.Live, request: AnswerRequest, scoring: BuiltInScoring | Function | None
 ) -> Scores | None:
-    """Both artifacts' scores on the trial's rows, or None if no row has a right answer."""
+    """Both artifacts' scores on the same rows, or None if no row has a right answer."""
     with TemporaryDirectory(dir=Workspace.open().folder("scratch")) as copy:
         live.copy_to(Path(copy))
         try:
-            before = run_trial(trial.but(artifact=Path(copy)))
+            before = answers_of(request.but(artifact=Path(copy)))
         except InputError as error:
             raise InputError(str(error).replace(copy, live.location)) from None
-    paired = Paired.of(before, run_trial(trial), scoring)
+    paired = Paired.of(before, answers_of(request), scoring)
     return Scores(paired.score(0), paired.score(1), paired.error) if paired.scores else None

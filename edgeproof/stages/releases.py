@@ -14,7 +14,8 @@ from edgeproof.text.locations import Location, typed_path
 def publish(
     folder: Location, keys: dict[str, object], task: dict[str, object], force: bool, waive: Waivers
 ) -> Published:
-    path, target = typed_path(folder), document.validate(Target, keys)
+    path = typed_path(folder)
+    target = document.validate(Target, keys)
     waived = waivers(waive)
     given = document.validate(Overrides, task)
     check_has_task(given)

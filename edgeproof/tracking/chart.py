@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-WIDTH, HEIGHT = 880, 280
-LEFT, RIGHT, TOP, BOTTOM = 60, 20, 22, 42
+WIDTH = 880
+HEIGHT = 280
+LEFT = 60
+RIGHT = 20
+TOP = 22
+BOTTOM = 42
 SMALLEST_KL = 1e-12
 Series = Sequence[tuple[int, float | None]]
 

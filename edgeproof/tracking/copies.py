@@ -37,10 +37,12 @@ def copies(workspace: Workspace) -> dict[Path, Callable[[], bool]]:
     with _or_warning(uri), workspace.lock("mlflow"):
         client = connect(uri)
         for folder in (path.parent for path in logged):
-            if folder != copy_of(workspace, run_id := folder.parents[1].name):
+            run_id = folder.parents[1].name
+            if folder != copy_of(workspace, run_id):
                 continue
             for version in client.search_model_versions(f"run_id = '{run_id}'"):
-                if content := version.tags.get(CONTENT):
+                content = version.tags.get(CONTENT)
+                if content:
                     found[folder] = partial(_free, client, workspace, run_id, content)
     return found
 

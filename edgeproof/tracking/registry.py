@@ -25,13 +25,16 @@ from edgeproof.tracking.connection import (
 from edgeproof.workspace import Workspace
 
 logger = logging.getLogger(__name__)
-CONTENT, COLLECTED = "edgeproof.content", "edgeproof.collected"
-FOLDER, ALIAS = "model", "published"
+CONTENT = "edgeproof.content"
+COLLECTED = "edgeproof.collected"
+FOLDER = "model"
+ALIAS = "published"
 
 
 class Registry:
     def __init__(self, client: MlflowClient, workspace: Workspace) -> None:
-        self.client, self.workspace = client, workspace
+        self.client = client
+        self.workspace = workspace
         self.uri = registry_uri(client.tracking_uri)
         # Databricks' and Azure's have no aliases, and may not search by tag.
         self.stock = is_local(self.uri) or is_server(self.uri)
@@ -40,14 +43,17 @@ class Registry:
         self, run_id: str, folder: Path, manifest: Manifest, published: bool
     ) -> ModelVersion | None:
         """None if the registry takes no artifacts."""
-        name, content = _name(manifest), _content(manifest)
+        name = _name(manifest)
+        content = _content(manifest)
         with explained(self.uri), self.workspace.lock(f"mlflow-{content}"):
             if not self._create_model(name):
                 return None
             stored = [each for each in self._versions(name, content) if self._has_run(each)]
             version = next((each for each in stored if each.name == name), None)
-            if first := version or next(iter(stored), None):
-                run_id, source = str(first.run_id), str(first.source)
+            first = version or next(iter(stored), None)
+            if first:
+                run_id = str(first.run_id)
+                source = str(first.source)
             else:
                 source = f"{self.client.get_run(run_id).info.artifact_uri}/{FOLDER}"
             gone = [each for each in stored if each.run_id == run_id and COLLECTED in each.tags]
@@ -66,7 +72,8 @@ class Registry:
         """Mark this artifact's version as published, and no version of the removed recipes."""
         if _is_unity_catalog(self.uri):
             return
-        name, content = _name(manifest), _content(manifest)
+        name = _name(manifest)
+        content = _content(manifest)
         with self.workspace.lock(f"mlflow-{content}"):
             versions = [each for each in self._versions(name, content) if each.name == name]
             version = max(versions, key=self._has_run, default=None)

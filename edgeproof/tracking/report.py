@@ -23,7 +23,8 @@ def _as_text(value: object) -> object:
 
 def _agreed(texts: Sequence[str | None]) -> int:
     """How many characters two generations share, back to the start of a word."""
-    original, artifact = texts[0], texts[1] or ""
+    original = texts[0]
+    artifact = texts[1] or ""
     if original is None or original == artifact:
         return len(artifact)
     pairs = zip(original, artifact, strict=False)
@@ -46,7 +47,8 @@ TEMPLATES.tests.update(least=is_least)
 
 
 def job_report(outcome: Outcome) -> str:
-    result, manifest = outcome.result(), outcome.manifest
+    result = outcome.result()
+    manifest = outcome.manifest
     series = thinned(manifest.kl_by_position) if manifest else []
     limit = manifest.gates.get("max_kl") if manifest else None
     chart = None

@@ -31,8 +31,10 @@ from edgeproof.tracking.registry import Registry
 from edgeproof.tracking.report import job_report, run_report
 from edgeproof.workspace import Workspace
 
-PARENT, NOTE = "mlflow.parentRunId", "mlflow.note.content"
-HOST, PROCESS = "edgeproof.host", "edgeproof.process"
+PARENT = "mlflow.parentRunId"
+NOTE = "mlflow.note.content"
+HOST = "edgeproof.host"
+PROCESS = "edgeproof.process"
 LONGEST_VALUE = 5000
 
 
@@ -40,7 +42,8 @@ class Tracker:
     """Holds no run's state, so threads can share one and another process can finish its runs."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.workspace, self.uri = workspace, tracking_uri(workspace)
+        self.workspace = workspace
+        self.uri = tracking_uri(workspace)
         # Two processes that both found the database empty would both migrate it.
         with explained(self.uri), workspace.lock("mlflow"):
             self.client = connect(self.uri)
@@ -81,7 +84,8 @@ class Tracker:
         return run_id
 
     def finish_job(self, run_id: str, outcome: Outcome) -> None:
-        result, manifest = outcome.result(), outcome.manifest
+        result = outcome.result()
+        manifest = outcome.manifest
         points = [(name, 0, value) for name, value in result.metrics.items()]
         tags = {
             "status": result.status,
@@ -137,13 +141,15 @@ class Tracker:
 
     def _experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "edgeproof"
-        if not (experiment := self.client.get_experiment_by_name(name)):
+        experiment = self.client.get_experiment_by_name(name)
+        if not experiment:
             # A server chooses where artifacts go. A bare database would choose ./mlruns.
             location = artifact_root(self.workspace).as_uri() if is_local(self.uri) else None
             try:
                 return str(self.client.create_experiment(name, location))
             except MlflowException:
-                if not (experiment := self.client.get_experiment_by_name(name)):
+                experiment = self.client.get_experiment_by_name(name)
+                if not experiment:
                     raise
         if experiment.lifecycle_stage != "active":
             raise EdgeproofError(

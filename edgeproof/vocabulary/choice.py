@@ -51,9 +51,11 @@ def _likeliest(whole: Side, pieces: Pieces, sources: Sequence[Sequence[str]]) ->
 
     That order alone mixes all of its languages, and a short text shows few of one's words.
     """
-    expected = torch.zeros(rows := whole.model.config.vocab_size)
+    rows = whole.model.config.vocab_size
+    expected = torch.zeros(rows)
     for texts in sources:
-        total, positions = torch.zeros(rows), 0
+        total = torch.zeros(rows)
+        positions = 0
         for logits in predictions(whole, texts, PREDICTED):
             total += logits.softmax(-1).clamp_(max=CEILING / rows).sum(0)
             positions += len(logits)
@@ -68,7 +70,8 @@ def choose(
 ) -> list[int]:
     """`size` of the table's `rows` in their old order, and any added tokens that lie past it."""
     kept = required | {part for token in required for part in pieces.path(token)}
-    if (room := size - sum(token < rows for token in kept)) < 0:
+    room = size - sum(token < rows for token in kept)
+    if room < 0:
         raise InputError(
             f"vocabulary: {size} is too few. This tokenizer's bytes, special and added tokens "
             f"take {size - room}."
@@ -77,6 +80,7 @@ def choose(
         # A path that no longer fits is passed over, and a shorter one fills the last places.
         if token not in kept and len(new := pieces.path(token) - kept) <= room:
             kept |= new
-            if not (room := room - len(new)):
+            room = room - len(new)
+            if not room:
                 break
     return sorted(kept)

@@ -14,7 +14,8 @@ def trimmed_size(folder: Path, manifest: Manifest | None, original: Checkpoint) 
     """As its manifest says. Without one, if its tokenizer has only some of the original's."""
     shipped = folder / "tokenizer.json"
     if not manifest:
-        own, whole = _tokens(shipped), _tokens(original.file("tokenizer.json"))
+        own = _tokens(shipped)
+        whole = _tokens(original.file("tokenizer.json"))
         return len(own) if own and own < whole else None
     size = manifest.metrics.get("vocabulary")
     if size and not shipped.is_file():

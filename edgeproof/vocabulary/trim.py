@@ -3,10 +3,10 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.meta_model import meta_model
@@ -15,7 +15,7 @@ from edgeproof.vocabulary.settings import FILES, renumbered
 
 
 def write_trimmed(
-    model: Any, pieces: Pieces, kept: Sequence[int], sidecars: Path, folder: Path
+    model: PreTrainedModel, pieces: Pieces, kept: Sequence[int], sidecars: Path, folder: Path
 ) -> None:
     """Id i of the new model is `kept[i]`. `sidecars` is the folder of the whole model's."""
     model.save_pretrained(folder, state_dict=_tensors(model, kept))
@@ -25,11 +25,13 @@ def write_trimmed(
         write_json(folder / name, renumbered(read_json(sidecars / name), kept))
 
 
-def _tensors(model: Any, kept: Sequence[int]) -> dict[str, Tensor]:
+def _tensors(model: PreTrainedModel, kept: Sequence[int]) -> dict[str, Tensor]:
     """Whatever the new config makes shorter is indexed by token: tables, a head, its bias."""
     config = type(model.config).from_dict(renumbered(model.config.to_dict(), kept))
-    smaller, ids = meta_model(type(model), config).state_dict(), torch.tensor(kept)
-    stored, made = model.get_input_embeddings().weight.dtype, dict[int, Tensor]()
+    smaller = meta_model(type(model), config).state_dict()
+    ids = torch.tensor(kept)
+    stored = model.get_input_embeddings().weight.dtype
+    made = dict[int, Tensor]()
 
     def cut(name: str, tensor: Tensor) -> Tensor:
         for axis, size in enumerate(smaller[name].shape):

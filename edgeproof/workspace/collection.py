@@ -59,7 +59,8 @@ def collect(
             over = max_bytes is not None and _stored_bytes(entries) > max_bytes
             return used < protected_since and (old or over or not used)
 
-        before, removed = _stored_bytes(entries), 0
+        before = _stored_bytes(entries)
+        removed = 0
         for folder in sorted(entries, key=last_use):
             if folder in others:
                 removed += is_due(folder) and others[folder]()
@@ -85,7 +86,8 @@ def _entries(stages: Path) -> set[Path]:
 
 def _running_since(runs: Path) -> Iterator[float]:
     for lock in runs.glob("*.lock"):
-        if not KEY.fullmatch((mark := lock.with_suffix("")).name):
+        mark = lock.with_suffix("")
+        if not KEY.fullmatch(mark.name):
             continue
         try:
             with FileLock(lock).acquire(blocking=False):

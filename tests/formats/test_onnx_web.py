@@ -56,7 +56,7 @@ def failed(evidence, budget="4bit"):
     return {name for name, check in verdicts(evidence, budget).items() if check.status == "failed"}
 
 
-def trial_of(subject):
+def expectation_of(subject):
     return runtime.prepare(fmt.load(subject.file, 0), subject.tokenizer, 40)
 
 
@@ -119,7 +119,7 @@ def test_webgpu_agrees_on_capped_attention_and_on_states(tmp_path, family):
 
 def test_the_browser_takes_wasms_branch(tmp_path):
     subject, _ = exported(tmp_path, models.tiny_model("llama"))
-    trial = trial_of(subject)
+    expected = expectation_of(subject)
 
     def spoil_the_other(graph):
         for branch in messages(graph, onnx.GraphProto):
@@ -128,8 +128,8 @@ def test_the_browser_takes_wasms_branch(tmp_path):
                 branch.output[0].name = branch.node[1].output[0] = f"{branch.name}/wrong"
 
     rewrite(subject.file, spoil_the_other)
-    assert kl_between(trial.logits["logits"], trial_of(subject).logits["logits"]) > 0.5
-    assert not failed(runtime.check_provider(subject, "wasm", trial))
+    assert kl_between(expected.logits["logits"], expectation_of(subject).logits["logits"]) > 0.5
+    assert not failed(runtime.check_provider(subject, "wasm", expected))
 
 
 def test_transformers_js_loads_each_type_that_is_kept():
@@ -163,7 +163,7 @@ def test_webgpu_has_only_its_default_limits(subject):
 def test_two_dtypes_load_from_one_folder(tmp_path):
     model = models.tiny_model("llama")
     for subject in [exported(tmp_path, model, dtype)[0] for dtype in ("q8", "q4")]:
-        evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
+        evidence = runtime.check_provider(subject, "cpu", expectation_of(subject))
         assert verdicts(evidence)["node: logits KL"].value < 1e-4
 
 
@@ -175,7 +175,7 @@ def test_a_missing_bos_a_second_one_and_a_missing_stop_token_fail(subject):
         chat_template="<bos>" + models.TEMPLATE,
     )
     edit(subject, "generation_config.json", eos_token_id=models.EOS)
-    evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
+    evidence = runtime.check_provider(subject, "cpu", expectation_of(subject))
     assert failed(evidence) == {PROMPTS, "node: stops"}
     details = {name: check.detail for name, check in verdicts(evidence).items()}
     assert details[PROMPTS].startswith("with plain text, it gives ['C', ")
@@ -193,24 +193,24 @@ def test_a_missing_bos_a_second_one_and_a_missing_stop_token_fail(subject):
 )
 def test_a_chat_that_transformers_js_renders_otherwise_fails(subject, before, fault):
     edit(subject, "tokenizer_config.json", chat_template=before + models.TEMPLATE)
-    evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
+    evidence = runtime.check_provider(subject, "cpu", expectation_of(subject))
     assert failed(evidence) == {PROMPTS}
     assert verdicts(evidence)[PROMPTS].detail.startswith(fault)
 
 
 def test_text_that_transformers_js_splits_otherwise_fails(subject):
     edit(subject, "tokenizer.json", normalizer={"type": "Lowercase"})
-    evidence = runtime.check_provider(subject, "cpu", trial_of(subject))
+    evidence = runtime.check_provider(subject, "cpu", expectation_of(subject))
     assert "node: its tokenizer gives the source's ids" in failed(evidence)
 
 
 def test_tools_that_transformers_js_writes_otherwise_fail(tmp_path):
     subject, _ = exported(tmp_path, models.tiny_model("llama"), "fp32")
     subject.tokenizer.template = models.TOOL_TEMPLATE
-    trial = trial_of(subject)
-    assert failed(runtime.check_provider(subject, "cpu", trial)) == {PROMPTS}
+    expected = expectation_of(subject)
+    assert failed(runtime.check_provider(subject, "cpu", expected)) == {PROMPTS}
     edit(subject, "tokenizer_config.json", chat_template=models.TOOL_TEMPLATE)
-    assert not failed(runtime.check_provider(subject, "cpu", trial))
+    assert not failed(runtime.check_provider(subject, "cpu", expected))
 
 
 def test_logits_and_answers_that_change_from_run_to_run_fail(subject):
@@ -219,9 +219,9 @@ def test_logits_and_answers_that_change_from_run_to_run_fail(subject):
         graph.node.append(onnx.helper.make_node("RandomNormalLike", [value], ["noise"], scale=3.0))
         graph.node.append(onnx.helper.make_node("Add", [value, "noise"], ["logits"]))
 
-    trial = trial_of(subject)
+    expected = expectation_of(subject)
     rewrite(subject.file, add_noise)
-    assert failed(runtime.check_provider(subject, "cpu", trial)) == {
+    assert failed(runtime.check_provider(subject, "cpu", expected)) == {
         "node: logits KL",
         "node: left-padded row KL",
         "node: same answer three times",
@@ -249,9 +249,9 @@ def test_a_folder_that_only_the_browser_cannot_load_fails(subject):
 
 
 def test_a_folder_that_node_cannot_load_fails_without_naming_its_path(subject):
-    trial = trial_of(subject)
+    expected = expectation_of(subject)
     subject.file.with_suffix(".onnx_data").unlink()
-    check = verdicts(runtime.check_provider(subject, "cpu", trial))["node: loads and runs"]
+    check = verdicts(runtime.check_provider(subject, "cpu", expected))["node: loads and runs"]
     assert check.status == "failed"
     assert "model.onnx_data" in check.detail
     assert str(subject.file.parents[1]) not in check.detail
@@ -282,14 +282,16 @@ def test_a_program_that_gives_only_its_version_is_not_the_files_fault(
     program.chmod(0o755)
     monkeypatch.setenv(f"EDGEPROOF_{variable}", str(program))
     with pytest.raises(EdgeproofError, match=message) as raised:
-        runtime.check_provider(subject, "cpu" if variable == "NODE" else "wasm", trial_of(subject))
+        runtime.check_provider(
+            subject, "cpu" if variable == "NODE" else "wasm", expectation_of(subject)
+        )
     assert raised.type is EdgeproofError
 
 
 def test_a_time_out_is_not_the_files_fault(subject, monkeypatch):
     monkeypatch.setattr(javascript, "RUN_SECONDS", 0)
     with pytest.raises(EdgeproofError, match="it took over 0 s") as raised:
-        runtime.check_provider(subject, "cpu", trial_of(subject))
+        runtime.check_provider(subject, "cpu", expectation_of(subject))
     assert raised.type is EdgeproofError
 
 

@@ -6,11 +6,11 @@ The range is therefore measured on the original.
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from edgeproof_llama import gguf
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
 from edgeproof.checks.original import final_states
@@ -27,7 +27,7 @@ Type = gguf.GGMLQuantizationType
 WIDE = (Type.F32, Type.BF16)
 
 
-def input_peaks(model: Any, texts: list[list[int]]) -> dict[str, float]:
+def input_peaks(model: PreTrainedModel, texts: list[list[int]]) -> dict[str, float]:
     """The largest input of each linear layer, by its weight's name."""
     peaks: dict[str, float] = {}
 
@@ -48,14 +48,14 @@ def input_peaks(model: Any, texts: list[list[int]]) -> dict[str, float]:
     return peaks
 
 
-def overflowing(model: Any, source: Tokenizer) -> set[str]:
+def overflowing(model: PreTrainedModel, source: Tokenizer) -> set[str]:
     """The weights that must stay in fp32, since their inputs come near the end of fp16's range."""
     chat = source.chat([user("Hello."), assistant(passage("filler")[:400])], answer=False)
     peaks = input_peaks(model, [source.opening(passage("filler")), chat[-TOKENS:]])
     return {name for name, peak in peaks.items() if peak * MARGIN > FP16_MAX}
 
 
-def check_range(model: Any, source: Tokenizer, types: Mapping[str, int]) -> Measurement:
+def check_range(model: PreTrainedModel, source: Tokenizer, types: Mapping[str, int]) -> Measurement:
     """`types` has the type of each of the file's tensors, by its name."""
     question, answer = passage("chat").strip().split("\n")
     texts = [source.opening(passage(name)) for name in ("prose", "code", "languages")]

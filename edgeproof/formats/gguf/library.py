@@ -42,7 +42,8 @@ def bridge() -> ctypes.CDLL:
     library = ctypes.CDLL(str(files("edgeproof_llama") / "libbridge.so"))
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+        function.restype = result
+        function.argtypes = arguments
     return library
 
 
@@ -101,7 +102,8 @@ class Llama:
         return text.decode(errors="replace")
 
     def feed(self, tokens: Sequence[int], position: int, keep: int = 1) -> NDArray[np.float32]:
-        ids, logits = np.array(tokens, np.int32), np.empty((keep, self.size), np.float32)
+        ids = np.array(tokens, np.int32)
+        logits = np.empty((keep, self.size), np.float32)
         fed = bridge().feed(
             self._model, ids.ctypes.data, len(ids), position, keep, logits.ctypes.data
         )

@@ -111,7 +111,8 @@ def _ask(server: Server, source: Tokenizer, request: Request) -> Served:
     else:
         prompt = {"prompt": request.messages[0]["content"]}
         response = server.post("/v1/completions", prompt | settings)
-    choice, raw = response["choices"][0], response["__verbose"]
+    choice = response["choices"][0]
+    raw = response["__verbose"]
     message = choice.get("message") or {"content": choice["text"]}
     calls = (each["function"] for each in message.get("tool_calls", ()))
     return Served(
@@ -199,7 +200,8 @@ def _calls(served: list[Served], source: Tokenizer) -> Measurement:
         return not_applicable("runtime", CALLS, "the model called no tool")
 
     def fault(each: Served) -> str:
-        written, returned = _said(each, source).calls, each.reply.calls
+        written = _said(each, source).calls
+        returned = each.reply.calls
         if len(written) != len(returned):
             return f"the model wrote {len(written)} call(s), and it returns {len(returned)}"
         return "" if written == returned else "it returns another call than the model wrote"

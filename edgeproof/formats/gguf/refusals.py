@@ -14,14 +14,16 @@ from edgeproof.formats.gguf.vocabulary import vocabulary_file
 
 
 def refuse_unfit(source: Tokenizer) -> None:
-    _refuse_scale(config := read_json(source.path.with_name("config.json")))
+    config = read_json(source.path.with_name("config.json"))
+    _refuse_scale(config)
     for key, value in _fixed(config).items():
         if config[key] != value:
             raise InputError(
                 f"{key} is {config[key]}, and llama.cpp would take {value}. {OTHER_RECIPES}"
             )
     with converting(source, "model", {}) as new_converter:
-        (converter := new_converter()).prepare_metadata(vocab_only=True)
+        converter = new_converter()
+        converter.prepare_metadata(vocab_only=True)
         with vocabulary_file(converter.gguf_writer) as file:
             try:
                 fault = _fault(Llama(file), source)
@@ -33,7 +35,8 @@ def refuse_unfit(source: Tokenizer) -> None:
 
 def refuse_lost_window(source: Tokenizer, window: int) -> None:
     with converting(source, "model", {}) as new_converter:
-        (converter := new_converter()).set_gguf_parameters()
+        converter = new_converter()
+        converter.set_gguf_parameters()
     writer = converter.gguf_writer
     if gguf.Keys.Attention.SLIDING_WINDOW.format(arch=writer.arch) not in writer.kv_data[0]:
         raise InputError(
@@ -44,7 +47,8 @@ def refuse_lost_window(source: Tokenizer, window: int) -> None:
 
 def _refuse_scale(config: dict[str, int]) -> None:
     """The file has no key for it."""
-    if not (scalar := config.get("query_pre_attn_scalar")):
+    scalar = config.get("query_pre_attn_scalar")
+    if not scalar:
         return
     if scalar not in (config["head_dim"], config["hidden_size"] // config["num_attention_heads"]):
         raise InputError(
@@ -70,7 +74,8 @@ def _fixed(config: dict[str, Any]) -> dict[str, object]:
 
 
 def _fault(llama: Llama, source: Tokenizer) -> str | None:
-    if missing := [token for token in source.stop_ids if token not in llama.stop_ids]:
+    missing = [token for token in source.stop_ids if token not in llama.stop_ids]
+    if missing:
         return f"a file has no room for the stop token {source.decode(missing[:1], special=True)}"
     failed = (each for each in check_prompts(llama, source) if each.status == "failed")
     return next((each.detail for each in failed), None)

@@ -11,8 +11,10 @@ from edgeproof.data.rows import Row
 from edgeproof.errors import InputError
 from edgeproof.formats.gguf.serving import chats_for
 
-NEW_TOKENS, ROW_TOKENS = 48, 128
-ANSWERED_ROWS, RENDERED_ROWS = 16, 256
+NEW_TOKENS = 48
+ROW_TOKENS = 128
+ANSWERED_ROWS = 16
+RENDERED_ROWS = 256
 """The task gate scores every row. These show what a server does to prompts and answers."""
 
 

@@ -17,7 +17,8 @@ class GgufRunner:
 
     def __init__(self, file: Path, context: int) -> None:
         self.llama = Llama(file, context, torch.get_num_threads())
-        self.context, self.stop_ids = context, self.llama.stop_ids
+        self.context = context
+        self.stop_ids = self.llama.stop_ids
         self.tokens: list[int] = []
         self.checkpoints: dict[int, bytes] = {}
         """A recurrent state as it stood before each of the latest prompts."""
@@ -30,7 +31,8 @@ class GgufRunner:
         del self.tokens[position:]
         if self.llama.forget_from(position):
             return
-        if start := max(self.checkpoints, default=0):
+        start = max(self.checkpoints, default=0)
+        if start:
             self.llama.restore(self.checkpoints[start])
         self.llama.forget_from(start)
         if start < position:
@@ -38,7 +40,9 @@ class GgufRunner:
 
     def feed(self, tokens: Sequence[int], keep: int = 1) -> Tensor:
         position = len(self.tokens)
-        if position and len(tokens) > 1 and (state := self.llama.state()):
+        starts_a_turn = position > 0 and len(tokens) > 1
+        state = self.llama.state() if starts_a_turn else None
+        if state:
             latest = [*self.checkpoints.items(), (position, state)]
             self.checkpoints = dict(latest[-CHECKPOINTS:])
         logits = self.llama.feed(tokens, position, keep)

@@ -29,7 +29,8 @@ ELSEWHERE = "Use llama-server, or Ollama 0.30 or later, which can read the templ
 
 
 def check_runtime(subject: Subject) -> Evidence:
-    source, context = subject.tokenizer, subject.context
+    source = subject.tokenizer
+    context = subject.context
     runner = GgufRunner(subject.file, context)
     evidence = Evidence(
         measurements=(
@@ -52,7 +53,8 @@ def _tensor_types(file: Path) -> dict[str, int]:
 
 
 def _in_servers(subject: Subject, runner: GgufRunner) -> Evidence:
-    source, file = subject.tokenizer, subject.file
+    source = subject.tokenizer
+    file = subject.file
     path = file.with_name(MODELFILE)
     modelfile = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
     serving = serving_of(source).but(ollama=bool(modelfile), ollama_tools=".Tools" in modelfile)
@@ -64,13 +66,14 @@ def _in_servers(subject: Subject, runner: GgufRunner) -> Evidence:
         "server stop there. Start llama-server as the card says, and give other apps that stop."
         for stop in serving.stop_strings
     ]
+    reason = None if modelfile else _why_no_modelfile(source)
     if modelfile:
         measurements += check_ollama(file, modelfile, runner, source, serving, requests, served)
         if any(each.uses_tools for each in requests) and not serving.ollama_tools:
             warnings.append(
                 f"The Modelfile takes no tools: Go's templates cannot restate them. {ELSEWHERE}"
             )
-    elif reason := _why_no_modelfile(source):
+    elif reason:
         measurements.append(not_run("runtime", PROMPTS, reason))
         warnings.append(f"It has no Modelfile, since {reason}. Use llama-server, as the card says.")
     else:

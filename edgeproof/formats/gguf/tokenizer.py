@@ -16,13 +16,16 @@ class HeldTokenizer(Tokenizer):
     """llama.cpp encodes and renders. The backend only decodes."""
 
     def __init__(self, file: Path) -> None:
-        self.path, self.llama = file, Llama(file)
+        self.path = file
+        self.llama = Llama(file)
         llama = self.llama
         vocabulary = {llama.text_of(token): token for token in range(llama.size)}
         self.backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
         self.backend.add_special_tokens([t for t, i in vocabulary.items() if llama.is_control(i)])
         self.backend.decoder = _decoder(llama)
-        self.special, self.stop_ids, self.template = {}, llama.stop_ids, llama.template
+        self.special = {}
+        self.stop_ids = llama.stop_ids
+        self.template = llama.template
         self.templates = {"default": self.template} if self.template else {}
         self.thinks = trained_thinking(self.template) is not False
         framed = llama.encode("a", framed=True)[:1]

@@ -64,7 +64,7 @@ def _with_tokens(template: str, source: Tokenizer) -> str:
     return "".join(map("{{% set {} = {} %}}\n".format, used, values)) + template
 
 
-def mend(writer: Any, source: Tokenizer, name: str) -> None:
+def mend(writer: gguf.GGUFWriter, source: Tokenizer, name: str) -> None:
     """Once the converter has written the vocabulary."""
     writer.add_name(_tokenizer_name(name, source))
     _mark_added(writer, source)
@@ -77,10 +77,11 @@ def mend(writer: Any, source: Tokenizer, name: str) -> None:
 
 
 @contextmanager
-def vocabulary_file(writer: Any) -> Iterator[Path]:
+def vocabulary_file(writer: gguf.GGUFWriter) -> Iterator[Path]:
     """What has been written so far, without the weights."""
     with TemporaryDirectory() as name:
-        alone = gguf.GGUFWriter(path := Path(name) / "the vocabulary", writer.arch)
+        path = Path(name) / "the vocabulary"
+        alone = gguf.GGUFWriter(path, writer.arch)
         alone.kv_data = writer.kv_data
         alone.write_header_to_file()
         alone.write_kv_data_to_file()
@@ -88,7 +89,7 @@ def vocabulary_file(writer: Any) -> Iterator[Path]:
         yield path
 
 
-def _value(writer: Any, key: str) -> Any:
+def _value(writer: gguf.GGUFWriter, key: str) -> Any:
     return writer.kv_data[0][key].value if key in writer.kv_data[0] else None
 
 
@@ -111,12 +112,13 @@ def framing_tokens(source: Tokenizer) -> set[int]:
     return framing | set(source.stop_ids)
 
 
-def _mark_added(writer: Any, source: Tokenizer) -> None:
+def _mark_added(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
     """Servers hide control tokens, so one that an answer may hold, such as a label, is not one.
 
     Some families' code also misses a token that was added in the place of an unused one.
     """
-    kinds, framing = _value(writer, KEYS.TOKEN_TYPE), framing_tokens(source)
+    kinds = _value(writer, KEYS.TOKEN_TYPE)
+    framing = framing_tokens(source)
     for token, added in source.backend.get_added_tokens_decoder().items():
         kind = kinds[token] if token < len(kinds) else None
         missed = kind == gguf.TokenType.NORMAL and "▁" not in added.content
@@ -130,7 +132,7 @@ def _mark_added(writer: Any, source: Tokenizer) -> None:
             kinds[token] = kind
 
 
-def _set_ends(writer: Any, source: Tokenizer) -> None:
+def _set_ends(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
     """llama.cpp starts every prompt alike, so where chats and plain text differ, chats decide."""
     adds = bool(source.prefix) and (source.prefix == source.chat([user("a")])[:1])
     writer.add_add_bos_token(adds)
@@ -151,7 +153,7 @@ def _set_ends(writer: Any, source: Tokenizer) -> None:
         writer.add_uint32(slot, token)
 
 
-def _choose_space(writer: Any, source: Tokenizer) -> None:
+def _choose_space(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
     """It puts a space after every special token and at the start, or in neither place."""
     faults = {}
     word = source.backend.encode("a", add_special_tokens=False)
@@ -166,14 +168,15 @@ def _choose_space(writer: Any, source: Tokenizer) -> None:
     writer.add_add_space_prefix(min(faults, key=faults.__getitem__, default=False))
 
 
-def _choose_splitter(writer: Any, source: Tokenizer) -> None:
+def _choose_splitter(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
     """The converter knows a tokenizer by a hash of some ids, which any change of them defeats."""
     # Runs of the vocabulary's own tokens tell similar rules apart.
     choose = random.Random(0)
     tokens = choose.choices(range(source.backend.get_vocab_size(False)), k=1500)
     runs = "".join(source.decode([token]) + choose.choice(JOINTS) for token in tokens)
     text = "\n".join([passage("code"), passage("languages"), *UNUSUAL.values(), runs])
-    expected, misses = Counter(source.encode(text)), {}
+    expected = Counter(source.encode(text))
+    misses = {}
     with vocabulary_file(writer) as file:
         for splitter in SPLITTERS:
             actual = Counter(Llama(file, splitter=splitter).encode(text))

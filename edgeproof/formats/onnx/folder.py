@@ -61,7 +61,8 @@ def merge_config(published: dict[str, Any], new: dict[str, Any]) -> dict[str, An
 
     The default dtype stays the published one, so that adding a dtype changes nobody's page.
     """
-    before, after = published.get(SECTION) or {}, new.get(SECTION) or {}
+    before = published.get(SECTION) or {}
+    after = new.get(SECTION) or {}
     counts = before.get(DATA_FILES) or {}
     if not isinstance(counts, dict):  # One count for every file; "model" matches any dtype.
         counts = {"model": int(counts)}

@@ -10,7 +10,9 @@ import torch
 @torch.no_grad()
 def main(path: str, prompt: list[int], count: int) -> None:
     model = torch.export.load(path).module()
-    tokens, fed, times = list(prompt), prompt, [time.perf_counter()]
+    tokens = list(prompt)
+    fed = prompt
+    times = [time.perf_counter()]
     for _ in range(count):
         logits = model(torch.tensor([fed]), torch.arange(len(tokens) - len(fed), len(tokens)))
         fed = [int(logits[0, -1].argmax())]

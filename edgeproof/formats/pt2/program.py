@@ -25,7 +25,8 @@ class Cached(Evaluator):
     def attention(
         self, node: Attention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor
     ) -> Tensor:
-        if (owner := self.graph.cache_owner(node)) is node:
+        owner = self.graph.cache_owner(node)
+        if owner is node:
             self.seen[node.name] = self._read_then_write(node, k, v, positions)
         return attend(node, q, *self.seen[owner.name])
 
@@ -33,7 +34,8 @@ class Cached(Evaluator):
         self, node: Attention, k: Tensor, v: Tensor, positions: Tensor
     ) -> list[Tensor]:
         """In that order, so that a step may be longer than a ring."""
-        first, last = positions[:1], positions[-1:]
+        first = positions[:1]
+        last = positions[-1:]
         earlier = first + torch.arange(1 - node.reach(self.context), 0)
         keys = torch.cat((torch.where(earlier < 0, self.context, earlier), positions))
         seen = []
@@ -48,7 +50,8 @@ class Cached(Evaluator):
 
     def convolution(self, node: Convolve, x: Tensor, positions: Tensor) -> Tensor:
         """Position p is in row p + taps - 1, after rows that stay zero."""
-        history, before = self.weight(f"{node.name}_inputs"), node.taps - 1
+        history = self.weight(f"{node.name}_inputs")
+        before = node.taps - 1
         earlier = history.index_select(1, positions[:1] + torch.arange(before))
         history.index_copy_(1, positions + before, x)
         return convolve(torch.cat((earlier, x), 1), self.weight(node.weight))
@@ -80,7 +83,8 @@ def _kept(graph: Graph, node: Mixer, context: int, ring_cache: bool) -> dict[str
 class Program(nn.Module):
     def __init__(self, graph: Graph, weights: Weights, context: int, ring_cache: bool) -> None:
         super().__init__()
-        self.model_graph, self.context = graph, context
+        self.model_graph = graph
+        self.context = context
         self.ring = next(iter(graph.windows(context)), None) if ring_cache else None
         self.register_buffer("reached", torch.zeros(1, dtype=torch.int64))
         for name in graph.weight_names:
@@ -91,11 +95,13 @@ class Program(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         if self.ring:
-            first, reached = positions[:1], self.get_buffer("reached")
+            first = positions[:1]
+            reached = self.get_buffer("reached")
             whole = (first == 0) | (reached <= self.ring) | (first >= reached - 1)
             torch._assert_async(whole, "A ring that has wrapped can go back only to position 0.")
             reached.copy_(positions[-1:] + 1)
-        evaluator, tail = Cached(self), self.model_graph.tail_start
+        evaluator = Cached(self)
+        tail = self.model_graph.tail_start
         values = {"tokens": tokens}
         evaluator.advance(values, 0, tail, positions)
         values = {name: value[:, -1:] for name, value in values.items()}

@@ -68,7 +68,8 @@ def _unpacked_readers(graph: Table) -> Iterator[str]:
     tensors = (value.get("tensor_value", value) for value in values)
     constants = {tensor["id_out"] for tensor in tensors if tensor["constant_buffer_idx"]}
     for node in graph["xnodes"]:
-        kind, fields = node["xnode_union_type"], node["xnode_union"]
+        kind = node["xnode_union_type"]
+        fields = node["xnode_union"]
         packed = PACKED | ({"input2_id"} if kind in PACKS_SECOND_INPUT else set())
         if any(fields[k] in constants for k in fields.keys() - packed if k.endswith("_id")):
             yield kind.removeprefix("XNN")

@@ -16,7 +16,8 @@ NEW_TOKENS = 24
 
 
 def check_stock_runner(subject: Subject) -> Evidence:
-    tokenizer, context = subject.tokenizer, subject.context
+    tokenizer = subject.tokenizer
+    context = subject.context
     example = unanswered_example(tokenizer, context)
     # Repeating the text hides nothing here: a long prompt only has to be taken.
     text = cycle(tokenizer.encode(probes.passage("filler")))

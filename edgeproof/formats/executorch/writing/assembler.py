@@ -35,7 +35,8 @@ class Value:
 
 class Assembler:
     def __init__(self, name: str, container: Container) -> None:
-        self.name, self.container = name, container
+        self.name = name
+        self.container = container
         self.values: list[Table] = []
         self.instructions: list[Table] = []
         self.operators: list[str] = []
@@ -70,7 +71,8 @@ class Assembler:
 
     def constant(self, tensor: Tensor) -> Value:
         index = self.container.add_constant(tensor)
-        if (key := (index, tuple(tensor.shape), tensor.dtype)) not in self.constants:
+        key = (index, tuple(tensor.shape), tensor.dtype)
+        if key not in self.constants:
             self.constants[key] = self._tensor(*key[1:], data_buffer_idx=index)
         return self.constants[key]
 
@@ -119,7 +121,8 @@ class Assembler:
         return out
 
     def topk(self, x: Value, k: int) -> tuple[Value, Value]:
-        values, indices = self.tensor(k), self.tensor(k, dtype=torch.int64)
+        values = self.tensor(k)
+        indices = self.tensor(k, dtype=torch.int64)
         self._kernel(
             "aten::topk.values", [x, k, 0, True, False, values, indices, [values, indices]]
         )
@@ -213,7 +216,8 @@ class Assembler:
         """Kernels only read the numbers that they are given as they stand, so those are shared."""
         if not isinstance(item, int | float | None):
             return self.value(item)
-        if (key := (type(item), item)) not in self.literals:
+        key = (type(item), item)
+        if key not in self.literals:
             self.literals[key] = self.value(item)
         return self.literals[key]
 

@@ -15,7 +15,8 @@ FUSED = "llama::custom_sdpa.out"
 
 def attend(node: Attention, q: Value, k: Cache, v: Cache) -> Value:
     """With the whole chunk's queries, or with only its last token's."""
-    m, ring = k.m, k.ring
+    m = k.m
+    ring = k.ring
     out = m.tensor(*q.shape)
     if q.shape[1] == 1:
         _last_token(node, q, k, v, out)
@@ -31,7 +32,8 @@ def attend(node: Attention, q: Value, k: Cache, v: Cache) -> Value:
 
 
 def _last_token(node: Attention, q: Value, k: Cache, v: Cache, out: Value) -> None:
-    m, ring = k.m, k.ring
+    m = k.m
+    ring = k.ring
     if k.heads > FEW_KEY_HEADS and node.cap is None:
         kv = k.first(ring.live), v.first(ring.live)
         m.call(FUSED, q, *kv, ring.before, None, 0.0, True, node.scale, out=out)
@@ -40,7 +42,9 @@ def _last_token(node: Attention, q: Value, k: Cache, v: Cache, out: Value) -> No
 
 
 def _many_tokens(ring: Ring, node: Attention, q: Value, kv: list[Value], out: Value) -> None:
-    m, (_, most, heads, _), (_, keys, shared, size) = ring.m, q.shape, kv[0].shape
+    m = ring.m
+    _, most, heads, _ = q.shape
+    _, keys, shared, size = kv[0].shape
     mask = m.view(ring.mask, most, keys, sizes=[ring.chunk.count, ring.span])
     if node.cap is not None:  # The fused operator has no soft-cap.
         products.many_tokens(m, node, q, kv, mask, out)

@@ -25,16 +25,22 @@ class Blocks:
         count: Value,
         states: States | None,
     ) -> None:
-        self.m, self.graph, self.weights = m, graph, weights
-        self.positions, self.count, self.states = positions, count, states
+        self.m = m
+        self.graph = graph
+        self.weights = weights
+        self.positions = positions
+        self.count = count
+        self.states = states
         self.rotaries = [Rotary(m, rotation, positions, count) for rotation in graph.rotations]
 
     def lower(self, start: int, stop: int, values: dict[str, Value]) -> None:
         """Add a run of nodes to the method, and to `values` whichever are read after it."""
         if start == stop:
             return
-        x, made = Subgraph(self.m), dict[str, int]()
-        nodes, windows = self.graph.nodes[start:stop], dict[int, Value]()
+        x = Subgraph(self.m)
+        made = dict[str, int]()
+        nodes = self.graph.nodes[start:stop]
+        windows = dict[int, Value]()
         for node in nodes:
             if node.name in made:
                 continue
@@ -58,7 +64,8 @@ class Blocks:
         """Of one input. Those in one layout are one product, which keeps the threads at work."""
         alike: dict[object, dict[n.Linear, Quantized]] = {}
         for layer in layers:
-            if matrix := self.weights.matrix(layer.name):
+            matrix = self.weights.matrix(layer.name)
+            if matrix:
                 layout = (matrix.bits, matrix.group, matrix.scales.dtype, layer.bias is None)
                 alike.setdefault(layout, {})[layer] = matrix
             else:
@@ -71,7 +78,8 @@ class Blocks:
                 yield layer.name, x.linear(a, matrix, self._bias(layer))
                 continue
             biases = [self.weights.tensor(layer.bias) for layer in matrices if layer.bias]
-            y, at = x.linear(a, stack(matrices.values()), torch.cat(biases) if biases else None), 0
+            y = x.linear(a, stack(matrices.values()), torch.cat(biases) if biases else None)
+            at = 0
             for layer in matrices:
                 yield layer.name, x.slice(y, at, layer.shape[0])
                 at += layer.shape[0]
@@ -105,7 +113,8 @@ class Blocks:
 
     def _factors(self, x: Subgraph, node: n.ScaleByPosition) -> int:
         """A sum of the steps that each position has reached."""
-        (most,), ones = self.positions.shape, [1] * len(node.shape)
+        (most,) = self.positions.shape
+        ones = [1] * len(node.shape)
         column = x.reshape(x.input(self.positions), (1, most, *ones))
         past = x.sub(column, x.constant(torch.tensor(node.starts) - 1))
         steps = torch.tensor(node.factors, dtype=torch.float64).diff(prepend=torch.zeros(1))

@@ -12,7 +12,8 @@ class Cache:
 
     def __init__(self, ring: Ring, new: Value, bits: int) -> None:
         self.m = m = ring.m
-        self.ring, (_, most, self.heads, self.size) = ring, new.shape
+        self.ring = ring
+        _, most, self.heads, self.size = new.shape
         fresh = [new] if bits == 32 else _rounded(m, new)
         self.parts = [ring.cache_for(part) for part in fresh]
         with m.when(ring.direct):
@@ -39,7 +40,8 @@ class Cache:
 
     def rows(self) -> list[Value]:
         """What the chunk's last token sees, [keys, heads × head size], and any scales of it."""
-        ring, widths = self.ring, (self.heads * part.shape[-1] for part in self.parts)
+        ring = self.ring
+        widths = (self.heads * part.shape[-1] for part in self.parts)
         return [
             self.m.part(part, [ring.live, width], ring.reach, width)
             for part, width in zip(self.parts, widths, strict=True)
@@ -47,9 +49,12 @@ class Cache:
 
 
 def _rounded(m: Assembler, new: Value) -> list[Value]:
-    magnitudes, column = m.call("abs.out", new, out=m.tensor(*new.shape)), (*new.shape[:-1], 1)
+    magnitudes = m.call("abs.out", new, out=m.tensor(*new.shape))
+    column = (*new.shape[:-1], 1)
     largest = m.call("amax.out", magnitudes, [3], True, out=m.tensor(*column))
-    x, whole, scales = Subgraph(m), m.tensor(*new.shape, dtype=torch.int8), m.tensor(*column)
+    x = Subgraph(m)
+    whole = m.tensor(*new.shape, dtype=torch.int8)
+    scales = m.tensor(*column)
     step = x.add(x.mul(x.input(largest), x.constant(1 / 127)), x.constant(1e-30))
     x.call({step: scales, x.rounded(x.binary("Div", x.input(new), step)): whole})
     return [whole, scales]
@@ -58,6 +63,7 @@ def _rounded(m: Assembler, new: Value) -> list[Value]:
 def _restored(m: Assembler, parts: list[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
-    x, out = Subgraph(m), m.tensor(*parts[0].shape)
+    x = Subgraph(m)
+    out = m.tensor(*parts[0].shape)
     x.call({x.mul(x.floats(parts[0]), x.input(parts[1])): out})
     return out

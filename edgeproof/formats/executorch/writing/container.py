@@ -54,7 +54,8 @@ class Container:
     """
 
     def __init__(self, constants: IO[bytes], others: IO[bytes]) -> None:
-        self.constants, self.others = constants, others
+        self.constants = constants
+        self.others = others
         self.constant_offsets = [0]  # Index 0 is reserved for tensors without data.
         self.constant_indices: dict[str, int] = {}
         self.segments: list[tuple[IO[bytes], int, int]] = []
@@ -104,7 +105,8 @@ class Container:
             },
         )
         # The 32-byte extended header goes after the root offset and the magic, and moves the root.
-        size, data_size = len(program) + 32, constants_size + self.others.tell()
+        size = len(program) + 32
+        data_size = constants_size + self.others.tell()
         root = int.from_bytes(program[:4], "little") + 32
         header = struct.pack(
             "<I4s4sIQQQ", root, program[4:8], b"eh00", 32, size, aligned(size), data_size

@@ -26,10 +26,12 @@ def delta_rule(m: Assembler, inputs: list[Value], states: States, count: Value) 
         _one_token(m, inputs, state, out)
     with m.when(m.number("gt", count, 1)):
         m.call("empty.out", [1, count, *heads], None, out=out)
-        start, size = m.number("add", 0, 0), min(BLOCK, most)
+        start = m.number("add", 0, 0)
+        size = min(BLOCK, most)
         with m.until(start, count):
             end = m.number("sym_min", m.number("add", start, size), count)
-            masks, length = m.constant(_masks()), m.number("sub", end, start)
+            masks = m.constant(_masks())
+            length = m.number("sub", end, start)
             masks = m.cut(m.cut(masks, 2, 0, length, size), 3, 0, length, size)
             block = [m.cut(each, 1, start, end, size) for each in inputs]
             m.write(_block(m, block, masks, state), out, start)
@@ -38,7 +40,8 @@ def delta_rule(m: Assembler, inputs: list[Value], states: States, count: Value) 
 
 
 def _one_token(m: Assembler, inputs: list[Value], state: Value, out: Value) -> None:
-    x, (heads, each, key_size, size) = Subgraph(m), state.shape
+    x = Subgraph(m)
+    heads, each, key_size, size = state.shape
     shapes = [(heads, 1, 1, key_size)] * 2 + [(heads, each, 1, last) for last in (size, 1, 1)]
     q, k, v, log_decay, rate = (
         x.reshape(x.input(value), shape, free=0)
@@ -54,7 +57,9 @@ def _one_token(m: Assembler, inputs: list[Value], state: Value, out: Value) -> N
 
 def _block(m: Assembler, inputs: list[Value], masks: Value, state: Value) -> Value:
     """Each token's change to the state depends on those before it: a triangular system."""
-    x, (heads, each, _, size), tokens = Subgraph(m), state.shape, masks.shape[-1]
+    x = Subgraph(m)
+    heads, each, _, size = state.shape
+    tokens = masks.shape[-1]
 
     def by_head(value: Value, last: int) -> int:
         y = x.reshape(x.input(value), (tokens, heads, each, last), free=0)
@@ -65,14 +70,16 @@ def _block(m: Assembler, inputs: list[Value], masks: Value, state: Value) -> Val
     own, earlier, later, *levels = (
         x.slice(x.input(masks), at, 1, axis=0) for at in range(masks.shape[0])
     )
-    seen, s = x.add(own, earlier), x.input(state)
+    seen = x.add(own, earlier)
+    s = x.input(state)
 
     def decay(mask: int, logs: int) -> int:
         """Summed afresh for each span, since a difference of running sums loses the small ones."""
         return x.unary("Exp", x.matmul(mask, logs))
 
     between = x.mul(decay(seen, x.mul(log_decay, earlier)), seen)  # [heads, each, tokens, tokens]
-    since_start, until_end = decay(seen, log_decay), decay(later, log_decay)
+    since_start = decay(seen, log_decay)
+    until_end = decay(later, log_decay)
     overlap = x.mul(x.mul(x.matmul(k, k, transposed=True), between), rate)
     # The inverse of 1 + overlap, for diagonal blocks that double. Its power series would overflow.
     inverse = x.sub(own, x.mul(overlap, levels[0]))
@@ -83,7 +90,8 @@ def _block(m: Assembler, inputs: list[Value], masks: Value, state: Value) -> Val
     y = x.transpose(x.add(x.mul(since_start, x.matmul(q, s)), within), 2, 0, 1, 3)
     whole = x.mul(*(x.slice(part, 0, 1, axis=2) for part in (since_start, until_end)))
     written = x.matmul(x.transpose(k, 0, 1, 3, 2), x.mul(until_end, changes))
-    out, updated = m.tensor(*inputs[2].shape), m.tensor(*state.shape)
+    out = m.tensor(*inputs[2].shape)
+    updated = m.tensor(*state.shape)
     x.call({x.reshape(y, out.shape): out, x.add(x.mul(whole, s), written): updated})
     m.write(updated, state, 0)
     return out
@@ -91,6 +99,7 @@ def _block(m: Assembler, inputs: list[Value], masks: Value, state: Value) -> Val
 
 def _masks() -> Tensor:
     """The diagonal, below it, above it, and the lower left quarter of each level's blocks."""
-    row, column = torch.arange(BLOCK)[:, None], torch.arange(BLOCK)
+    row = torch.arange(BLOCK)[:, None]
+    column = torch.arange(BLOCK)
     levels = [(row > column) & ((row ^ column) >> level == 1) for level in range(LEVELS)]
     return torch.stack([row == column, row > column, row < column, *levels])[:, None].float()

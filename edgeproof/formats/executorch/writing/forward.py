@@ -30,20 +30,27 @@ class Forward:
         history: bool,
         cache_bits: int,
     ) -> None:
-        self.m, self.graph, self.weights, self.context = m, graph, weights, context
-        self.history, self.cache_bits = history, cache_bits
+        self.m = m
+        self.graph = graph
+        self.weights = weights
+        self.context = context
+        self.history = history
+        self.cache_bits = cache_bits
         self.values: dict[str, Value] = {}
         self.caches: dict[tuple[str, int], Cache] = {}
         self.rings: dict[int, Ring] = {}
         self.states: States | None = None
 
     def method(self, most: int) -> Table:
-        m, context, most = self.m, self.context, min(most, self.context)
+        m = self.m
+        context = self.context
+        most = min(most, self.context)
         tokens = m.tensor(1, context, dtype=torch.int64, kept=True)
         positions = m.tensor(context, dtype=torch.int64, kept=True)
         first = m.number("aten::_local_scalar_dense", m.cut(positions, 0, 0, 1, 1))
         stop = m.number("add", first, m.number("aten::sym_size.int", tokens, 1))
-        reached, tail = m.value(0), self._tail_start()
+        reached = m.value(0)
+        tail = self._tail_start()
         if any(not isinstance(node, n.Attention) for node in self.graph.mixers):
             self.states = States(m, tokens, first, reached)
         states = self.states
@@ -73,7 +80,8 @@ class Forward:
         return max(map(graph.nodes.index, writers)) + 1
 
     def _chunk(self, chunk: Chunk, tokens: Value, stop: int) -> None:
-        m, graph = self.m, self.graph
+        m = self.m
+        graph = self.graph
         for reach in sorted({node.reach(self.context) for node in graph.attentions}):
             self.rings[reach] = Ring(m, chunk, reach, self.context, self.history)
         m.assign(chunk.reached, 2 * self.context)  # A call that fails from here spoils the rings.
@@ -88,17 +96,23 @@ class Forward:
         self._layers(blocks, len(tables), stop)
 
     def _last_token(self, chunk: Chunk, start: int) -> Value:
-        m, graph, values = self.m, self.graph, self.values
+        m = self.m
+        graph = self.graph
+        values = self.values
         last = m.number("sub", chunk.count, 1)
         for name in graph.live_at(start):
             values[name] = m.cut(values[name], 1, last, chunk.count, 1)
         position = m.cut(chunk.positions, 0, last, chunk.count, 1)
         blocks = Blocks(m, graph, self.weights, position, m.value(1), None)
-        if remainder := self.weights.matrix(REMAINDER):
-            head, at = graph.head, graph.nodes.index(graph.head)
+        remainder = self.weights.matrix(REMAINDER)
+        if remainder:
+            head = graph.head
+            at = graph.nodes.index(graph.head)
             self._layers(blocks, start, at)
-            blocks.lower(at, start := at + 1, values)
-            hidden, gain = values[head.inputs[0]], self.weights.gain(head.name)
+            start = at + 1
+            blocks.lower(at, start, values)
+            hidden = values[head.inputs[0]]
+            gain = self.weights.gain(head.name)
             values[head.name] = rescore(m, values[head.name], hidden, remainder, gain)
         self._layers(blocks, start, len(graph.nodes))
         return values[graph.nodes[-1].name]
@@ -117,7 +131,8 @@ class Forward:
         blocks.lower(start, stop, self.values)
 
     def _attend(self, node: n.Attention) -> Value:
-        (q, *kv), reach = node.inputs, node.reach(self.context)
+        q, *kv = node.inputs
+        reach = node.reach(self.context)
         for name in kv:
             if (name, reach) not in self.caches:
                 cache = Cache(self.rings[reach], self.values[name], self.cache_bits)

@@ -15,8 +15,10 @@ from edgeproof.quantize.store import Weights
 
 
 def write_model(export: Export, path: Path) -> None:
-    tokenizer, recipe = export.tokenizer, export.recipe.of(ExecutorchRecipe)
-    sizes, ids = (export.context, recipe.prefill_chunk), (tokenizer.bos_id, tokenizer.stop_ids)
+    tokenizer = export.tokenizer
+    recipe = export.recipe.of(ExecutorchRecipe)
+    sizes = (export.context, recipe.prefill_chunk)
+    ids = (tokenizer.bos_id, tokenizer.stop_ids)
     cache = recipe.ring_cache, recipe.cache_bits
     write_pte(path, export.graph, export.weights, *sizes, *ids, *cache)
 

@@ -15,7 +15,8 @@ def one_token(
     A query is zero under all key heads but its own. Kernels spread the queries so, and pick out
     the results, in less time than XNNPACK takes to wake its threads for that.
     """
-    x, (heads, size) = Subgraph(m), node.shape
+    x = Subgraph(m)
+    heads, size = node.shape
     shared = k[0].shape[1] // size
     owners = torch.arange(heads) // (heads // shared)
     places = torch.arange(heads) * shared + owners

@@ -33,7 +33,10 @@ class Ring:
     """What one chunk needs to know of all the caches of one size."""
 
     def __init__(self, m: Assembler, chunk: Chunk, reach: int, context: int, history: bool) -> None:
-        self.m, self.chunk, self.reach, self.context = m, chunk, reach, context
+        self.m = m
+        self.chunk = chunk
+        self.reach = reach
+        self.context = context
         self.wraps = reach < context
         self.history = history and self.wraps
         self.slot = m.number("mod", chunk.start, reach)
@@ -42,10 +45,12 @@ class Ring:
         self.live = m.number("sym_min", chunk.end, reach)
         """The keys that the chunk's last token sees. All but its own are `before`."""
         self.before = m.number("sub", self.live, 1)
-        self.single, self.several = m.number("eq", chunk.count, 1), m.number("gt", chunk.count, 1)
+        self.single = m.number("eq", chunk.count, 1)
+        self.several = m.number("gt", chunk.count, 1)
         # Several tokens written past the end would overwrite keys that the first of them needs.
         overruns = m.both(m.number("sub", chunk.count, 1), m.number("sub", chunk.end, reach))
-        self.masked, self.direct = overruns, m.number("sym_not", overruns)
+        self.masked = overruns
+        self.direct = m.number("sym_not", overruns)
         if self.history:
             self.returned = m.both(chunk.start, self._distance_back())
             with m.when(self.returned):
@@ -58,7 +63,8 @@ class Ring:
 
     def cache_for(self, new: Value) -> Value:
         """A layer's keys or values up to the chunk, [1, reach, heads, head size]."""
-        m, heads = self.m, new.shape[2:]
+        m = self.m
+        heads = new.shape[2:]
         cache = m.tensor(1, self.reach, *heads, dtype=new.dtype, kept=True)
         if self.history:
             history = m.tensor(1, self.context, *heads, dtype=new.dtype, kept=True)
@@ -75,7 +81,8 @@ class Ring:
 
     def _refuse_lost_keys(self) -> None:
         """With no history, a wrapped ring can start again, or repeat its last token."""
-        m, chunk = self.m, self.chunk
+        m = self.m
+        chunk = self.chunk
         too_far = m.number("sym_min", chunk.start, m.number("sub", self._distance_back(), 1))
         wrapped = m.number("sub", chunk.reached, self.reach)
         with m.when(m.both(too_far, wrapped)):
@@ -97,7 +104,9 @@ class Ring:
 
     def _mask(self) -> Value:
         """[queries, filled slots and then new keys]: 0 within the window, and very low outside."""
-        m, chunk, reach = self.m, self.chunk, self.reach
+        m = self.m
+        chunk = self.chunk
+        reach = self.reach
         (most,) = chunk.positions.shape
         both = [self._held(torch.float32), chunk.positions]
         keys = m.call("cat.out", both, 0, out=m.tensor(reach + most))
@@ -112,7 +121,8 @@ class Ring:
 
     def _slots(self) -> Value:
         """Where the new keys go, [1, count]."""
-        m, chunk = self.m, self.chunk
+        m = self.m
+        chunk = self.chunk
         (most,) = chunk.positions.shape
         whole, slots = (m.tensor(most, dtype=torch.int64) for _ in range(2))
         m.call("arange.start_out", chunk.start, chunk.end, 1, out=whole)

@@ -13,7 +13,10 @@ SMALL_HEAD = 128
 
 class Rotary:
     def __init__(self, m: Assembler, rotation: Rotation, positions: Value, count: Value) -> None:
-        self.m, self.rotation, self.positions, self.count = m, rotation, positions, count
+        self.m = m
+        self.rotation = rotation
+        self.positions = positions
+        self.count = count
         self.tables: dict[tuple[int, int], list[Value]] = {}
 
     def turn(self, x: Subgraph, a: int) -> int:
@@ -33,7 +36,9 @@ class Rotary:
         """Cosines and sines, repeated for each head: XNNPACK wakes its threads to broadcast."""
         if (heads, size) in self.tables:
             return self.tables[heads, size]
-        m, rotation, (most,) = self.m, self.rotation, self.positions.shape
+        m = self.m
+        rotation = self.rotation
+        (most,) = self.positions.shape
         half = torch.tensor(rotation.frequencies)
         # Each pair's first sine is negated. The rest of a head turns by no angle.
         paired = torch.stack((-half, half), -1 if rotation.interleaved else 0).flatten()
@@ -42,7 +47,8 @@ class Rotary:
         column = m.view(self.positions, most, 1, 1, sizes=[self.count, 1, 1])
         angles = m.call("mul.out", column, frequencies, out=m.tensor(most, 1, size))
         waves = [m.call(f, angles, out=m.tensor(*angles.shape)) for f in ("cos.out", "sin.out")]
-        x, tables = Subgraph(m), [m.tensor(most, heads, size) for _ in waves]
+        x = Subgraph(m)
+        tables = [m.tensor(most, heads, size) for _ in waves]
         repeated = [
             x.mul(x.input(wave), x.constant(amplitudes.expand(heads, -1))) for wave in waves
         ]

@@ -20,7 +20,9 @@ class States:
     """Made before the first chunk of a call. A snapshot at position 0 is a free one."""
 
     def __init__(self, m: Assembler, tokens: Value, first: Value, reached: Value) -> None:
-        self.m, self.first, context = m, first, tokens.shape[1]
+        self.m = m
+        self.first = first
+        context = tokens.shape[1]
         self.known = m.value(0)
         with m.when(m.number("gt", first, self.known)):
             m.fail()  # The tokens before it were never fed.
@@ -32,9 +34,11 @@ class States:
         m.assign(self.known, first)
 
         self.taken = [m.value(0) for _ in range(SNAPSHOTS)]
-        self.resume, self.source = m.number("add", 0, 0), m.number("add", 0, 0)
+        self.resume = m.number("add", 0, 0)
+        self.source = m.number("add", 0, 0)
         """The position to run from, and the snapshot that has its states."""
-        oldest, self.target = m.number("add", context, 0), m.number("add", 0, 0)
+        oldest = m.number("add", context, 0)
+        self.target = m.number("add", 0, 0)
         for slot, position in enumerate(self.taken):
             with m.when(m.number("gt", position, first)):
                 m.assign(position, 0)
@@ -59,7 +63,8 @@ class States:
         with m.when(m.number("lt", start, self.first)):
             m.number("sym_min", end, self.first, out=end)
         self.emptying = m.number("eq", start, 0)
-        self.loading, self.saving = m.value(False), m.value(False)
+        self.loading = m.value(False)
+        self.saving = m.value(False)
         for now, planned, at in (
             (self.loading, self.loads, self.resume),
             (self.saving, self.saves, self.first),
@@ -75,8 +80,10 @@ class States:
 
     def state(self, *shape: int) -> Value:
         """A layer's, as it stands at the chunk's start. The layer updates it in place."""
-        m, size = self.m, math.prod(shape)
-        state, snapshots = m.tensor(*shape, kept=True), m.tensor(1, SNAPSHOTS, 1, size, kept=True)
+        m = self.m
+        size = math.prod(shape)
+        state = m.tensor(*shape, kept=True)
+        snapshots = m.tensor(1, SNAPSHOTS, 1, size, kept=True)
         flat = m.view(state, 1, 1, 1, size)
         with m.when(self.emptying):
             m.call("full.out", shape, 0.0, out=state)

@@ -25,11 +25,14 @@ def embed(m: Assembler, graph: Graph, node: Embed, weights: Weights, tokens: Val
         known = m.tensor(*tokens.shape, dtype=torch.int64)
         tokens = m.call("where.self_out", inside, tokens, torch.tensor([0]), out=known)
     main = node is graph.embedding
-    if main and graph.tied and (head := weights.matrix(graph.head.name)):
+    head = weights.matrix(graph.head.name) if main and graph.tied else None
+    if head:
         return _head_rows(m, head, weights.matrix(REMAINDER), weights.gain(graph.head.name), tokens)
-    if table := weights.matrix(EMBEDDING if main else node.name):
+    table = weights.matrix(EMBEDDING if main else node.name)
+    if table:
         return _rows(m, table, tokens)
-    floats, out = weights.tensor(node.weight).float(), m.tensor(*tokens.shape, *node.shape)
+    floats = weights.tensor(node.weight).float()
+    out = m.tensor(*tokens.shape, *node.shape)
     return m.call("embedding.out", floats, tokens, -1, False, False, out=out)
 
 
@@ -39,7 +42,8 @@ def _head_rows(
     rows = _rows(m, head, tokens, shared=True)
     if remainder is None and gain is None:
         return rows
-    x, out = Subgraph(m), m.tensor(*rows.shape)
+    x = Subgraph(m)
+    out = m.tensor(*rows.shape)
     y = x.input(rows)
     if remainder:
         # The head's bytes are in XNNPACK's order, so its rows come out with neighbours swapped.
@@ -67,7 +71,8 @@ def rescore(
     if gain is not None:
         x = Subgraph(m)
         y = as_quantized(x, x.input(hidden), gain)
-        x.call({y: (hidden := m.tensor(*hidden.shape))})
+        hidden = m.tensor(*hidden.shape)
+        x.call({y: hidden})
     flat = m.view(logits, vocabulary)
     best = _highest(m, flat)
     rows = _rows(m, remainder, best)
@@ -85,12 +90,14 @@ def _highest(m: Assembler, logits: Value) -> Value:
     columns = vocabulary // rows
     if rows == 1 or columns < RESCORED:
         return m.topk(logits, min(RESCORED, vocabulary))[1]
-    x, maxima = Subgraph(m), m.tensor(columns)
+    x = Subgraph(m)
+    maxima = m.tensor(columns)
     y = x.input(logits)
     while (half := x.shape(y)[0] // 2) >= columns:
         y = x.binary("Maximum", x.slice(y, 0, half), x.slice(y, half, half))
     x.call({y: maxima})
-    count, starts = rows * RESCORED, torch.arange(rows)[:, None] * columns
+    count = rows * RESCORED
+    starts = torch.arange(rows)[:, None] * columns
     grid = m.tensor(rows, RESCORED, dtype=torch.int64)
     m.call("add.out", starts, m.topk(maxima, RESCORED)[1], 1, out=grid)
     candidates = m.view(grid, count)

@@ -18,8 +18,10 @@ from edgeproof.formats.executorch.writing.tokenizer_rules import restated
 
 def write_for_runner(source: Tokenizer, folder: Path) -> None:
     """Rewrite the folder's copies of the source's files."""
-    backend, file = source.backend, json.loads(source.backend.to_str())
-    if (changed := restated(file, bool(source.templates))) != file:
+    backend = source.backend
+    file = json.loads(source.backend.to_str())
+    changed = restated(file, bool(source.templates))
+    if changed != file:
         backend = tokenizers.Tokenizer.from_str(json.dumps(changed))
         backend.save(str(folder / "tokenizer.json"))
     templates = self_contained(source.templates, source.special, _lead(source, backend))

@@ -29,7 +29,8 @@ def restated(file: dict[str, Any], chats: bool) -> dict[str, Any]:
         if step["type"] != "Metaspace":
             new["pre_tokenizer"].append(_split(step) if step["type"] == "Split" else step)
             continue
-        space, scheme = step["replacement"], step["prepend_scheme"]
+        space = step["replacement"]
+        scheme = step["prepend_scheme"]
         new["normalizer"].append(_replace(" ", space))
         # The runner cannot tell the start of the text from the end of a special token.
         if scheme == "always" or (scheme == "first" and not chats):
@@ -66,8 +67,8 @@ def _normalizer(step: Step) -> list[Step]:
         case {"type": "NFC" | "NFKC"}:  # Its NFC strips accents. Typed text is composed already.
             return []
         case {"type": "Strip", "strip_left": left, "strip_right": right}:
-            ends = [START + r"\s+"] * left + [r"\s+(?![\s\S])"] * right
-            return [_replace(end, "", "Regex") for end in ends]
+            ends = {START + r"\s+": left, r"\s+(?![\s\S])": right}
+            return [_replace(end, "", "Regex") for end, is_stripped in ends.items() if is_stripped]
         case {"type": "Replace", "pattern": {"Regex": pattern}}:
             anchored = re.sub(r"\\.", lambda m: START if m[0] == r"\A" else m[0], pattern)
             return [_replace(anchored, step["content"], "Regex")]

@@ -14,7 +14,8 @@ from edgeproof.quantize.rounding import Quantized
 
 INVALID_ID = 2**32 - 1
 BY_NAME = 2**64 - 1
-EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
+EXTERNAL_INPUT = 1
+EXTERNAL_OUTPUT = 2
 TRANSPOSE_B = 1
 
 
@@ -44,7 +45,8 @@ class Subgraph:
 
     def rounded(self, x: int) -> int:
         """To the nearest int8."""
-        self._emit("Convert", input_id=x, output_id=(y := self._bytes(self.shape(x))))
+        y = self._bytes(self.shape(x))
+        self._emit("Convert", input_id=x, output_id=y)
         return y
 
     def constant(self, values: Tensor | float) -> int:
@@ -84,8 +86,11 @@ class Subgraph:
 
     def slice(self, x: int, start: int, size: int, axis: int = -1) -> int:
         shape = list(self.shape(x))
-        offsets, sizes = [0] * len(shape), [0] * len(shape)  # A size of 0 keeps a whole axis.
-        offsets[axis], sizes[axis], shape[axis] = start, size, size
+        offsets = [0] * len(shape)
+        sizes = [0] * len(shape)  # A size of 0 keeps a whole axis.
+        offsets[axis] = start
+        sizes[axis] = size
+        shape[axis] = size
         bounds = {"num_dims": len(shape), "offsets": offsets, "sizes": sizes}
         return self._node("StaticSlice", shape, input_id=x, **bounds)
 
@@ -99,7 +104,8 @@ class Subgraph:
 
     def convolve(self, x: int, taps: Tensor, bias: Tensor | None) -> int:
         """Each channel by itself, with no padding. `x` is [1, tokens, 1, C], `taps` [C, size]."""
-        (channels, size), tokens = taps.shape, self.shape(x)[1]
+        channels, size = taps.shape
+        tokens = self.shape(x)[1]
         ones = ("kernel_width", "group_input_channels", "group_output_channels")
         steps = (f"{a}_{b}" for a in ("subsampling", "dilation") for b in ("height", "width"))
         return self._node(
@@ -119,7 +125,8 @@ class Subgraph:
             dynamic = union("quant_params", "PerTokenDynamicQuant", num_nonbatch_dims=1)
             converted = self._tensor(self.shape(x), "qdint8", dynamic)
             self._emit("Convert", input_id=x, output_id=converted)
-            x, matrix = converted, self._quantized(weight)
+            x = converted
+            matrix = self._quantized(weight)
         else:
             matrix = self._packed(weight)
         bias_id = INVALID_ID if bias is None else self._packed(bias)
@@ -142,7 +149,8 @@ class Subgraph:
             "constant_data": self.data,
         }
         body = flatbuffer(XNNPACK_SCHEMA, graph)
-        start, end = aligned(30), aligned(30) + aligned(len(body))
+        start = aligned(30)
+        end = aligned(30) + aligned(len(body))
         header = struct.pack("<4x4sHIIIQ", b"XH00", 30, start, len(body), end, 0)
         blob = (header.ljust(start, b"\0") + body).ljust(end, b"\0")
         self.m.delegate(blob, [*self.inputs, *outputs.values()])
@@ -163,7 +171,8 @@ class Subgraph:
         }
         data = weight.values if weight.bits == 8 else weight.nibbles()
         if weight.scales.dtype == torch.float32:
-            kind, layout = f"qcint{weight.bits}", union("quant_params", "PerChannelQuant", **scales)
+            kind = f"qcint{weight.bits}"
+            layout = union("quant_params", "PerChannelQuant", **scales)
         else:
             kind = "qbint4"
             layout = union(

@@ -60,7 +60,8 @@ def _in_ollamas_words(message: Message) -> Message:
 @contextmanager
 def ollama_with(file: Path, modelfile: str, serving: Serving) -> Iterator[Ollama]:
     """A server of its own, with an empty store, in which the Modelfile has been created."""
-    program, port = find_ollama(), free_port()
+    program = find_ollama()
+    port = free_port()
     with TemporaryDirectory() as name:
         home = Path(name)
         settings = environment(home) | {"OLLAMA_HOST": f"{HOST}:{port}", "OLLAMA_NO_CLOUD": "1"}
@@ -160,7 +161,8 @@ def _token_fault(ollama: Ollama, runner: GgufRunner, source: Tokenizer, request:
 def _answer_fault(ollama: Ollama, source: Tokenizer, served: Served) -> str:
     request = served.request
     response = ollama.chat(request)
-    message, expected = response["message"], len(_trained(source, request))
+    message = response["message"]
+    expected = len(_trained(source, request))
     ends = [source.decode([token], special=True) for token in source.stop_ids]
     if response.get("prompt_eval_count", expected) != expected:
         fault = f"it reads {response['prompt_eval_count']} tokens, and training had {expected}"

@@ -97,9 +97,9 @@ def learn_frames(source: Tokenizer, with_tools: bool, with_switch: bool) -> Fram
     """With tools, if they are asked for and can be learnt. `with_switch` adds thinking off."""
     renderer = _Renderer(source, with_switch)
     choices: tuple[Thoughts, ...] = ("never", "late", "always")
-    layouts = [Frames(place, thoughts) for place, thoughts in product(PLACES, choices)]
-    frames = _first_learnt(renderer, _with_tools(renderer, layouts)) if with_tools else None
-    frames = frames or _first_learnt(renderer, layouts)
+    candidates = [Frames(place, thoughts) for place, thoughts in product(PLACES, choices)]
+    frames = _first_learnt(renderer, _with_tools(renderer, candidates)) if with_tools else None
+    frames = frames or _first_learnt(renderer, candidates)
     if not frames:
         raise Unlearnable("its chat template frames each turn differently")
     for shape in RARE_SHAPES:
@@ -185,8 +185,8 @@ def _with_json_marked(text: str, style: ToolStyle) -> str:
     return text.replace(json.dumps(ARGUMENTS, ensure_ascii=False), _mark("arguments"))
 
 
-def _with_tools(renderer: _Renderer, layouts: list[Frames]) -> Iterator[Frames]:
-    """Each layout with each place for tools, if the template writes tools and calls as JSON."""
+def _with_tools(renderer: _Renderer, candidates: list[Frames]) -> Iterator[Frames]:
+    """Each candidate with each place for tools, if the template writes tools and calls as JSON."""
     text = renderer.shape("ucr", 1) or ""
     messages = [_message(letter, number) for number, letter in enumerate("ucr")]
     messages[-1]["content"] = 'a "b"'
@@ -205,17 +205,19 @@ def _with_tools(renderer: _Renderer, layouts: list[Frames]) -> Iterator[Frames]:
         style = replace(
             style, call_slots=tuple(later[:end_of_call]), result_slots=tuple(later[end_of_call:])
         )
-        for layout, place, before in product(layouts, PLACES, (False, True)):
-            yield replace(layout, tools=replace(style, place=place, before_system=before))
+        for candidate, place, before in product(candidates, PLACES, (False, True)):
+            yield replace(candidate, tools=replace(style, place=place, before_system=before))
         return
 
 
-def _first_learnt(renderer: _Renderer, layouts: Iterator[Frames] | list[Frames]) -> Frames | None:
-    for layout in layouts:
+def _first_learnt(
+    renderer: _Renderer, candidates: Iterator[Frames] | list[Frames]
+) -> Frames | None:
+    for candidate in candidates:
         cases = [(shape, 0) for shape in SHAPES]
-        if layout.tools:
+        if candidate.tools:
             cases += product([*TOOL_SHAPES, *("s" + shape for shape in TOOL_SHAPES)], (1, 2))
-        frames = _learnt(renderer, layout, cases)
+        frames = _learnt(renderer, candidate, cases)
         if frames and frames.joints:
             return frames
     return None
@@ -255,7 +257,8 @@ def _slots(frames: Frames, shape: str, tools: int) -> Iterator[tuple[str, bool]]
     last_question = shape.rfind("u")
     yield from ((slot, False) for slot in preamble("first"))
     for number, letter in enumerate(shape):
-        late, slots = number > last_question, []
+        late = number > last_question
+        slots = []
         if number == last_question:
             slots += preamble("last question")
             slots += preamble("last message") if number == len(shape) - 1 else []
@@ -271,8 +274,9 @@ def _slots_of(frames: Frames, message: Message, number: int, late: bool) -> list
         return ["later system"] if number else []
     if message["role"] == "tool":
         return list(frames.tools.result_slots) if frames.tools else []
+    keeps_thoughts = frames.thoughts == "always" or (frames.thoughts == "late" and late)
     slots = []
-    if message.get("reasoning_content") and frames.thoughts in ("always", late and "late"):
+    if message.get("reasoning_content") and keeps_thoughts:
         slots.append("thought")
     hidden = message.get("tool_calls") and frames.tools and not frames.tools.keeps_text
     if message["content"] and not hidden:
@@ -306,7 +310,8 @@ def _trimmed(renderer: _Renderer, frames: Frames) -> dict[str, str]:
         places["result"] = ("ucr", 2, "content")
     for slot, (shape, number, key) in places.items():
         messages = [_message(letter, at) for at, letter in enumerate(shape)]
-        tools, mark = int("r" in shape), messages[number][key]
+        tools = int("r" in shape)
+        mark = messages[number][key]
         bare = renderer.text(messages, tools)
         if not bare or mark not in bare:
             continue
@@ -323,7 +328,8 @@ def _trimmed(renderer: _Renderer, frames: Frames) -> dict[str, str]:
 
 def _cut_thoughts_at(renderer: _Renderer) -> str | None:
     messages = [_message(letter, at) for at, letter in enumerate("uau")]
-    bare, answer = renderer.text(messages), messages[1]["content"]
+    bare = renderer.text(messages)
+    answer = messages[1]["content"]
     for opening, closing in THOUGHT_MARKS:
         messages[1]["content"] = f"{opening}\nHm.\n{closing}\n\n{answer}"
         if renderer.text(messages) == bare:

@@ -100,7 +100,8 @@ def _required(function: Tool) -> list[str]:
 
 def _usual(function: Tool) -> Tool:
     """As template.jinja spells any tool: its required parameters first, and the others sorted."""
-    properties, required = _properties(function), _required(function)
+    properties = _properties(function)
+    required = _required(function)
     names = [name for name in required if name in properties] + sorted(properties)
     parameters = {
         "type": (function.get("parameters") or {}).get("type", ""),

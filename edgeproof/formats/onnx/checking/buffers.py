@@ -16,7 +16,8 @@ from edgeproof.formats.onnx.running.external import messages
 from edgeproof.formats.onnx.running.runner import OnnxRunner, open_session, session_options
 from edgeproof.records.evidence import Measurement
 
-FIRST_TOKENS, STEP = 1024, 256
+FIRST_TOKENS = 1024
+STEP = 256
 GIVE_UP_MIB = 512
 """Longer prompts are not tried past this, since they might take all of this machine's memory."""
 BYTES = {"bool": 1, "int8": 1, "uint8": 1, "float16": 2, "int64": 8}
@@ -60,7 +61,8 @@ def _profile(file: Path, tokens: list[int]) -> list[dict[str, Any]]:
         options = session_options()
         # Higher levels fuse what only a CPU would.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
+        options.enable_profiling = True
+        options.profile_file_prefix = f"{scratch}/profile"
         session = open_session(file, options)
         OnnxRunner(file, 0, session).feed(tokens, KEEP)
         events = json.loads(Path(session.end_profiling()).read_bytes())
@@ -68,7 +70,8 @@ def _profile(file: Path, tokens: list[int]) -> list[dict[str, Any]]:
 
 
 def _buffers(event: dict[str, Any], plain: set[str]) -> Iterator[tuple[int, str]]:
-    name, shapes = event["name"].removesuffix("_kernel_time"), event["args"]
+    name = event["name"].removesuffix("_kernel_time")
+    shapes = event["args"]
     inputs, outputs = (
         [pair for each in shapes[side] for pair in each.items()]
         for side in ("input_type_shape", "output_type_shape")

@@ -33,7 +33,8 @@ def check_headroom(file: Path, texts: list[list[int]]) -> Measurement:
     names = [name for name in computed if name in half]
     if not names:
         return not_applicable("runtime", NAME, "nothing is computed in fp16")
-    runner, peaks = OnnxRunner(file, 0, session), np.zeros(len(names))
+    runner = OnnxRunner(file, 0, session)
+    peaks = np.zeros(len(names))
     for text in texts:
         tokens = np.array([text], np.int64)
         values = runner.run(names, tokens, np.ones_like(tokens), keep=min(8, len(text)))

@@ -27,7 +27,9 @@ from edgeproof.records.evidence import Evidence, Measurement, confirm, not_run
 
 TEXT = "Café 42 opens at 7:30, and its 1250 regulars say"
 QUESTION = "Name a river in Peru."
-SHORT, PADS, HEADROOM_TOKENS = 24, 7, 256
+SHORT = 24
+PADS = 7
+HEADROOM_TOKENS = 256
 LONGEST_WINDOW = 1024
 """A longer window is not crossed in JavaScript, where that would take minutes."""
 PROVIDERS: dict[Provider, tuple[str, str, str]] = {
@@ -50,7 +52,8 @@ class Expectation:
 
 
 def check_runtime(subject: Subject) -> Evidence:
-    tokenizer, runner = subject.tokenizer, OnnxRunner(subject.file, subject.context)
+    tokenizer = subject.tokenizer
+    runner = OnnxRunner(subject.file, subject.context)
     window = getattr(getattr(subject.model, "config", None), "sliding_window", None) or 0
     length = SHORT + (window if window <= LONGEST_WINDOW else 0)
     expected = prepare(runner, tokenizer, min(length, subject.context))
@@ -72,7 +75,8 @@ def check_runtime(subject: Subject) -> Evidence:
 
 def prepare(runner: OnnxRunner, tokenizer: Tokenizer, length: int) -> Expectation:
     tokens = tokenizer.opening(passage("filler"))[:length]
-    long, short = batches.single(tokens), tokens[:SHORT]
+    long = batches.single(tokens)
+    short = tokens[:SHORT]
     chat = [user(QUESTION)] if tokenizer.template else None
     prompts: list[object] = [TEXT]
     prompt_ids = {"plain text": tokenizer.plain(TEXT)}

@@ -102,7 +102,8 @@ def run(
     file: Path, provider: Provider, request: Request, tools: Path, threads: int | None = None
 ) -> Report:
     """Raises RunnerError if the file is at fault, and a plain EdgeproofError if the machine is."""
-    packages, folder = install(tools), folder_of(file.absolute())
+    packages = install(tools)
+    folder = folder_of(file.absolute())
     options = load_options(file.absolute()) | ({"device": provider} if provider == "webgpu" else {})
     job = {
         "packages": str(packages),

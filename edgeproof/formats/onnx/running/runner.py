@@ -87,7 +87,8 @@ class OnnxRunner:
             ) from None
 
     def _empty(self, name: str, batch: int) -> Any:
-        shape, dtype = self.inputs[name].shape, CACHE_TYPES[self.inputs[name].type]
+        shape = self.inputs[name].shape
+        dtype = CACHE_TYPES[self.inputs[name].type]
         if not name.startswith(PAST):  # The state of a convolution or a recurrence.
             return np.zeros((batch, *shape[1:]), dtype)
         _, heads, _, size = shape

@@ -28,11 +28,16 @@ class Sequence:
 
     def __init__(self, state: State, tokens: str, mask: str, context: int) -> None:
         """`tokens` are those at the end of `mask`."""
-        b, graph = state.b, state.graph
-        self.b, self.graph, self.state, self.mask = b, graph, state, mask
+        b = state.b
+        graph = state.graph
+        self.b = b
+        self.graph = graph
+        self.state = state
+        self.mask = mask
         padding = b.op("Sub", torch.tensor(1.0), b.cast(mask, torch.float32))
         self.padding = b.op("Unsqueeze", padding, [1, 2])
-        batch, self.new = b.op("Shape", tokens, end=1), b.op("Shape", tokens, start=1)
+        batch = b.op("Shape", tokens, end=1)
+        self.new = b.op("Shape", tokens, start=1)
         total = b.op("Squeeze", b.op("Shape", mask, start=1))
         self.total = b.cast(total, torch.int32)
         self.last = b.op("Expand", b.cast(b.op("Sub", total, 1), torch.int32), batch)
@@ -66,7 +71,8 @@ class Sequence:
 
     def factors(self, node: n.ScaleByPosition, dtype: torch.dtype) -> str:
         """[batch, new tokens, 1]."""
-        b, key = self.b, (node.starts, node.factors, dtype)
+        b = self.b
+        key = (node.starts, node.factors, dtype)
         if key not in self.scales:
             past = b.op("GreaterOrEqual", b.op("Unsqueeze", self.counted, [2]), list(node.starts))
             step = b.op("Sub", b.op("ReduceSum", b.cast(past, torch.int64), [2]), 1)
@@ -74,20 +80,24 @@ class Sequence:
         return self.scales[key]
 
     def rope(self, node: n.Rope, x: str, dtype: torch.dtype) -> str:
-        rotation, key = self.graph.rotations[node.rotation], (node.rotation, dtype)
+        rotation = self.graph.rotations[node.rotation]
+        key = (node.rotation, dtype)
         if key not in self.tables:
             self.tables[key] = self._table(rotation, dtype)
-        settings, turned = {"interleaved": int(rotation.interleaved)}, 2 * len(rotation.frequencies)
+        settings = {"interleaved": int(rotation.interleaved)}
+        turned = 2 * len(rotation.frequencies)
         if turned < node.shape[-1]:
             settings |= {"num_heads": node.shape[0], "rotary_embedding_dim": turned}
         return self.b.op("RotaryEmbedding", x, self.rows, *self.tables[key], **settings)
 
     def attend_to_shared(self, node: n.Attention, q: str, dtype: torch.dtype) -> str:
         """In plain operators, since the fused one would copy the cache, or need WebGPU's flash."""
-        b, plain = self.b, Plain(self.b, node, self.graph.input_shape(node, 1)[0], dtype)
+        b = self.b
+        plain = Plain(self.b, node, self.graph.input_shape(node, 1)[0], dtype)
         cache, stored = self.state.whole[self.graph.cache_owner(node)]
         keys, values = cache if stored == dtype else (b.cast(x, dtype) for x in cache)
-        q, mask = plain.split_heads(q), self._mask(plain)
+        q = plain.split_heads(q)
+        mask = self._mask(plain)
         if not self.long:
             return plain.attend(q, keys, values, mask)
         y = b.name("If")
@@ -101,7 +111,8 @@ class Sequence:
         return y
 
     def attend(self, node: n.Attention, q: str, k: str, v: str, dtype: torch.dtype) -> str:
-        b, heads = self.b, self.graph.input_shape(node, 1)[0]
+        b = self.b
+        heads = self.graph.input_shape(node, 1)[0]
         caches = (self.state.cache(node, kind, dtype) for kind in ("key", "value"))
         past, present = map(list, zip(*caches, strict=True))
         self.state.whole[node] = present, dtype
@@ -127,7 +138,8 @@ class Sequence:
 
         if not self.long:
             return whole(present)[0]
-        y, names = b.name("If"), [b.name("cache") for _ in range(4)]
+        y = b.name("If")
+        names = [b.name("cache") for _ in range(4)]
         ways = (lambda: in_chunks(names[:2]), lambda: whole(names[2:]))
         b.choose(self.long, *ways, [y, *present], dtype)
         return y
@@ -138,7 +150,8 @@ class Sequence:
     def _fused(self, plain: Plain, inputs: list[str], bias: str, present: list[str]) -> str:
         # A sink that takes no weight changes nothing, but keeps WebGPU off its flash kernel, which
         # gets a prompt wrong where subgroups have four threads, as on the software adapter.
-        node, y = plain.node, self.b.name("GroupQueryAttention")
+        node = plain.node
+        y = self.b.name("GroupQueryAttention")
         sinks = torch.full(node.shape[:1], MASKED[plain.dtype], dtype=plain.dtype)
         self.b.node(
             "GroupQueryAttention",
@@ -176,7 +189,8 @@ class Sequence:
         return self.biases[dtype]
 
     def _mask(self, plain: Plain) -> str:
-        b, key = self.b, (plain.node.window, plain.node.cap, plain.dtype)
+        b = self.b
+        key = (plain.node.window, plain.node.cap, plain.dtype)
         if key not in self.masks:
             queries = b.op("Slice", self.queries, [0], self.whole)
             keys = b.op("Range", 0, b.cast(self.total, torch.int64), 1)

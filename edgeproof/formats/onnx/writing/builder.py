@@ -99,9 +99,11 @@ class Builder:
         return self.op("Loop", count, "", body=body)
 
     def _subgraph(self, build: Callable[[], list[str]], dtype: torch.dtype) -> GraphProto:
-        outer, self.nodes = self.nodes, []
+        outer = self.nodes
+        self.nodes = []
         results = [helper.make_tensor_value_info(name, TYPES[dtype], None) for name in build()]
-        inner, self.nodes = self.nodes, outer
+        inner = self.nodes
+        self.nodes = outer
         return helper.make_graph(inner, self.name("branch"), [], results)
 
     def input(self, name: str, dtype: torch.dtype, *shape: int | str) -> str:

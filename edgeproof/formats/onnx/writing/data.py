@@ -33,7 +33,8 @@ class DataFiles:
             return proto
         offset = self.used + -self.used % ALIGNMENT
         if not self.count or offset + data.nbytes > MAX_BYTES:
-            self.count, offset = self.count + 1, 0
+            self.count = self.count + 1
+            offset = 0
         location = f"{self.model.name}_data" + (f"_{self.count - 1}" if self.count > 1 else "")
         with self.model.with_name(location).open("r+b" if offset else "wb") as file:
             file.seek(offset)

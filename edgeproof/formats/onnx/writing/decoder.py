@@ -37,11 +37,16 @@ class Decoder:
         outliers: list[int],
     ) -> None:
         """The nodes named in `half` compute in fp16. The head's `outliers` are not quantised."""
-        self.b, self.graph, self.weights, self.half = b, graph, weights, half
+        self.b = b
+        self.graph = graph
+        self.weights = weights
+        self.half = half
         self.tokens = b.input("input_ids", torch.int64, "batch_size", "sequence_length")
         mask = b.input("attention_mask", torch.int64, "batch_size", "total_sequence_length")
         self.keep = b.input("num_logits_to_keep", torch.int64)
-        self.mask, self.context, self.outliers = mask, context, outliers
+        self.mask = mask
+        self.context = context
+        self.outliers = outliers
         head = self.stored(graph.head)
         switched = isinstance(head, Quantized) and not half and wasm.fits(graph)
         self.state = State(b, graph, switched)
@@ -56,7 +61,8 @@ class Decoder:
         self.head = matrix.store(b, head, self.dtype(graph.head))
 
     def build(self) -> None:
-        b, graph = self.b, self.graph
+        b = self.b
+        graph = self.graph
         for index, node in enumerate(graph.nodes):
             b.scope = node.name
             if index == self.tail_start:
@@ -94,7 +100,9 @@ class Decoder:
             self.sequence = Sequence(self.state, self.tokens, self.mask, self.context)
 
     def translate(self, node: n.Node) -> str:
-        b, sequence, dtype = self.b, self.sequence, self.dtype(node)
+        b = self.b
+        sequence = self.sequence
+        dtype = self.dtype(node)
         if isinstance(node, n.Embed | n.EmbedPosition):
             return b.cast(self.embed(node), dtype)
         if isinstance(node, n.Linear) and node in self.mlps:
@@ -124,7 +132,10 @@ class Decoder:
                 return elementwise.translate(b, self.graph, node, inputs, dtype)
 
     def embed(self, node: n.Embed | n.EmbedPosition) -> str:
-        b, graph, ids, dtype = self.b, self.graph, self.tokens, self.dtype(node)
+        b = self.b
+        graph = self.graph
+        ids = self.tokens
+        dtype = self.dtype(node)
         if isinstance(node, n.EmbedPosition):
             rows = self.weights.tensor(node.weight)[node.offset :]
             return tables.look_up(b, self.sequence.counted, rows, dtype)
@@ -137,7 +148,8 @@ class Decoder:
 
     def linear(self, node: n.Linear, x: str) -> str:
         """Quantised layers that read one value, such as q, k and v, are multiplied as one."""
-        b, dtype = self.b, self.dtype(node)
+        b = self.b
+        dtype = self.dtype(node)
         if node is self.graph.head:
             return self.biased(node, self.logits(node, x))
         first = self.stored(node)
@@ -156,14 +168,16 @@ class Decoder:
             group = {node: first}
         parts = [self.product(x, stack(group.values()), dtype)]
         if len(group) > 1:
-            whole, parts = parts[0], [b.name("Split") for _ in group]
+            whole = parts[0]
+            parts = [b.name("Split") for _ in group]
             b.node("Split", [whole, [reader.shape[0] for reader in group]], parts, axis=2)
         for reader, part in zip(group, parts, strict=True):
             self.put(reader, self.biased(reader, part))
         return self.get(node.name, dtype)
 
     def logits(self, head: n.Linear, x: str) -> str:
-        b, dtype = self.b, self.dtype(head)
+        b = self.b
+        dtype = self.dtype(head)
         if not self.outliers:
             return self.multiply_all(x, self.head)
         mask = torch.ones(self.graph.input_shape(head), dtype=dtype)
@@ -174,7 +188,8 @@ class Decoder:
 
     def wide_mlp(self, last: n.Linear) -> str:
         """A run of its inner columns at a time."""
-        stored, dtype = self.stored(last), self.dtype(last)
+        stored = self.stored(last)
+        dtype = self.dtype(last)
         group = 1 if isinstance(stored, Tensor) else stored.group
         products = (
             self.product(self.columns(last, 0, span), matrix.columns(stored, span), dtype)
@@ -184,7 +199,8 @@ class Decoder:
 
     def columns(self, reader: n.Node, index: int, span: slice) -> str:
         """Some columns of an input that lies inside a wide MLP."""
-        b, node = self.b, self.graph.by_name[reader.inputs[index]]
+        b = self.b
+        node = self.graph.by_name[reader.inputs[index]]
         dtype = self.dtype(node)
         match node:
             case n.Linear():
@@ -228,7 +244,8 @@ class Decoder:
         return next((each for each in norms if not each.centred and self.alike(each, node)), None)
 
     def add_and_norm(self, norm: n.Norm, x: str, y: str) -> str:
-        normed, total = self.b.name("SkipNorm"), self.b.name("Add")
+        normed = self.b.name("SkipNorm")
+        total = self.b.name("Add")
         self.b.node(
             "SkipSimplifiedLayerNormalization",
             [x, y, self.gain(norm)],

@@ -42,7 +42,8 @@ def activate(b: Builder, node: n.Activation, x: str) -> str:
 def translate(
     b: Builder, graph: n.Graph, node: Elementwise, inputs: list[str], dtype: torch.dtype
 ) -> str:
-    x, shapes = inputs[0], [graph.by_name[name].shape for name in node.inputs]
+    x = inputs[0]
+    shapes = [graph.by_name[name].shape for name in node.inputs]
 
     def by_head(op: str, *more: list[int], **settings: int) -> str:
         heads = (split(b, *each) for each in zip(inputs, shapes, strict=True))

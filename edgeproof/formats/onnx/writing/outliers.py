@@ -20,12 +20,14 @@ TOLERATED_KL = 0.02
 
 @torch.inference_mode()
 def head_outliers(export: Export, scheme: Scheme) -> list[int]:
-    graph, weights = export.graph, export.weights
+    graph = export.graph
+    weights = export.weights
     # The quantiser has left no room within a max_size.
     if export.recipe.max_size or not (head := weights.matrix(graph.head.name)):
         return []
     as_run = scheme.but(int8_activations=True, activation_group=block_of(head))
-    original, rounded = Evaluator(graph, weights.source), Simulation(graph, weights, as_run)
+    original = Evaluator(graph, weights.source)
+    rounded = Simulation(graph, weights, as_run)
     text = samples(export.tokenizer, graph.vocabulary, min(TOKENS, export.context))[0]
     x = head_inputs(original, torch.tensor([text]))[:, 1::4]
     if kl_between(logits_from(original, x)[0], logits_from(rounded, x)[0]) <= TOLERATED_KL:

@@ -26,7 +26,8 @@ class Plain:
 
     def mask(self, queries: str, keys: str, padding: str) -> str:
         """From positions. It hides padding, the future and what lies beyond the window."""
-        b, node = self.b, self.node
+        b = self.b
+        node = self.node
         rows = b.op("Unsqueeze", b.cast(queries, torch.float32), [1])
         distance = b.op("Sub", rows, b.cast(keys, torch.float32))
         outside = b.op("Less", distance, torch.tensor(0.0))
@@ -39,7 +40,9 @@ class Plain:
 
     def attend(self, q: str, keys: str, values: str, mask: str) -> str:
         """Returns [batch, queries, heads * size]."""
-        b, (heads, size), cap = self.b, self.node.shape, self.node.cap
+        b = self.b
+        heads, size = self.node.shape
+        cap = self.node.cap
         # The heads that share a key head are its rows: [batch, groups, shared * queries, keys].
         q = b.op("Reshape", q, [0, self.groups, -1, size])
         q = b.op("Mul", q, torch.tensor(self.node.scale / (cap or 1), dtype=self.dtype))
@@ -53,9 +56,12 @@ class Plain:
 
     def attend_in_chunks(self, q: str, keys: str, values: str, padding: str, step: str) -> str:
         """`step` queries at a time, each time with only the keys that they can see."""
-        b, (heads, size), window = self.b, self.node.shape, self.node.window
+        b = self.b
+        heads, size = self.node.shape
+        window = self.node.window
         new, total = (b.op("Shape", x, start=2, end=3) for x in (q, keys))
-        last, past = b.op("Sub", new, 1), b.op("Sub", total, new)
+        last = b.op("Sub", new, 1)
+        past = b.op("Sub", total, new)
 
         def chunk(index: str) -> str:
             first = b.op("Mul", index, step)

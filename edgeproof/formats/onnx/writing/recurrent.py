@@ -12,7 +12,8 @@ SWAP = [0, 2, 1]
 
 
 def convolve(sequence: Sequence, node: n.Convolve, x: str, weight: Tensor) -> str:
-    b, y = sequence.b, sequence.b.name("CausalConvWithState")
+    b = sequence.b
+    y = sequence.b.name("CausalConvWithState")
     past, present = sequence.state.fixed(node, "conv", node.shape[0], node.taps - 1)
     channels = b.op("Transpose", b.op("Mul", x, sequence.real), perm=SWAP)
     b.node("CausalConvWithState", [channels, weight.float(), "", past], [y, present])
@@ -20,7 +21,8 @@ def convolve(sequence: Sequence, node: n.Convolve, x: str, weight: Tensor) -> st
 
 
 def delta_rule(sequence: Sequence, node: n.DeltaRule, inputs: list[str]) -> str:
-    b, y = sequence.b, sequence.b.name("LinearAttention")
+    b = sequence.b
+    y = sequence.b.name("LinearAttention")
     q, k, v, log_decay, rate = inputs
     key_heads, key_size = sequence.graph.input_shape(node, 1)
     past, present = sequence.state.fixed(node, "recurrent", node.shape[0], key_size, node.shape[1])

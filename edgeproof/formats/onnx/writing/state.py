@@ -10,16 +10,20 @@ from edgeproof.graph import nodes as n
 def layers(graph: n.Graph) -> dict[n.Mixer, int]:
     """Each mixer's layer. A delta rule is in that of the convolution before it."""
     found: dict[n.Mixer, int] = {}
-    layer, last = -1, None
+    layer = -1
+    last = None
     for node in graph.mixers:
         layer += not (isinstance(node, n.DeltaRule) and isinstance(last, n.Convolve))
-        found[node], last = layer, node
+        found[node] = layer
+        last = node
     return found
 
 
 class State:
     def __init__(self, b: Builder, graph: n.Graph, switched: bool) -> None:
-        self.b, self.graph, self.layers = b, graph, layers(graph)
+        self.b = b
+        self.graph = graph
+        self.layers = layers(graph)
         self.switch: wasm.Switch | None = None
         if switched:
             last = max(map(graph.cache_owner, graph.attentions), key=self.layers.__getitem__)
@@ -31,9 +35,12 @@ class State:
 
     def cache(self, node: n.Attention, kind: str, dtype: torch.dtype) -> tuple[str, str]:
         """The keys or values before this step, and the name to give them after it."""
-        b, layer, switch = self.b, self.layers[node], self.switch
+        b = self.b
+        layer = self.layers[node]
+        switch = self.switch
         heads, size = self.graph.input_shape(node, 1)
-        past, present = f"past_key_values.{layer}.{kind}", f"present.{layer}.{kind}"
+        past = f"past_key_values.{layer}.{kind}"
+        present = f"present.{layer}.{kind}"
         last = wasm.DIMENSION if switch and switch.cache == past else size
         b.input(past, dtype, "batch_size", heads, "past_sequence_length", last)
         b.output(present, dtype, "batch_size", heads, "total_sequence_length", last)
@@ -44,7 +51,8 @@ class State:
 
     def fixed(self, node: n.Mixer, kind: str, *shape: int) -> tuple[str, str]:
         """The same for an fp32 state of one size, which starts as zeros."""
-        b, name = self.b, f"{kind}.{self.layers[node]}"
+        b = self.b
+        name = f"{kind}.{self.layers[node]}"
         past = b.input(f"past_{name}", torch.float32, "batch_size", *shape)
         return past, b.output(f"present_{name}", torch.float32, "batch_size", *shape)
 

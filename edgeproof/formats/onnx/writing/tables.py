@@ -16,7 +16,8 @@ from edgeproof.quantize.rounding import Quantized
 
 def in_head(b: Builder, tokens: str, table: list[Packed | Floats]) -> str:
     """From the pieces that a tied head multiplies by, which are runs of rows."""
-    ids, step = b.op("Reshape", tokens, [-1]), table[0].rows
+    ids = b.op("Reshape", tokens, [-1])
+    step = table[0].rows
     which = b.op("Div", ids, step)
     within = b.op("Sub", ids, b.op("Mul", which, step))
     # The last piece takes its ids as they are, so that one beyond the vocabulary is an error.

@@ -46,9 +46,12 @@ class Switch:
     """One cache has a spare column in WASM, and its shape is the condition of every If."""
 
     def __init__(self, b: Builder, cache: str, size: int) -> None:
-        self.b, self.cache, self.size = b, cache, size
+        self.b = b
+        self.cache = cache
+        self.size = size
         self.many: dict[str, str] = {}
-        self.taken, zero = b.name("If"), b.name("If")
+        self.taken = b.name("If")
+        zero = b.name("If")
 
         def is_wide() -> list[str]:
             row = b.op("ReduceSum", cache, [0, 1, 2], keepdims=0)  # Only a whole shape is folded.
@@ -79,7 +82,8 @@ class Switch:
 
     def multiply(self, x: str, piece: Packed, tokens: str) -> str:
         """`x` has a row for each of `tokens`."""
-        b, y = self.b, self.b.name("If")
+        b = self.b
+        y = self.b.name("If")
         if tokens not in self.many:
             self.many[tokens] = b.op("Greater", b.op("Size", tokens), FEW_TOKENS)
         many = self.many[tokens]
@@ -94,7 +98,8 @@ def byte(value: int) -> torch.Tensor:
 
 def product(b: Builder, x: str, piece: Packed, many: str, constants: dict[int, str]) -> str:
     """Loading folds the weights to a byte each, [blocks, block, rows]."""
-    scope, b.scope = b.scope, "wasm"  # These nodes are most of the graph, and names take room.
+    scope = b.scope
+    b.scope = "wasm"  # These nodes are most of the graph, and names take room.
     if piece.bits == 4:  # A block becomes its even elements and then its odd ones, in x too.
         low = b.op("BitwiseAnd", piece.values, constants[15])
         high = b.op("BitShift", piece.values, constants[4], direction="RIGHT")
@@ -104,7 +109,8 @@ def product(b: Builder, x: str, piece: Packed, many: str, constants: dict[int, s
     values = b.op("Transpose", values, perm=[1, 2, 0])
     scales = b.op("Div", piece.scales, torch.tensor(TOP))
     scales = b.op("Unsqueeze", b.op("Transpose", scales), [1])
-    middle, lanes = byte(2 ** (piece.bits - 1)), 8 // piece.bits
+    middle = byte(2 ** (piece.bits - 1))
+    lanes = 8 // piece.bits
     parts = b.op("Reshape", x, [0, 0, -1, piece.block // lanes, lanes])
 
     def in_integers() -> list[str]:

@@ -11,22 +11,22 @@ from edgeproof.records.base import Record
 from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.workspace import Workspace
 
-TRIALS = Children(f"{__name__}:perform")
+ANSWERERS = Children(f"{__name__}:perform")
 MINUTES = 240
 
 
-class Trial(Record):
+class AnswerRequest(Record):
     artifact: Path
     task: RowFile
     calibration: RowFile | None = None
     """Rows that it shares with the task are left out."""
 
 
-def run_trial(trial: Trial, on_count: OnCount | None = None) -> Answers:
+def answers_of(request: AnswerRequest, on_count: OnCount | None = None) -> Answers:
     with TemporaryDirectory() as name:
         folder = Path(name)
-        log = Workspace.open().folder("logs") / f"trial-{folder.name}.log"
-        TRIALS.call(f"Running {trial.artifact.name}", trial, folder, log, MINUTES, on_count)
+        log = Workspace.open().folder("logs") / f"answering-{folder.name}.log"
+        ANSWERERS.call(f"Running {request.artifact.name}", request, folder, log, MINUTES, on_count)
         log.unlink()
         return Answers.read(folder / ANSWERS)
 
@@ -37,10 +37,10 @@ def perform(argument: str, folder: Path) -> None:
     from edgeproof.data.questions import questions
     from edgeproof.formats.loaded import open_artifact
 
-    trial = Trial.model_validate_json(argument)
+    request = AnswerRequest.model_validate_json(argument)
     try:
-        runner, tokenizer = open_artifact(trial.artifact)
-        asked = list(questions(trial.task, tokenizer, runner.context, trial.calibration))
+        runner, tokenizer = open_artifact(request.artifact)
+        asked = list(questions(request.task, tokenizer, runner.context, request.calibration))
         answer(runner, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
     except RunnerError as error:
-        raise InputError(f"{trial.artifact} does not run: {error}") from None
+        raise InputError(f"{request.artifact} does not run: {error}") from None
