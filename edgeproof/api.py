@@ -6,8 +6,9 @@ from uuid import uuid4
 
 from edgeproof.checks.function import stored
 from edgeproof.config import document
-from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline, Target
+from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline
 from edgeproof.config.recipe import Recipe
+from edgeproof.config.target import Target
 from edgeproof.errors import InputError
 from edgeproof.outcome import Outcome, Result
 from edgeproof.publish import release

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from edgeproof.config.pipeline import Target
+from edgeproof.config.target import Target
 from edgeproof.outcome import Outcome, Publication
 from edgeproof.publish import release
 from edgeproof.publish.revise import HeldBack

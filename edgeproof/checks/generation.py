@@ -1,4 +1,4 @@
-"""Gate 3: what the artifact writes by itself is text the original would accept, and it stops.
+"""What the artifact writes by itself is text the original would accept, and it stops.
 
 Free-running text departs from the original's by chance even in a good artifact, so nothing here
 compares texts. Probabilities are compared, on the same prefix.

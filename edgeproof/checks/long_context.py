@@ -1,4 +1,4 @@
-"""Gate 2: the artifact stays right up to the last position, however the text is fed to it."""
+"""The artifact stays right up to the last position, however the text is fed to it."""
 
 import math
 from functools import partial

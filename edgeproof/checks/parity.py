@@ -1,4 +1,4 @@
-"""Gate 1: on short texts of several kinds, the artifact predicts what the original predicts."""
+"""On short texts of several kinds, the artifact predicts what the original predicts."""
 
 from functools import partial
 from os.path import commonprefix

@@ -1,4 +1,4 @@
-"""Gate 5: on the user's own rows, the artifact is right about as often as the original.
+"""On the user's own rows, the artifact is right about as often as the original.
 
 Free-running text parts from the original's by chance, so scores are compared, row by row. Rows with
 no right answer have no score, and measure only agreement with the original.
@@ -54,7 +54,7 @@ class Paired:
             )
             if before.index in first_scores and after.index in second_scores:
                 scores = (first_scores[before.index], second_scores[after.index])
-                pair = pair.but(scores=scores, right=(scores[0] == 1, scores[1] == 1))
+                pair = pair.but(scores=scores)
             pairs.append(pair)
         rights = [pair.expected for pair in pairs]
         return cls(scorer.name, tuple(pairs), fingerprint(RULES, second.asked, rights, scorer.code))

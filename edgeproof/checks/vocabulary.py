@@ -1,4 +1,4 @@
-"""Gate 6: a trimmed model is the original on the tokens that it keeps, and misses the rest little.
+"""A trimmed model is the original on the tokens that it keeps, and misses the rest little.
 
 The other gates hold the artifact to that trimmed model. Here, tokens are matched by their text, so
 nothing rests on how they were renumbered.

@@ -13,7 +13,7 @@ from edgeproof.config.recipe import Recipe
 from edgeproof.config.rows import ColumnName, Columns, RowFile
 from edgeproof.config.scoring import Function, ScoringChoice
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of
-from edgeproof.config.target import Target as Target
+from edgeproof.config.target import Target
 from edgeproof.config.template import TemplateKwargs, Value
 from edgeproof.records.base import Record
 from edgeproof.records.task import BuiltInScoring

@@ -59,8 +59,6 @@ class Pair(Record):
     cut_off: tuple[bool, bool] = (False, False)
     scores: tuple[float, float] | None = None
     """Each from 0 to 1. None where the row has no right answer."""
-    right: tuple[bool, bool] | None = None
-    """Whether each has the full score."""
     same: bool
 
 

@@ -44,7 +44,7 @@ def test_scores_and_their_paired_error():
         "task_rows": 100,
         "task_cut_off": 0,
     }
-    assert [pair.right for pair in found.shown()[:11]] == [(True, False)] * 10 + [(False, False)]
+    assert [pair.scores for pair in found.shown()[:11]] == [(1, 0)] * 10 + [(0, 0)]
 
 
 @pytest.mark.parametrize(

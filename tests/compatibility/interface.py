@@ -7,8 +7,9 @@ import typer
 import edgeproof
 from edgeproof.cli.commands import app
 from edgeproof.config.gates import Gates
-from edgeproof.config.pipeline import Model, Pipeline, Ray, Target
+from edgeproof.config.pipeline import Model, Pipeline, Ray
 from edgeproof.config.recipe import RECIPES, built_in
+from edgeproof.config.target import Target
 from edgeproof.flows import deployed
 
 

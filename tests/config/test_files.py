@@ -6,8 +6,9 @@ import pytest
 
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
-from edgeproof.config.pipeline import Job, Pipeline, Ray, Target
+from edgeproof.config.pipeline import Job, Pipeline, Ray
 from edgeproof.config.recipe import RECIPES, Recipe, built_in
+from edgeproof.config.target import Target
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.publish.places import place_of

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tenacity import wait_random
 
-from edgeproof.config.pipeline import Target
+from edgeproof.config.target import Target
 from edgeproof.publish import release
 from edgeproof.workspace import files_in
 from tests import servers

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from edgeproof.config.pipeline import Target
+from edgeproof.config.target import Target
 from edgeproof.publish.release import publish
 
 folder, target, *fatal = sys.argv[1:]

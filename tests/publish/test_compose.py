@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.config.pipeline import Target
+from edgeproof.config.target import Target
 from edgeproof.errors import PublishError
 from edgeproof.publish.release import publish, rollback
 from edgeproof.records.manifest import File, read_manifest

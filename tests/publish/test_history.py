@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.config.pipeline import Target
+from edgeproof.config.target import Target
 from edgeproof.publish.release import publish, releases, rollback
 from edgeproof.publish.revise import HeldBack
 from tests.artifacts import contents, holds

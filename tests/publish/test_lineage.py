@@ -2,7 +2,8 @@
 
 import pytest
 
-from edgeproof.config.pipeline import Pipeline, Target
+from edgeproof.config.pipeline import Pipeline
+from edgeproof.config.target import Target
 from edgeproof.errors import InputError, PublishError
 from edgeproof.publish.release import check_targets, publish
 from edgeproof.text.names import folder_name

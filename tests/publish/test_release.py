@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from edgeproof.config.pipeline import Target
+from edgeproof.config.target import Target
 from edgeproof.errors import InputError, PublishError
 from edgeproof.formats.executorch.traits import CONSTANTS_CHECK
 from edgeproof.publish.release import publish, rollback

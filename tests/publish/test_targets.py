@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
-from edgeproof.config.pipeline import Pipeline, Target
+from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.recipe import Recipe
+from edgeproof.config.target import Target
 from edgeproof.errors import InputError, PublishError
 from edgeproof.publish.places import place_of
 from edgeproof.publish.release import check_targets, publish

@@ -1,4 +1,4 @@
-"""Gate 4: the file alone gives the right prompts and answers, in the servers that people run."""
+"""The file alone gives the right prompts and answers, in the servers that people run."""
 
 from itertools import cycle, islice
 from pathlib import Path

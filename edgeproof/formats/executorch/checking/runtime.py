@@ -1,4 +1,4 @@
-"""Gate 4: the folder works in the stock runner, under phone settings."""
+"""The folder works in the stock runner, under phone settings."""
 
 from itertools import cycle, islice
 
