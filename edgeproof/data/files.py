@@ -207,7 +207,7 @@ def _as_header(file: RowFile, number: int, line: str) -> Header:
 
 
 def _check_cells(cells: list[str], lines: list[str], header: Header) -> None:
-    """`lines` are those that the cells were read from."""
+    """Raise a csv.Error if the cells, read from `lines`, do not fit the header."""
     width = len(header.names)
     named_width = max(index for index, name in enumerate(header.names, 1) if name)
     if len(cells) < named_width or any(cell.strip() for cell in cells[named_width:]):

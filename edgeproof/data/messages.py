@@ -88,7 +88,7 @@ def read_offered_tools(value: Any) -> list[Tool] | None:
 
 
 def read_list(value: Any, name: str) -> list[Any]:
-    """One value stands for a list of one."""
+    """The value as a list, with any JSON text parsed. One value stands for a list of one."""
     value = _parsed(value, name)
     items = value if isinstance(value, list) else [value]
     return [_parsed(item, name) for item in items]
@@ -109,7 +109,7 @@ def text_of(message: Message) -> str:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Those that are not null, by their names in lower case."""
+    """A message's fields that are not null, by their names in lower case."""
     if not isinstance(value, dict):
         return {}
     return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
@@ -121,7 +121,10 @@ def _role(fields: dict[str, Any]) -> str:
 
 
 def _parsed(value: Any, name: str) -> Any:
-    """CSV, and data sets that need one schema, keep nested values as JSON in a string."""
+    """The value, parsed as JSON if it is a string.
+
+    CSV, and data sets that need one schema, keep nested values as JSON in a string.
+    """
     if not isinstance(value, str):
         return value
     try:
@@ -170,7 +173,10 @@ def _part(value: Any) -> dict[str, str]:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    """OpenAI's files keep the arguments in a string, which a template would quote once more."""
+    """A tool call as templates take it, with its arguments as a dict.
+
+    OpenAI's files keep the arguments in a string, which a template would quote once more.
+    """
     value = _unpadded(given)
     match value:
         case {"function": {"name": str()} as function}:

@@ -25,7 +25,10 @@ class Calibrated:
                 self.systems[_turns(prompt)].add(_system(prompt))
 
     def __contains__(self, row: Row) -> bool:
-        """Another system prompt makes it another question. Leaving that out does not."""
+        """Whether calibration has the row's prompt.
+
+        Another system prompt makes it another question. Leaving that out does not.
+        """
         systems = self.systems.get(_turns(row.prompt))
         if not systems:
             return False
@@ -60,7 +63,7 @@ def shared_rows(file: RowFile, calibration: RowFile) -> set[int]:
 
 
 def left_out(shared: int, total: int, file: RowFile, calibration: RowFile) -> str:
-    """A warning. It is published, so it names no path."""
+    """The warning that rows are in calibration too. It is published, so it names no path."""
     if shared == total:
         return (
             f"Every row of {file.path.name} is in the calibration file, {calibration.path.name}, "
@@ -91,7 +94,7 @@ def _system(prompt: Sequence[Message]) -> str:
 
 
 def _spelling(message: Message) -> str:
-    """The same whatever its white space, and whatever ids its calls were given."""
+    """A message's text and calls, without what may vary: white space and the calls' ids."""
     words = text_of(message).split()
     for call in message.get("tool_calls", ()):
         words.append(json.dumps(call["function"], sort_keys=True, default=str))

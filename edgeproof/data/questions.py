@@ -41,7 +41,7 @@ class Question:
 def questions(
     file: RowFile, tokenizer: Tokenizer, context: int, calibration: RowFile | None = None
 ) -> Iterator[Question]:
-    """One for each row that is not in the calibration file."""
+    """A question for each row that is not in the calibration file."""
     parser = ReplyParser(tokenizer)
     for row in accepted(task_rows(file, calibration), tokenizer):
         try:

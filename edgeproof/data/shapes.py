@@ -50,7 +50,7 @@ class Shape:
 
 
 def cells_of(entry: Any) -> Cells:
-    """A bare list is a chat, and a bare string a text."""
+    """An entry's values by column. A bare list is a chat, and a bare string a text."""
     if isinstance(entry, dict):
         return {column_name(name): value for name, value in entry.items()}
     return {"messages" if isinstance(entry, list) else "text": entry}

@@ -49,7 +49,7 @@ def _form(message: Message) -> tuple[object, ...]:
 
 
 def _check_calls_are_shown(row: Row, tokenizer: Tokenizer) -> None:
-    """A template that shows calls gives other text for other calls."""
+    """Refuse a row whose calls the template leaves out: other calls then give the same text."""
     text = render(row, tokenizer)
     changed = [_with_other_calls(message) for message in row.messages]
     if changed != row.messages and text == render(replace(row, messages=changed), tokenizer):

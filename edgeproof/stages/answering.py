@@ -32,7 +32,7 @@ def answers_of(request: AnswerRequest, on_count: OnCount | None = None) -> Answe
 
 
 def perform(argument: str, folder: Path) -> None:
-    """In the child, which alone imports torch."""
+    """Write the artifact's answers. This runs in the child, which alone imports torch."""
     from edgeproof.checks.answering import answer
     from edgeproof.data.questions import questions
     from edgeproof.formats.loaded import open_artifact

@@ -6,7 +6,7 @@ from edgeproof.errors import InputError
 
 
 def context_of(job: Job, checkpoint: Checkpoint) -> int:
-    """The job's own, or else the default as far as the model has positions."""
+    """The job's own context, or else the default as far as the model has positions."""
     limit = checkpoint.text_config().get("max_position_embeddings")
     default = min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
     context = job.context or max(LEAST_CONTEXT, default)

@@ -44,29 +44,31 @@ class Exchange:
                 confirm_unchanged(part.but(base=None), self.workspace)
                 self.send({name: part.folder / name for name in part.digests})
         code = job.scoring.path if isinstance(job.scoring, Function) else None
-        calibration, evaluation, task, function = (
-            self.send({path.name: path}) if path else {}
-            for path in (job.recipe.calibration, job.evaluation, job.task, code)
-        )
         return Inputs(
             job=job,
             checkpoint=checkpoint,
-            calibration=calibration,
-            evaluation=evaluation,
-            task=task,
-            function=function,
+            calibration=self._send_file(job.recipe.calibration),
+            evaluation=self._send_file(job.evaluation),
+            task=self._send_file(job.task),
+            function=self._send_file(code),
         )
 
     def receive_inputs(self, inputs: Inputs) -> tuple[Job, Checkpoint]:
-        calibration, evaluation, task, code = (
-            self.receive(digests) / next(iter(digests)) if digests else None
-            for digests in (inputs.calibration, inputs.evaluation, inputs.task, inputs.function)
+        """The job and its checkpoint, with paths on this machine."""
+        job = inputs.job.but(
+            recipe=inputs.job.recipe.but(calibration=self._receive_file(inputs.calibration)),
+            evaluation=self._receive_file(inputs.evaluation),
+            task=self._receive_file(inputs.task),
         )
-        recipe = inputs.job.recipe.but(calibration=calibration)
-        job = inputs.job.but(recipe=recipe, evaluation=evaluation, task=task)
         if isinstance(job.scoring, Function):
-            job = job.but(scoring=job.scoring.but(path=code))
+            job = job.but(scoring=job.scoring.but(path=self._receive_file(inputs.function)))
         return job, self._here(inputs.checkpoint)
+
+    def _send_file(self, path: Path | None) -> Digests:
+        return self.send({path.name: path}) if path else {}
+
+    def _receive_file(self, digests: Digests) -> Path | None:
+        return self.receive(digests) / next(iter(digests)) if digests else None
 
     def send(self, files: Mapping[str, Path]) -> Digests:
         digests = {name: self.workspace.digest(path) for name, path in files.items()}
@@ -100,7 +102,7 @@ class Exchange:
         return Usage(seconds=time.monotonic() - start)
 
     def _here(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Each machine fetches a Hub model for itself, at the commit that was resolved."""
+        """The checkpoint with its files on this machine. A Hub model is fetched at its commit."""
         base = checkpoint.base and self._here(checkpoint.base)
         if checkpoint.revision:
             repo = f"{checkpoint.name}@{checkpoint.revision}"

@@ -99,7 +99,7 @@ def with_route(plan: JobPlan, workspace: Workspace) -> JobPlan:
 
 
 def with_likely_route(plan: JobPlan, workspace: Workspace) -> JobPlan:
-    """The same for a job that is about to run, which only its own weights may get refused."""
+    """As `with_route`, but refusing nothing: only a job's own weights may get it refused."""
     if not FORMATS[plan.job.recipe.format].has_fallback:
         return plan
     try:

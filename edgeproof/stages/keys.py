@@ -29,7 +29,7 @@ def with_keys(plan: JobPlan) -> JobPlan:
 
 
 def key_of(stage: Stage, plan: JobPlan, earlier: dict[str, str]) -> str:
-    """`earlier` has the keys of the job's stages before this one."""
+    """The stage's key in the workspace. `earlier` has those of the job's stages before it."""
     kind = KINDS[plan.kind]
     functions = [stage.path, kind.load]
     if stage.name in kind.functions:
@@ -52,7 +52,7 @@ def key_of(stage: Stage, plan: JobPlan, earlier: dict[str, str]) -> str:
 
 @cache
 def versions(format_name: str | None = None) -> dict[str, str]:
-    """Of the libraries that every stage uses, and of those that a format needs."""
+    """The version of each library that every stage uses, and of each that a format needs."""
     needs = FORMATS[format_name].needs if format_name else ()
     return {name: version(name) for name in (*BASE_LIBRARIES, *needs)}
 

@@ -101,7 +101,7 @@ def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None
 
 
 def _paired_answers(job: Job, folders: dict[str, Path]) -> Paired | None:
-    """The original's and the artifact's. None if there is no task, or the artifact did not run."""
+    """Both models' answers, or None if there is no task or the artifact did not run."""
     if "task" not in folders or not (folders["task"] / ANSWERS).exists():
         return None
     check_original(job, folders["answers"])

@@ -64,7 +64,7 @@ def _without_keys(job: Job, checkpoint: Checkpoint, workspace: Workspace) -> Job
 
 
 def _digests(job: Job, checkpoint: Checkpoint, workspace: Workspace) -> dict[Path, str]:
-    """Of each of the user's files that the job reads."""
+    """The SHA-256 of each of the user's files that the job reads."""
     paths = [file.path for file in job.row_files.values()]
     if isinstance(job.scoring, Function):  # It is in no key, since no stage calls it.
         paths.append(job.scoring.path)
@@ -113,7 +113,7 @@ def preflight(jobs: list[Job], workspace: Workspace, here: bool = True) -> list[
 
 
 def _warnings(plan: JobPlan) -> list[str]:
-    """What the checkpoint and the recipe give cause for."""
+    """The warnings that the checkpoint and the recipe give cause for."""
     recipe = plan.job.recipe
     warnings = list(plan.checkpoint.warnings)
     start = long_rope_start(plan.checkpoint, plan.context)

@@ -18,7 +18,10 @@ def trace_error_in(folder: Path) -> str | None:
 
 
 def choose_route(recipe: Recipe, trace_error: str | None) -> Route:
-    """Raises an InputError if the model needs the fallback, and the recipe cannot take it."""
+    """The route for a model that has a graph, or that has this reason for having none.
+
+    Raises an InputError if the model needs the fallback, and the recipe cannot take it.
+    """
     if not trace_error and recipe.route != FALLBACK:
         return DIRECT
     if not FORMATS[recipe.format].has_fallback:

@@ -35,7 +35,7 @@ def check_has_files(job: Job) -> None:
 
 
 def check_has_task(given: Overrides) -> None:
-    """The same for a command that takes a task and no other file."""
+    """Refuse a key that is about a task, in a command that was given none."""
     if given.evaluation is None and given.gates.max_evaluation_kl is not None:
         raise InputError("gates.max_evaluation_kl: there is no evaluation file. Remove the key.")
     keys = {

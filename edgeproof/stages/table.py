@@ -96,7 +96,7 @@ def _lowering(plan: JobPlan) -> object:
 
 
 def _scored_rows(plan: JobPlan, role: str) -> object:
-    """Rows that calibration has seen are not scored."""
+    """A file that is scored, with the calibration file, whose rows are left out of it."""
     file = _file(plan, role)
     return file and (file, _file(plan, "calibration"))
 

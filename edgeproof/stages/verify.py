@@ -79,7 +79,7 @@ def verify_artifact(
 
 
 def _report(outcome: Outcome, workspace: Workspace) -> Path:
-    """In the workspace, since the artifact's folder is not ours to write to."""
+    """The path of the report. It is in the workspace, since the artifact's folder is not ours."""
     report = job_report(outcome.but(cached=False))
 
     def write(folder: Path) -> Usage:

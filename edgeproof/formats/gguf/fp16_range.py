@@ -56,7 +56,7 @@ def overflowing(model: PreTrainedModel, source: Tokenizer) -> set[str]:
 
 
 def check_range(model: PreTrainedModel, source: Tokenizer, types: Mapping[str, int]) -> Measurement:
-    """`types` has the type of each of the file's tensors, by its name."""
+    """How far the matrices' inputs are from overflowing. `types` has each tensor's, by name."""
     question, answer = passage("chat").strip().split("\n")
     texts = [source.opening(passage(name)) for name in ("prose", "code", "languages")]
     texts.append(source.ending(source.chat([user(question), assistant(answer)], False), TOKENS))

@@ -84,7 +84,7 @@ class Llama:
         return bool(bridge().token_attributes(self._model, token) & CONTROL)
 
     def encode(self, text: str, framed: bool = False) -> list[int]:
-        """A prompt is `framed`: it gets the BOS and EOS that the file asks for."""
+        """The text's ids. With `framed`, they have the BOS and EOS that the file asks for."""
         data = text.encode()
         ids = np.empty(4 * len(data) + 8, np.int32)
         if not bridge().tokenize(self._model, data, len(data), framed, ids.ctypes.data, len(ids)):
@@ -94,7 +94,7 @@ class Llama:
     def render(
         self, messages: Sequence[Any], answer: bool, tools: Any, thinking: bool = True
     ) -> str:
-        """As llama-server does, which leaves out a BOS that `encode` will add."""
+        """The chat's text as llama-server makes it, without a BOS that `encode` will add."""
         request = json.dumps({"messages": list(messages), "tools": tools or []}).encode()
         text: bytes | None = bridge().render_chat(self._model, request, answer, thinking)
         if text is None:
@@ -115,7 +115,7 @@ class Llama:
         return bool(bridge().forget_from(self._model, position))
 
     def state(self) -> bytes | None:
-        """What cannot be forgotten by position, in a model that has recurrent layers."""
+        """The recurrent layers' state, which cannot be cut by position. None if there are none."""
         if not bridge().has_state(self._model):
             return None
         saved = ctypes.create_string_buffer(bridge().save_state(self._model, None, 0))

@@ -144,7 +144,10 @@ def _first_fault(name: str, served: list[Served], faults: list[str]) -> Measurem
 
 
 def _token_fault(served: Served, runner: GgufRunner, source: Tokenizer) -> str:
-    """With tools, the server's grammar may overrule the model from the start of a call on."""
+    """The first token that the checked runtime would not have written, or "" if none.
+
+    With tools, the server's grammar may overrule the model from the start of a call on.
+    """
     runner.reset()
     fed = served.prompt
     for token in served.tokens[: 1 if served.request.tools else FOLLOWED_TOKENS]:
@@ -156,7 +159,10 @@ def _token_fault(served: Served, runner: GgufRunner, source: Tokenizer) -> str:
 
 
 def _hidden_text(served: Served, source: Tokenizer) -> str:
-    """A server leaves out control tokens, and a fine-tune may answer with added ones."""
+    """What the server left out of the answer's text, or "" if nothing.
+
+    A server leaves out control tokens, and a fine-tune may answer with added ones.
+    """
     added = source.backend.get_added_tokens_decoder()
     for token in sorted(set(served.tokens) & added.keys() - framing_tokens(source)):
         if added[token].content not in served.text:

@@ -65,7 +65,7 @@ def environment(home: Path) -> dict[str, str]:
 def running(
     name: str, command: Sequence[object], settings: Mapping[str, str], port: int, health: str
 ) -> Iterator[Server]:
-    """`settings` is its environment, whose HOME takes its log."""
+    """The server, once it is healthy. `settings` is its environment, whose HOME takes its log."""
     log = Path(settings["HOME"], "server.log")
     with Subprocess(command, log, environment=settings) as process:
         server = Server(name, process, port)

@@ -9,7 +9,10 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
 def sentencepiece_model(tokenizer: dict[str, Any], rows: int) -> bytes:
-    """From a tokenizer.json with byte fallback. A token scores by its earliest merge."""
+    """A tokenizer.model's bytes, from a tokenizer.json with byte fallback.
+
+    A token scores by its earliest merge.
+    """
     model = tokenizer["model"]
     added = {each["id"]: each for each in tokenizer["added_tokens"]}
     texts = {token: text for text, token in model["vocab"].items()}

@@ -25,7 +25,10 @@ def _ids(llama: Llama, source: Tokenizer) -> Measurement:
 
 
 def _bos(llama: Llama, source: Tokenizer) -> Measurement:
-    """Where the source's chats and plain text start differently, a file can follow only one."""
+    """The check that a prompt starts with as many BOS as in training.
+
+    Where the source's chats and plain text start differently, a file can follow only one.
+    """
 
     def count(ids: list[int]) -> int:
         return len(list(takewhile(lambda token: token == source.bos_id, ids)))

@@ -46,7 +46,7 @@ def refuse_lost_window(source: Tokenizer, window: int) -> None:
 
 
 def _refuse_scale(config: dict[str, int]) -> None:
-    """The file has no key for it."""
+    """Refuse an attention scale other than the usual, since a GGUF file has no key for it."""
     scalar = config.get("query_pre_attn_scalar")
     if not scalar:
         return

@@ -38,7 +38,7 @@ UNUSUAL_SPACES = Request("unusual spaces", [user(" Name\u00a0a \U0001f469\u200d\
 
 
 def requests_for(source: Tokenizer, rows: Sequence[Row], context: int) -> list[Request]:
-    """Those that the source's template takes."""
+    """The chats to give a server: each that the source's template takes."""
     if not source.template:
         return [Request("plain text", [user(TEXT)], None, NEW_TOKENS)]
     question, _ = probes.SHORT_EXCHANGES[0]

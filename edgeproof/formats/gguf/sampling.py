@@ -13,7 +13,7 @@ TYPES: dict[str, type] = {
 
 
 def sampling_of(source: Tokenizer) -> dict[str, float]:
-    """By transformers' names. A model that asks for no sampling is greedy, as it is there."""
+    """The sampling settings, by transformers' names. A model that asks for none is greedy."""
     generation = read_json(source.path.with_name("generation_config.json"))
     stated = {
         key: kind(generation[key])

@@ -51,9 +51,9 @@ def _drops_thoughts(source: Tokenizer) -> bool:
 
 
 def trained_thinking(template: str | None) -> bool | None:
-    """Servers always set `enable_thinking`. This is the value that a template has without it.
+    """Whether the template thinks by default, or None if it has no such switch.
 
-    None if the template has no such switch.
+    Servers always set `enable_thinking`, so they must be told this.
     """
 
     def prompt(**switch: bool) -> str:

@@ -55,7 +55,10 @@ def write_for_converter(source: Tokenizer, rows: int, folder: Path) -> None:
 
 
 def _with_tokens(template: str, source: Tokenizer) -> str:
-    """llama.cpp gives a template only BOS and EOS, and makes up a BOS where there is none."""
+    """The template, which now sets the special tokens that it uses.
+
+    llama.cpp gives a template only BOS and EOS, and makes up a BOS where there is none.
+    """
     given = ("bos_token", "eos_token")
     tokens = {role: text for role, text in source.special.items() if role not in given}
     tokens |= {} if "bos_token" in source.special else {"bos_token": ""}
@@ -65,7 +68,7 @@ def _with_tokens(template: str, source: Tokenizer) -> str:
 
 
 def mend(writer: gguf.GGUFWriter, source: Tokenizer, name: str) -> None:
-    """Once the converter has written the vocabulary."""
+    """Correct what the converter guessed as it wrote the vocabulary."""
     writer.add_name(_tokenizer_name(name, source))
     _mark_added(writer, source)
     _set_ends(writer, source)
@@ -78,7 +81,7 @@ def mend(writer: gguf.GGUFWriter, source: Tokenizer, name: str) -> None:
 
 @contextmanager
 def vocabulary_file(writer: gguf.GGUFWriter) -> Iterator[Path]:
-    """What has been written so far, without the weights."""
+    """A temporary file with the metadata that has been written so far, and no weights."""
     with TemporaryDirectory() as name:
         path = Path(name) / "the vocabulary"
         alone = gguf.GGUFWriter(path, writer.arch)
@@ -94,7 +97,10 @@ def _value(writer: gguf.GGUFWriter, key: str) -> Any:
 
 
 def _tokenizer_name(name: str, source: Tokenizer) -> str:
-    """Whether special tokens swallow the spaces after them, llama.cpp reads from the name."""
+    """The name to store in the file.
+
+    Whether special tokens swallow the spaces after them, llama.cpp reads from the name.
+    """
     name = re.sub(r"(?i)(phi|modern)-?(3|bert)", r"\1_\2", name)
     added = {each.content: each for each in source.backend.get_added_tokens_decoder().values()}
     like_phi = {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= added.keys() and added["</s>"].rstrip
@@ -102,7 +108,7 @@ def _tokenizer_name(name: str, source: Tokenizer) -> str:
 
 
 def framing_tokens(source: Tokenizer) -> set[int]:
-    """Those that open and close texts and turns, and so are never part of an answer."""
+    """The ids that open and close texts and turns, and so are never part of an answer."""
     roles = ("bos_token", "eos_token", "pad_token", "unk_token")
     texts = [source.special[role] for role in roles if role in source.special]
     for kind in ("a system message", "several turns"):
@@ -113,9 +119,10 @@ def framing_tokens(source: Tokenizer) -> set[int]:
 
 
 def _mark_added(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
-    """Servers hide control tokens, so one that an answer may hold, such as a label, is not one.
+    """Set the type of each added token.
 
-    Some families' code also misses a token that was added in the place of an unused one.
+    Servers hide control tokens, so one that an answer may hold, such as a label, is not one. Some
+    families' code also misses a token that was added in the place of an unused one.
     """
     kinds = _value(writer, KEYS.TOKEN_TYPE)
     framing = framing_tokens(source)
@@ -133,7 +140,10 @@ def _mark_added(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
 
 
 def _set_ends(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
-    """llama.cpp starts every prompt alike, so where chats and plain text differ, chats decide."""
+    """Set the file's BOS and its stop tokens.
+
+    llama.cpp starts every prompt alike, so where chats and plain text differ, chats decide.
+    """
     adds = bool(source.prefix) and (source.prefix == source.chat([user("a")])[:1])
     writer.add_add_bos_token(adds)
     writer.add_add_eos_token(False)
@@ -154,7 +164,10 @@ def _set_ends(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
 
 
 def _choose_space(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
-    """It puts a space after every special token and at the start, or in neither place."""
+    """Set whether a space is put before a text, by which way gives more of the source's ids.
+
+    llama.cpp puts one after every special token and at the start, or in neither place.
+    """
     faults = {}
     word = source.backend.encode("a", add_special_tokens=False)
     if word.tokens[0].startswith("▁"):
@@ -169,7 +182,10 @@ def _choose_space(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
 
 
 def _choose_splitter(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
-    """The converter knows a tokenizer by a hash of some ids, which any change of them defeats."""
+    """Set the pre-tokenizer whose ids are nearest to the source's.
+
+    The converter knows a tokenizer by a hash of some ids, which any change of them defeats.
+    """
     # Runs of the vocabulary's own tokens tell similar rules apart.
     choose = random.Random(0)
     tokens = choose.choices(range(source.backend.get_vocab_size(False)), k=1500)

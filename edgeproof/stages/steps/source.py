@@ -16,7 +16,7 @@ from edgeproof.workspace import Workspace
 
 
 def checkpoint_of(given: StageInput) -> Checkpoint:
-    """The one with fewer tokens, if the stage needs `trim` and the job has it. Else the user's."""
+    """The trimmed checkpoint, if the stage needs `trim` and the job has it. Else the user's."""
     whole = given.plan.checkpoint
     if "trim" not in given.inputs:
         return whole
@@ -32,7 +32,7 @@ def load(given: StageInput, generating: bool = False) -> PreTrainedModel:
 
 
 def load_checked(given: StageInput, generating: bool = False) -> PreTrainedModel:
-    """The same for a job's first stages, which refuse weights or a context that cannot work."""
+    """The model for a job's first stages, which refuse weights or a context that cannot work."""
     model = load(given, generating)
     check_finite(given.plan.checkpoint.name, model)
     limit = getattr(model.config, "max_position_embeddings", None)  # It may be a default.

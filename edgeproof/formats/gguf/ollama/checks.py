@@ -48,7 +48,7 @@ class Ollama:
         return self.post("/api/chat", body | more, request.new_tokens)
 
     def prompt(self, request: Request) -> str:
-        """Without the BOS that it adds where the file asks for one."""
+        """The request's text, without the BOS that Ollama adds where the file asks for one."""
         return str(self.chat(request, _debug_render_only=True)["_debug_info"]["rendered_template"])
 
 
@@ -85,7 +85,7 @@ def check_ollama(
     requests: list[Request],
     served: list[Served],
 ) -> list[Measurement]:
-    """`served` has llama-server's answers to those of the requests that get one."""
+    """The checks of prompts and answers in Ollama. `served` has llama-server's answers."""
     if not find_ollama():
         return [not_run("runtime", PROMPTS, "Ollama is not installed")]
     if not serving.ollama_tools:
@@ -137,7 +137,10 @@ def _answers(
 
 
 def _token_fault(ollama: Ollama, runner: GgufRunner, source: Tokenizer, request: Request) -> str:
-    """It gives its tokens as text, so each is sought among the runtime's likeliest."""
+    """The first token that the checked runtime would not have written, or "" if none.
+
+    Ollama gives its tokens as text, so each is sought among the runtime's likeliest.
+    """
     body = {"prompt": ollama.prompt(request), "raw": True, "logprobs": True}
     response = ollama.post("/api/generate", body, min(FOLLOWED_TOKENS, request.new_tokens))
     runner.reset()
@@ -176,7 +179,10 @@ def _answer_fault(ollama: Ollama, source: Tokenizer, served: Served) -> str:
 
 
 def _lost_call(response: dict[str, Any], served: Served) -> bool:
-    """An answer in words is the model's choice, which rounding can change. A raw call is not."""
+    """Whether Ollama returned a call as text, or not at all.
+
+    An answer in words is the model's choice, which rounding can change. A raw call is not.
+    """
     message = response["message"]
     if message.get("tool_calls") or response.get("done_reason") != "stop":
         return False

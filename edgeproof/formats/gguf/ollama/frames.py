@@ -81,7 +81,7 @@ class Frames:
 
     @property
     def flags(self) -> list[str]:
-        """The fewest that tell all joints apart."""
+        """The fewest of `FLAGS` that tell all joints apart."""
         needed = set(FLAGS)
         for flag in FLAGS:
             if _merged(self.joints, needed - {flag}) is not None:
@@ -94,7 +94,10 @@ class Frames:
 
 
 def learn_frames(source: Tokenizer, with_tools: bool, with_switch: bool) -> Frames:
-    """With tools, if they are asked for and can be learnt. `with_switch` adds thinking off."""
+    """The source's template as a table of joints. Raises Unlearnable if it is none.
+
+    Tools are in it if they are asked for and can be learnt. `with_switch` adds thinking off.
+    """
     renderer = _Renderer(source, with_switch)
     choices: tuple[Thoughts, ...] = ("never", "late", "always")
     candidates = [Frames(place, thoughts) for place, thoughts in product(PLACES, choices)]
@@ -156,7 +159,7 @@ class _Renderer:
         self.rendered: dict[tuple[str, int, bool], str | None] = {}
 
     def text(self, messages: list[Message], tools: int = 0, unthinking: bool = False) -> str | None:
-        """None if the template rejects the chat."""
+        """The chat's prompt with so many tools, or None if the template rejects it."""
         switch = "{% set enable_thinking = false %}\n" if unthinking else ""
         source = copy(self.source)
         source.templates = {name: switch + undated(text) for name, text in source.templates.items()}

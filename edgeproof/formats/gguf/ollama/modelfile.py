@@ -32,7 +32,7 @@ def write_modelfile(source: Tokenizer, file: Path, context: int, tools: list[Too
 
 
 def go_template(source: Tokenizer, tools: list[Tool]) -> str | None:
-    """None for a model that has no chats. Raises Unlearnable, with the reason."""
+    """The template for Ollama, or None for a model with no chats. Raises Unlearnable."""
     if not source.template:
         return None
     if read_json(source.path.with_name("config.json"))["model_type"].startswith("gemma4"):
@@ -41,7 +41,7 @@ def go_template(source: Tokenizer, tools: list[Tool]) -> str | None:
 
 
 def _stops(source: Tokenizer) -> list[str]:
-    """Those that a Modelfile can hold. Ollama also stops at the file's own tokens."""
+    """The stop strings that a Modelfile can hold. Ollama also stops at the file's own tokens."""
     texts = [source.decode([token], special=True) for token in source.stop_ids]
     texts += stop_strings(source)
     return [text for text in texts if text.strip() and text.isprintable() and '"' not in text]

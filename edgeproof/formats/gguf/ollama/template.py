@@ -66,7 +66,7 @@ TEMPLATES.filters.update(quoted=quoted, printed=_printed)
 
 
 def restate(source: Tokenizer, tools: list[Tool]) -> str:
-    """`tools` are those whose spelling is known. Raises Unlearnable."""
+    """The source's template in Go, which spells `tools` as training did. Raises Unlearnable."""
     thinking = trained_thinking(source.template)
     marks = [pair for pair in THOUGHT_MARKS if pair[1] in (source.template or "")]
     frames = learn_frames(source, takes_tools(source), with_switch=bool(thinking))
@@ -90,7 +90,10 @@ def restate(source: Tokenizer, tools: list[Tool]) -> str:
 
 
 def _with_system_as_question(frames: Frames) -> dict[Joint, str]:
-    """Where a template takes no system prompt, it opens the first question, as in llama.cpp."""
+    """The table of joints, with a place for a system prompt.
+
+    Where a template takes no system prompt, it opens the first question, as in llama.cpp.
+    """
     table = frames.table
     if any(joint.after == "system" for joint in table):
         return table

@@ -38,7 +38,7 @@ class Spelling:
 
 
 def spellings(tools: list[Tool], function_only: bool) -> list[Spelling]:
-    """Of those tools that the template's usual order would spell otherwise."""
+    """The spelling of each tool that the template's usual order would spell otherwise."""
     found: dict[str, Spelling] = {}
     for tool in tools:
         function = tool.get("function", {})
@@ -99,7 +99,7 @@ def _required(function: Tool) -> list[str]:
 
 
 def _usual(function: Tool) -> Tool:
-    """As template.jinja spells any tool: its required parameters first, and the others sorted."""
+    """The function as template.jinja spells any: required parameters first, the others sorted."""
     properties = _properties(function)
     required = _required(function)
     names = [name for name in required if name in properties] + sorted(properties)
@@ -125,7 +125,7 @@ def _as_struct(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sorted(value: Any) -> Any:
-    """As Go holds any JSON: in maps, and with every number a float."""
+    """The value as Go holds any JSON: in sorted maps, and with every number a float."""
     if isinstance(value, dict):
         return {key: _sorted(value[key]) for key in sorted(value)}
     if isinstance(value, list):
