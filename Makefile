@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/uv/bin:$(CURDIR)/.tools/seaweed
 # Many images set this. Every process would then compile torch and Prefect again, for 20 seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-arm test-models lint programs
+.PHONY: install demo dist dist-edgeproof dist-llama test test-arm test-models lint programs
 
 install: .venv/installed
 
@@ -14,14 +14,33 @@ $(UV):
 	python3 -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
-.venv/installed: pyproject.toml setup.py $(wildcard infra/llama/*) | $(UV)
+.venv/pyvenv.cfg: | $(UV)
 	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv
+
+.venv/installed-base: pyproject.toml setup.py | .venv/pyvenv.cfg $(UV)
+	$(UV) pip install --quiet --python .venv --editable .
+	touch $@
+
+.venv/installed: pyproject.toml setup.py $(wildcard infra/llama/*) | .venv/pyvenv.cfg $(UV)
 	$(UV) pip install --quiet --python .venv --editable '.[all]' --group dev
 	touch $@
 
-demo: install
+demo: .venv/installed-base
 	$(BIN)/edgeproof convert $(MODEL) --to build/demo
 	$(BIN)/edgeproof chat build/demo/SmolLM2-135M-Instruct/xnnpack-8da8w --prompt "What is the capital of France?"
+
+dist: dist-edgeproof dist-llama
+
+# The wheel is built from a source package, so that it names no folder of this clone: see setup.py.
+dist-edgeproof: | $(UV)
+	rm -f dist/edgeproof-*
+	$(UV) build --quiet --out-dir dist .
+	rm dist/edgeproof-*.tar.gz
+
+# A wheel for other CPUs of this platform (on x86, any with AVX2), and the source for all others.
+dist-llama: | $(UV)
+	rm -f dist/edgeproof_llama-*
+	CMAKE_ARGS='-DGGML_NATIVE=OFF -DGGML_OPENMP=OFF' $(UV) build --quiet --out-dir dist infra/llama
 
 programs:
 	bash .ci/programs

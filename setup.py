@@ -4,12 +4,19 @@ from pathlib import Path
 
 from setuptools import setup
 
-LLAMA = Path(__file__).resolve().parent / "infra" / "llama"
+LLAMA_FOLDER = Path(__file__).resolve().parent / "infra" / "llama"
+LLAMA_VERSION = "0.3.38.post1+edgeproof"
+"""That folder's. PyPI takes no version with a `+`, so nobody else's package there can match it."""
+
+if LLAMA_FOLDER.exists():
+    llama = f"edgeproof-llama @ {LLAMA_FOLDER.as_uri()}"
+else:  # A source package, from which `make dist` builds the wheel.
+    llama = f"edgeproof-llama=={LLAMA_VERSION}"
 
 setup(
     extras_require={
         "onnx": ["onnx>=1.24", "onnxruntime>=1.32"],
-        "gguf": [f"edgeproof-llama @ {LLAMA.as_uri()}"],
+        "gguf": [llama],
         "awq": ["compressed-tensors>=0.21"],
         # peft refuses to run beside gptqmodel alone.
         "awq-gemm": ["gptqmodel>=7", "optimum>=1.24"],
