@@ -14,6 +14,7 @@ from edgeproof.outcome import Outcome, Result
 from edgeproof.publish import release
 from edgeproof.publish.listing import Listed
 from edgeproof.records.base import Record
+from edgeproof.records.manifest import DIRECT
 from edgeproof.service.embedded import run_here
 from edgeproof.stages.compare import Comparison, compare_artifacts
 from edgeproof.stages.execute import stages_to_run, with_route
@@ -135,7 +136,8 @@ def _described(plan: JobPlan | Outcome, workspace: Workspace) -> Planned:
         return row.but(reason=plan.error)
     try:
         plan = with_route(plan, workspace)
-        check_size(plan.checkpoint, recipe)
+        route = plan.route or DIRECT
+        check_size(plan.checkpoint, recipe, route)
     except InputError as error:
         return row.but(reason=str(error))
     to_run = stages_to_run(plan, workspace)
@@ -145,8 +147,8 @@ def _described(plan: JobPlan | Outcome, workspace: Workspace) -> Planned:
         cached=not to_run,
         to_run=to_run,
         memory_gb=round(plan.memory_bytes / 1e9, 1),
-        size_mb=float(f"{file_mb(plan.checkpoint, recipe):.3g}"),
-        device_mb=float(f"{device_mb(plan.checkpoint, recipe, plan.context):.2g}"),
+        size_mb=float(f"{file_mb(plan.checkpoint, recipe, route):.3g}"),
+        device_mb=float(f"{device_mb(plan.checkpoint, recipe, plan.context, route):.2g}"),
     )
 
 

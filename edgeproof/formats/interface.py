@@ -4,14 +4,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from transformers import PreTrainedModel
+
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.runner import Runner
 from edgeproof.config.recipe import Recipe
 from edgeproof.config.rows import RowFile
+from edgeproof.formats import FORMATS
 from edgeproof.graph.nodes import Graph
+from edgeproof.quantize.graph_network import GraphNetwork
 from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.network import Network
 from edgeproof.quantize.store import Weights
 from edgeproof.records.evidence import Evidence
+from edgeproof.records.manifest import DIRECT, FALLBACK, Route
 
 
 @dataclass(frozen=True)
@@ -26,18 +32,34 @@ class About:
 
 @dataclass(frozen=True)
 class Export:
-    """All that a format needs to write an artifact."""
+    """All that a format is given of a model, on either route."""
 
-    graph: Graph
+    traced: Graph | None
+    """Its graph, or None on the fallback route."""
     weights: Weights
-    model: Any
-    """The source in transformers, computing in fp32."""
+    model: PreTrainedModel
+    """The source, computing in fp32. The fallback route changes it, so each stage has its own."""
     tokenizer: Tokenizer
     recipe: Recipe
     context: int
     name: str = "model"
     """The job's, for a format whose files carry it."""
     about: About = field(default_factory=About)
+
+    @property
+    def is_direct(self) -> bool:
+        return self.traced is not None
+
+    @property
+    def graph(self) -> Graph:
+        """For code that serves the direct route alone."""
+        assert self.traced is not None
+        return self.traced
+
+    @property
+    def scheme(self) -> Scheme:
+        route: Route = DIRECT if self.is_direct else FALLBACK
+        return FORMATS[self.recipe.format].scheme(self.recipe, route)
 
 
 @dataclass(frozen=True)
@@ -48,7 +70,7 @@ class Subject:
     context: int
     tokenizer: Tokenizer
     """The source's."""
-    model: Any
+    model: PreTrainedModel
     """The source in transformers, computing in fp32."""
     tools: Path
     """A folder in the workspace for whatever the checks install."""
@@ -56,17 +78,24 @@ class Subject:
 
 
 class Format(Protocol):
-    def accept(self, graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
+    """It is given a model without a graph only if its traits say that it `has_fallback`."""
+
+    def accept(self, export: Export) -> None:
         """Raise an InputError if the runtime cannot take this model. It runs before quantising."""
 
-    def scheme(self, recipe: Recipe) -> Scheme:
-        """The layouts that the quantiser may use for a 4-bit or 8-bit recipe."""
+    def network(self, export: Export) -> Network:
+        """What the quantiser works on, for a 4-bit or 8-bit recipe."""
 
-    def write(self, export: Export, folder: Path) -> None:
-        """Add the model to a folder that holds the source's config and tokenizer files."""
+    def write(self, export: Export, folder: Path) -> list[str]:
+        """Add the model to a folder with the source's config and tokenizer. Returns warnings."""
 
     def load(self, file: Path, context: int) -> Runner:
         """Open an artifact in its runtime. `context` is for files that do not declare one."""
 
     def check_runtime(self, subject: Subject) -> Evidence:
         """Run the artifact as its users will."""
+
+
+def graph_network(export: Export) -> Network:
+    """Every format's `network` on the direct route."""
+    return GraphNetwork(export.graph, export.weights, export.scheme)

@@ -5,12 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.programs import Program
+from edgeproof.quantize.layout import Scheme
+from edgeproof.records.manifest import Manifest, Route
 
 if TYPE_CHECKING:
     from edgeproof.checkpoint.tokenizer import Tokenizer
-    from edgeproof.records.manifest import Manifest
 
 SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "additional_chat_templates/*")
 
@@ -31,14 +33,10 @@ class Traits:
     """The programs that its checks run in. One that is missing leaves its checks `not run`."""
     oldest: Mapping[str, str] = {}
     """The oldest runtime that the tests run its files in."""
-    mixes_bits = True
-    """Whether some layers of a 4-bit file can have 8."""
     has_fallback = False
     """Whether it can write a model that has no graph."""
     declares_context = False
     """Whether the context of a file from elsewhere is read from the file."""
-    least_table_bits: float | None = None
-    """What its tables can shrink to, if that is under `table_bits`."""
     named_files = False
     """Whether its files carry the model's name and licence."""
     serves_chats = False
@@ -61,7 +59,7 @@ class Traits:
     def check_window(self, source: "Tokenizer", window: int) -> None:
         """Raise an InputError if its runtime would ignore a window that the context goes past."""
 
-    def known_fault(self, manifest: "Manifest") -> str | None:
+    def known_fault(self, manifest: Manifest) -> str | None:
         """What is wrong with a file that passed, by what was learnt after its checks."""
         return None
 
@@ -86,13 +84,13 @@ class Traits:
         """The memory that a weight takes while the file is checked."""
         return bits / 8
 
-    def table_bits(self, bits: int) -> float:
-        """For each weight of a quantised file's embedding and head, scales included."""
-        return 8.1
+    def fallback_bytes(self, bits: int) -> float:
+        """The memory that a weight takes, beside the source's, while the fallback route writes."""
+        return 4 + 3 * bits / 8  # The model in fp32, and the copies that serialising makes.
 
-    def usual_bits(self, bits: int, width: int) -> tuple[float, float] | None:
-        """For the blocks and the tables when a recipe sets no limit, if the format has its own."""
-        return None
+    def scheme(self, recipe: Recipe, route: Route) -> Scheme:
+        """The layouts that the quantiser may use for a 4-bit or 8-bit recipe."""
+        raise NotImplementedError(f"{self.name} files are not quantised.")
 
     def claims(self, file: Path) -> bool:
         """Whether a file that matches `pattern` is of this format."""

@@ -10,9 +10,7 @@ from edgeproof.checkpoint.matmul import ROWS, linear, widened_matmul
 from edgeproof.quantize.rounding import Quantized
 
 
-class Frozen(torch.autograd.Function):
-    """The weight may be of any type, integers included."""
-
+class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
@@ -24,33 +22,36 @@ class Frozen(torch.autograd.Function):
         return sum(part @ rows.float() for part, rows in parts), None
 
 
-class Scaled(torch.autograd.Function):
-    """A quantised matrix with other scales."""
-
+class _ScaledLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scales: Tensor, matrix: Quantized) -> Tensor:
-        ctx.x, ctx.matrix = x.detach(), replace(matrix, scales=scales.detach())
+        ctx.x = x.detach()
+        ctx.matrix = replace(matrix, scales=scales.detach())
         return torch.cat([linear(x, part.dequantize()) for part in ctx.matrix.parts()], -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         pairs = list(zip(gradient.split(ROWS, -1), ctx.matrix.parts(), strict=True))
-        of_x = sum(rows @ part.dequantize() for rows, part in pairs)
+        x_gradient = sum(outputs @ part.dequantize() for outputs, part in pairs)
         if not ctx.needs_input_grad[1]:
-            return of_x, None, None
-        x, group = ctx.x.flatten(0, 1), ctx.matrix.group
-        of_weights = ((rows.flatten(0, 1).T @ x).mul_(part.values) for rows, part in pairs)
-        return of_x, torch.cat([w.unflatten(1, (-1, group)).sum(-1) for w in of_weights]), None
+            return x_gradient, None, None
+        x = ctx.x.flatten(0, -2)
+        scale_gradients = []
+        for outputs, part in pairs:
+            by_weight = (outputs.flatten(0, -2).T @ x).mul_(part.values)  # [rows, width]
+            scale_gradients.append(by_weight.unflatten(1, (-1, part.group)).sum(-1))
+        return x_gradient, torch.cat(scale_gradients), None
 
 
-def frozen(x: Tensor, weight: Tensor) -> Tensor:
-    y: Tensor = Frozen.apply(x, weight)
+def frozen_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, with a gradient for `x` alone. The weight may be of any type."""
+    y: Tensor = _FrozenLinear.apply(x, weight)
     return y
 
 
-def scaled(x: Tensor, scales: Tensor, matrix: Quantized) -> Tensor:
-    """With one scale a row, its gradient needs none of the weights'."""
-    if scales.shape[1] == 1:
-        return frozen(x, matrix.values) * scales[:, 0]
-    y: Tensor = Scaled.apply(x, scales, matrix)
+def scaled_linear(x: Tensor, scales: Tensor, matrix: Quantized) -> Tensor:
+    """`x` times the matrix's integers under other `scales`, with gradients for `x` and those."""
+    if scales.shape[1] == 1:  # A row's one scale can be applied to its output.
+        return frozen_linear(x, matrix.values) * scales[:, 0]
+    y: Tensor = _ScaledLinear.apply(x, scales, matrix)
     return y

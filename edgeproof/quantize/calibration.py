@@ -2,28 +2,43 @@
 
 import json
 import random
+from dataclasses import dataclass
 from importlib.resources import files
 from itertools import chain, cycle, islice
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.lead import choose_lead
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.tokenizer import Tokenizer, user
 from edgeproof.config.rows import RowFile
 from edgeproof.data.windows import calibration_windows
-from edgeproof.graph.nodes import EmbedPosition, Graph
 
 LENGTH = 128
 
 
+@dataclass(frozen=True)
+class CalibrationRows:
+    training: Tensor
+    """[rows, length]: what the methods are fitted to."""
+    held_out: Tensor
+    """[rows, length]: what judges them."""
+
+    @classmethod
+    def split(cls, tokens: Tensor) -> "CalibrationRows":
+        """An eighth of the rows are held out."""
+        tokens = tokens.to(torch.get_default_device())
+        count = max(1, len(tokens) // 8)
+        return cls(training=tokens[count:], held_out=tokens[:count])
+
+
 def calibration_rows(
-    model: Any, tokenizer: Tokenizer, file: RowFile | None, count: int, seed: int
+    model: PreTrainedModel, tokenizer: Tokenizer, file: RowFile | None, count: int, seed: int
 ) -> Tensor:
     """About `count` tokens as [rows, LENGTH], in a seeded random order."""
-    rows, shuffle = count // LENGTH, random.Random(seed).shuffle
+    rows = count // LENGTH
     lead = choose_lead(model, tokenizer)
     if file:
         return torch.tensor(calibration_windows(file, tokenizer, rows, LENGTH, seed, lead))
@@ -33,20 +48,6 @@ def calibration_rows(
     if tokenizer.template:
         chats = (tokenizer.chat([user(text)]) for text in seeds["chat"])
         prompts += [tokenizer.ending(chat, LENGTH // 2) for chat in chats]
-    shuffle(prompts)
+    random.Random(seed).shuffle(prompts)
     prompts = list(islice(cycle(prompts), rows))
     return continue_texts(model, prompts, LENGTH, seed, banned=lead.banned(tokenizer))
-
-
-def spread_positions(graph: Graph) -> Graph:
-    """A fit to the first learned positions alone would move its error to the others."""
-    nodes = (
-        node.but(spread=True) if isinstance(node, EmbedPosition) else node for node in graph.nodes
-    )
-    return Graph(nodes=tuple(nodes), rotations=graph.rotations)
-
-
-def split(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows that methods are fitted to, and the rows that judge them."""
-    held = max(1, len(rows) // 8)
-    return rows[held:], rows[:held]

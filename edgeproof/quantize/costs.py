@@ -1,66 +1,113 @@
-"""Foresee the KL that each matrix adds in each of its layouts, once it has been fitted."""
+"""Estimate the KL that each matrix will add in each of its layouts, once it has been fitted."""
 
 import math
+from collections.abc import Mapping
+from contextlib import closing
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from edgeproof.graph.evaluate import Evaluator
-from edgeproof.quantize.allocation import Allocation, Costs
+from edgeproof.quantize.allocation import Costs
 from edgeproof.quantize.awq import SAMPLE
-from edgeproof.quantize.basis import Bases
-from edgeproof.quantize.outputs import Coupling
+from edgeproof.quantize.basis import BasisSearch
+from edgeproof.quantize.coupling import Coupling
+from edgeproof.quantize.fitting import joined_weight
+from edgeproof.quantize.gptq import expert_hessians
+from edgeproof.quantize.inventory import Part, Unit
+from edgeproof.quantize.layout import Layout
+from edgeproof.quantize.network import Kernels
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.sensitivity import Sensitivity
-from edgeproof.quantize.sequential import token_shares, unit_weight
-from edgeproof.quantize.store import table_name
-from edgeproof.quantize.units import Unit
+from edgeproof.quantize.size import SizeModel
+from edgeproof.quantize.streams import token_weights
 
 SAMPLED_ROWS = 48
-TOKENS_A_COLUMN = 2
+TOKENS_PER_COLUMN = 2
 """With fewer, GPTQ would seem to gain more than it does, so columns are related only in blocks."""
+TABLE_SHARE = 1 / 3
+"""A table that cannot be measured is taken to cost this share of all the blocks."""
 
 
-def costs_of(
-    allocation: Allocation,
-    bases: Bases,
+def estimate_costs(
+    sizes: SizeModel,
+    bases: BasisSearch,
     sensitivity: Sensitivity,
-    couplings: dict[str, Coupling],
+    couplings: Mapping[str, Coupling],
     rows: Tensor,
 ) -> Costs:
-    graph, matrices = allocation.graph, allocation.matrices
-    original, values, position = Evaluator(graph, bases.weights.source), {"tokens": rows}, 0
+    """The costs of every matrix that has more than one layout."""
+    network = bases.network
     costs: Costs = {}
-    for unit in (*allocation.units, allocation.head):
-        original.advance(values, position, position := unit.start)
-        first = matrices.get(unit.layers[0].name)
-        if not first or len(first.ladder) == 1:
-            continue
-        x = values[unit.source].flatten(0, 1)
-        x = x if unit is allocation.head else x * token_shares(x)
-        moments = _hessian(x, unit) if "gptq" in bases.methods else x.square().mean(0)
-        weight = unit_weight(unit, bases.weights)
-        basis, factor = bases.choose(unit, weight, moments, x[:SAMPLE], first.ladder[0])
-        columns = factor.importance if factor else basis.energy(moments)
-        for layer in unit.layers:
-            by_row = sensitivity.rows[layer.name].expand(layer.shape)
-            # Rows spaced evenly by their cost stand for them all.
-            marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * by_row.sum()
-            chosen = torch.searchsorted(by_row.cumsum(0), marks).clamp(max=len(by_row) - 1)
-            sample = basis.weights(bases.weights.source(layer.weight)[chosen].float())
-            total = by_row.sum() * (couplings[layer.name].share if layer.name in couplings else 1)
-            costs[layer.name] = {}
-            for layout in first.ladder:
-                fitted = round_to(sample, layout, columns if bases.methods else None)
-                miss = (fitted.dequantize() - sample).square().mean(0)
-                costs[layer.name][layout] = float(total * (miss @ columns))
-    if len(sensitivity.table) > 1:
-        table = costs.setdefault(table_name(graph, graph.embedding), {})
-        table |= {layout: table.get(layout, 0) + cost for layout, cost in sensitivity.table.items()}
+    with closing(network.start(rows, Kernels(network.weights))) as original:
+        for unit in (*sizes.units, Unit((network.inventory.head,))):
+            layouts = sizes.layouts.get(unit.first.name, ())
+            if len(layouts) > 1 and unit.first.observed:
+                x = original.input_of(unit).flatten(0, -2)
+                costs |= _unit_costs(unit, x, layouts, bases, sensitivity, couplings)
+    for layout, cost in sensitivity.embedding_costs.items():
+        table = costs.setdefault(network.inventory.embedding.name, {})
+        table[layout] = table.get(layout, 0) + cost  # A tied table costs as a head too.
+    return costs | _unobserved_costs(sizes, costs)
+
+
+def _unit_costs(
+    unit: Unit,
+    x: Tensor,
+    layouts: tuple[Layout, ...],
+    bases: BasisSearch,
+    sensitivity: Sensitivity,
+    couplings: Mapping[str, Coupling],
+) -> Costs:
+    """From the unit's inputs, [tokens, width], and a sample of each matrix's rows."""
+    weights = bases.network.weights
+    if not unit.first.is_head:
+        x = x * token_weights(x)
+    moments = _hessian(x, unit) if "gptq" in bases.methods else x.square().mean(0)
+    weight = joined_weight(unit, weights)
+    basis, factor = bases.choose(unit, weight, moments, x[:SAMPLE], layouts[0])
+    importance = factor.importance if factor else basis.energy(moments)  # [width]
+
+    costs: Costs = {}
+    for matrix in unit.matrices:
+        row_costs = sensitivity.row_costs[matrix.name].expand(matrix.rows)
+        sample = basis.weights(weights.source(matrix.weight)[_typical_rows(row_costs)].float())
+        coupling = couplings.get(matrix.name)
+        output_cost = row_costs.sum() * (coupling.cost_share if coupling else 1)
+        costs[matrix.name] = {}
+        for layout in layouts:
+            rounded = round_to(sample, layout, importance if bases.methods else None)
+            error = (rounded.dequantize() - sample).square().mean(0)  # [width]
+            costs[matrix.name][layout] = float(output_cost * (error @ importance))
     return costs
 
 
+def _typical_rows(row_costs: Tensor) -> Tensor:
+    """The indices of rows spaced evenly by their cost, [SAMPLED_ROWS]."""
+    marks = (torch.arange(SAMPLED_ROWS) + 0.5) / SAMPLED_ROWS * row_costs.sum()
+    return torch.searchsorted(row_costs.cumsum(0), marks).clamp(max=len(row_costs) - 1)
+
+
 def _hessian(x: Tensor, unit: Unit) -> Tensor:
-    parts = x.chunk(math.ceil(TOKENS_A_COLUMN * unit.width / len(x)), 1)
+    if unit.first.experts > 1:
+        return expert_hessians(x, unit.first.experts) / len(x)
+    parts = x.chunk(math.ceil(TOKENS_PER_COLUMN * unit.width / len(x)), 1)
     hessian: Tensor = torch.block_diag(*(part.T @ part / len(x) for part in parts))
     return hessian
+
+
+def _unobserved_costs(sizes: SizeModel, measured: Costs) -> Costs:
+    """Each counts as the mean of the measured blocks. A further bit leaves a quarter of a cost."""
+    at_zero_bits = [
+        cost * 4**layout.bits
+        for name, by_layout in measured.items()
+        if sizes.matrices[name].part == Part.BLOCKS
+        for layout, cost in by_layout.items()
+    ]
+    typical = fmean(at_zero_bits or [1.0])
+    costs: Costs = {}
+    for name, matrix in sizes.matrices.items():
+        if not matrix.observed:
+            count = 1 if matrix.part == Part.BLOCKS else TABLE_SHARE * len(sizes.matrices)
+            costs[name] = {each: count * typical / 4**each.bits for each in sizes.layouts[name]}
+    return costs

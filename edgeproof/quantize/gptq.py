@@ -10,11 +10,19 @@ from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.quantize.layout import Layout
-from edgeproof.quantize.rounding import Quantized, choose_scales, limits, rows_at_once, stack
+from edgeproof.quantize.rounding import (
+    Quantized,
+    choose_scales,
+    concatenate,
+    integer_range,
+    round_to,
+    rows_at_once,
+)
 
 DAMPING = 0.3
 """High, since calibration has only a few tokens for each column. Held-out error was least here."""
 BLOCK = 64
+"""So many columns are rounded before their errors reach all the later ones, in one product."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,9 @@ class Factor:
     """The damped Hessian's inverse as UᵀU, with its columns in the order of rounding."""
 
     order: Tensor
+    """[width]: the columns, from the most energy to the least."""
     upper: Tensor
+    """[width, width]."""
 
     @classmethod
     def of(cls, hessian: Tensor, damping: float = DAMPING) -> "Factor":
@@ -31,9 +41,11 @@ class Factor:
         # Damping each column by its own energy makes the factor indifferent to AWQ's scales.
         spread = (energy + damping / 3 * energy.median() + 1e-12).sqrt()[order]
         # Reversed, one Cholesky factor and one inversion give U without forming the inverse.
-        back, reverse = order.flip(0), spread.flip(0)
+        reversed_order = order.flip(0)
+        reversed_spread = spread.flip(0)
         # One name serves for each step, since a large model's squares are 400 MB each.
-        square = hessian[back[:, None], back].div_(reverse).div_(reverse[:, None])
+        square = hessian[reversed_order[:, None], reversed_order]
+        square.div_(reversed_spread).div_(reversed_spread[:, None])
         square.diagonal().fill_(1 + damping)
         square = torch.linalg.cholesky(square)
         identity = torch.eye(len(order)).T  # By columns, as LAPACK needs it to work in place.
@@ -41,52 +53,90 @@ class Factor:
         return cls(order, square.flip(0, 1).div_(spread))
 
     def scaled(self, scale: Tensor) -> "Factor":
-        """The factor for inputs divided by `scale`."""
+        """The factor for inputs divided by `scale`, [width]."""
         return Factor(self.order, self.upper * scale[self.order])
 
     @property
     def importance(self) -> Tensor:
-        """What each column's rounding error costs, once later columns have made up for it."""
+        """What each column's rounding error costs once later ones have made up for it, [width]."""
         return self.upper.diagonal().pow(-2)[self.order.argsort()]
 
     def solve(self, rows: Tensor) -> Tensor:
-        """`rows` times the inverse Hessian."""
+        """`rows` times the inverse Hessian, [rows, width]."""
         return (rows[:, self.order] @ self.upper.T @ self.upper)[:, self.order.argsort()]
 
 
+@dataclass(frozen=True)
+class ExpertFactors:
+    """A factor for each expert of a matrix that has their columns side by side."""
+
+    factors: tuple[Factor, ...]
+
+    @classmethod
+    def of(cls, hessians: Tensor) -> "ExpertFactors":
+        return cls(tuple(Factor.of(hessian) for hessian in hessians))
+
+    @property
+    def importance(self) -> Tensor:
+        return torch.cat([factor.importance for factor in self.factors])
+
+
+def expert_hessians(x: Tensor, experts: int) -> Tensor:
+    """The sum over the tokens that reach each: [tokens, width] -> [experts, columns, columns]."""
+    hessians = []
+    for inputs in x.chunk(experts, 1):
+        routed = inputs[inputs.any(1)]
+        hessians.append(routed.T @ routed)
+    return torch.stack(hessians)
+
+
 def damp(hessian: Tensor) -> Tensor:
-    """In place, as `Factor.of` would. A rotation must follow this, or outliers would damp all."""
+    """The Hessian, damped in place as by `Factor.of`.
+
+    It must come before a rotation, after which a few outliers would damp every column.
+    """
     energy = hessian.diagonal()
     energy.add_(DAMPING / 3 * energy.median()).mul_(1 + DAMPING)
     return hessian
 
 
-def gptq(weight: Tensor, factor: Factor, layout: Layout, search: bool) -> Quantized:
-    return stack(
-        _round_rows(rows.float(), factor, layout, search)
-        for rows in weight.split(2 * ROWS if weight.is_cpu else 16 * ROWS)
-    )
+def gptq(weight: Tensor, factor: Factor | ExpertFactors, layout: Layout, search: bool) -> Quantized:
+    """`weight`, [rows, width], in the layout. With `search`, its scales are searched for too."""
+    if isinstance(factor, ExpertFactors):
+        return _round_experts(weight, factor, layout, search)
+    parts = weight.split(2 * ROWS if weight.is_cpu else 16 * ROWS)
+    return concatenate(_round_rows(rows.float(), factor, layout, search) for rows in parts)
+
+
+def _round_experts(
+    weight: Tensor, experts: ExpertFactors, layout: Layout, search: bool
+) -> Quantized:
+    if not layout.groups:  # A row's one scale spans all experts, so none can be rounded alone.
+        return round_to(weight, layout)
+    pairs = zip(weight.chunk(len(experts.factors), 1), experts.factors, strict=True)
+    return concatenate((gptq(part, factor, layout, search) for part, factor in pairs), dim=1)
 
 
 def _round_rows(weight: Tensor, factor: Factor, layout: Layout, search: bool) -> Quantized:
-    width, group = weight.shape[1], layout.group_for(weight.shape[1])
+    width = weight.shape[1]
+    group = layout.group_for(width)
     importance = factor.importance.view(-1, group) if search else None
     parts = weight.unflatten(1, (-1, group)).split(rows_at_once(weight))
     scales = torch.cat([choose_scales(part, layout, importance) for part in parts])
     steps = scales.float().T.contiguous()  # [groups, rows]
-    groups = (factor.order // group).tolist()
+    group_of = (factor.order // group).tolist()
     feedback = factor.upper / factor.upper.diagonal()[:, None]
     columns = weight.T[factor.order].contiguous()  # [width, rows]; each becomes its own error.
     values = torch.empty_like(columns)
-    low, high = limits(layout.bits)
+    low, high = integer_range(layout.bits)
     for start in range(0, width, BLOCK):
         stop = min(start + BLOCK, width)
         for index in range(start, stop):
-            column, step = columns[index], steps[groups[index]]
+            column = columns[index]
+            step = steps[group_of[index]]
             column.addmv_(columns[start:index].T, feedback[start:index, index], alpha=-1)
             rounded = torch.div(column, step, out=values[index]).round_().clamp_(low, high)
             column.addcmul_(rounded, step, value=-1)
         columns[stop:].addmm_(feedback[start:stop, stop:].T, columns[start:stop], alpha=-1)
-    return Quantized(
-        values.to(torch.int8)[factor.order.argsort()].T.contiguous(), scales, layout.bits
-    )
+    integers = values.to(torch.int8)[factor.order.argsort()].T.contiguous()
+    return Quantized(integers, scales, layout.bits)

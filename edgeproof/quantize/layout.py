@@ -1,13 +1,16 @@
-"""The number layouts that runtimes take."""
+"""The number formats that runtimes take."""
 
 from collections.abc import Callable
 from typing import Literal
 
 from edgeproof.errors import InputError
-from edgeproof.graph.nodes import Graph
+from edgeproof.quantize.inventory import Inventory
 from edgeproof.records.base import Record
 
-ScaleType = Literal["float32", "bfloat16", "float16"]
+FloatType = Literal["float32", "bfloat16", "float16"]
+FLOAT_BITS: dict[FloatType, int] = {"float32": 32, "bfloat16": 16, "float16": 16}
+ROTATION_BLOCK = 64
+"""How many inputs a Hadamard matrix mixes."""
 
 
 class Layout(Record):
@@ -16,58 +19,66 @@ class Layout(Record):
     bits: Literal[4, 5, 6, 8]
     groups: tuple[int, ...] = ()
     """The group sizes that may be used, best first. With none, a group is a whole row."""
-    scale_type: ScaleType = "float32"
+    scale_type: FloatType = "float32"
     signed: bool = False
     """Scales may be negative, so a group's largest weight can take the longer end of the range."""
     block: int | None = None
     """The scales of this many weights are 8-bit multiples of one number of `scale_type`."""
 
     def fits(self, width: int) -> bool:
+        """Whether it can hold rows of this many weights."""
         return any(width % (self.block or size) == 0 for size in self._divisors)
 
-    @property
-    def _divisors(self) -> tuple[int, ...]:
-        """Even a whole row is packed in blocks, below 8 bits."""
-        return self.groups or (32 if self.bits < 8 else 1,)
+    def check_fits(self, width: int) -> None:
+        """Raise an InputError that says what would fit, unless this does."""
+        if self.fits(width):
+            return
+        others = [str(size) for size in (32, 64, 128) if width % size == 0]
+        if others:
+            raise InputError(
+                f"group_size: {self._divisors[-1]} does not divide this model's width, "
+                f"{width}. Use {' or '.join(others)}."
+            )
+        other = "an 8-bit or fp32 recipe" if self.bits < 8 else "an unquantised recipe"
+        raise InputError(
+            f"{self.bits}-bit weights are stored in blocks, and no size of block divides "
+            f"this model's width, {width}. Use {other}."
+        )
 
     def group_for(self, width: int) -> int:
-        if not self.fits(width):
-            if others := [str(each) for each in (32, 64, 128) if width % each == 0]:
-                raise InputError(
-                    f"group_size: {self._divisors[-1]} does not divide this model's width, "
-                    f"{width}. Use {' or '.join(others)}."
-                )
-            other = "an 8-bit or fp32 recipe" if self.bits < 8 else "an unquantised recipe"
-            raise InputError(
-                f"{self.bits}-bit weights are stored in blocks, and no size of block divides "
-                f"this model's width, {width}. Use {other}."
-            )
+        """How many weights share a scale in a row of this width."""
+        self.check_fits(width)
         return next(size for size in self.groups or (width,) if width % size == 0)
 
     def bits_per_weight(self, width: int) -> float:
-        scale, group = 32 if self.scale_type == "float32" else 16, self.group_for(width)
-        return self.bits + (8 / group + scale / self.block if self.block else scale / group)
+        """The bits that a weight takes in a row of this width, with its share of the scales."""
+        scale_bits = FLOAT_BITS[self.scale_type]
+        group = self.group_for(width)
+        if self.block:
+            return self.bits + 8 / group + scale_bits / self.block
+        return self.bits + scale_bits / group
+
+    @property
+    def _divisors(self) -> tuple[int, ...]:
+        if self.groups:
+            return self.groups
+        return (32,) if self.bits < 8 else (1,)  # Below 8 bits, even a whole row is packed.
 
 
 class Scheme(Record):
-    """What one format can store and compute."""
+    """What one format can store and compute, on one route."""
 
-    low: Layout
-    between: tuple[Layout, ...] = ()
-    """Steps from `low` to `high`, narrowest first. One that does not fit a layer is passed over."""
-    high: Layout | None
-    """The 8-bit layout that sensitive layers may take instead."""
+    blocks: tuple[Layout, ...]
+    """The layouts that a block's matrix may take, narrowest first."""
+    tables: tuple[Layout, ...] = ()
+    """The same for the embedding and the head. With none, they stay in floating point."""
+    other_tables: tuple[Layout, ...] = ()
+    """Further tables of tokens, such as one for each layer, take the first of these that fits."""
     for_grids: tuple[Layout, ...] = ()
     """Further layouts, taken only by weights that lie on their grid already."""
     fused: bool = True
     """Layers that read one input must share a layout, since the runtime joins their matrices."""
-    table: Layout | None
-    """The layout of the embedding and the head, or None if they stay in floating point."""
-    smaller_tables: tuple[Layout, ...] = ()
-    """What they may take instead, narrowest first, where the bytes do more good elsewhere."""
-    lookup: Layout | None = None
-    """The layout of further tables of tokens, such as one for each layer. Unset, `table`."""
-    head: Layout | None = None
+    two_stage_head: Layout | None = None
     """A cheaper layout for the head. A remainder serves its top logits and a tied embedding."""
     half_head: bool = False
     """The head stays in fp16, and with it a tied embedding."""
@@ -80,15 +91,16 @@ class Scheme(Record):
     """They are rounded symmetrically in groups of this many. Unset, in one range for a token."""
     half_activations: bool = False
     """The runtime keeps every activation in fp16, so a model that overflows it is refused."""
-    float_type: ScaleType = "float32"
+    float_type: FloatType = "float32"
     """The type of whatever is not quantised."""
     bytes_per_node: int = 1200
     """Room for the graph itself, and for the padding between its tensors."""
     bytes_per_token: int = 0
-    """Room for a tokenizer that the file holds."""
-    usual_mb: Callable[[Graph], float] | None = None
+    """Room for what the file holds for each token beside its weights, such as a tokenizer."""
+    default_mb: Callable[[Inventory], float] | None = None
     """The size to fill when a recipe sets no limit. Unset, blocks take 5.25 bits a weight."""
 
     @property
-    def ladder(self) -> tuple[Layout, ...]:
-        return tuple(dict.fromkeys((self.low, *self.between, self.high or self.low)))
+    def remainder(self) -> Layout | None:
+        """The layout of what a two-stage head's first matrix leaves out."""
+        return self.two_stage_head.but(groups=()) if self.two_stage_head else None

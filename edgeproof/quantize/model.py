@@ -1,84 +1,129 @@
-"""Quantise a whole model within a recipe's budget."""
-
-import math
+"""Quantise a whole model within a recipe's limits: measure, allocate, fit, and check."""
 
 import torch
 from torch import Tensor
 
 from edgeproof.config.recipe import Recipe
-from edgeproof.graph.nodes import Graph
 from edgeproof.process.count import OnCount
-from edgeproof.quantize.allocation import Allocation, Ceiling
-from edgeproof.quantize.basis import Bases
-from edgeproof.quantize.calibration import spread_positions
+from edgeproof.quantize.allocation import Costs, allocate
+from edgeproof.quantize.basis import BasisSearch
+from edgeproof.quantize.calibration import CalibrationRows
+from edgeproof.quantize.costs import estimate_costs
+from edgeproof.quantize.coupling import Coupling
+from edgeproof.quantize.fitting import ROUNDING
+from edgeproof.quantize.goal import Goal, check_kl
 from edgeproof.quantize.grid import keep_grids
-from edgeproof.quantize.layout import Scheme
-from edgeproof.quantize.limits import allowed_share, check_kl
+from edgeproof.quantize.inventory import Part
+from edgeproof.quantize.network import Network
 from edgeproof.quantize.overflow import refuse_overflow
-from edgeproof.quantize.passes import Passes
-from edgeproof.quantize.simulate import simulate
-from edgeproof.quantize.store import Weights
+from edgeproof.quantize.sensitivity import measure_sensitivity
+from edgeproof.quantize.sequential import Sequential
+from edgeproof.quantize.simulate import measure_distance
+from edgeproof.quantize.size import Choice, SizeModel
+from edgeproof.quantize.tuning import tune
 from edgeproof.records.manifest import Layer, Quantization
 
+SENSITIVITY_ROWS = 16
 OVERSHOOT = 0.85
 """Each round of the search fits every layer again, so it widens a little more than it needs."""
 
 
 @torch.no_grad()
 def quantize_model(
-    graph: Graph,
-    weights: Weights,
-    scheme: Scheme,
+    network: Network,
     recipe: Recipe,
-    rows: Tensor | None,
+    tokens: Tensor | None,
     count: OnCount = lambda done, total: None,
 ) -> Quantization:
-    """Fill `weights` with integers. Without calibration rows, every layer is plainly rounded."""
-    weights.clear()
-    if scheme.half_activations and rows is not None:
-        refuse_overflow(graph, weights, rows)
-    graph = spread_positions(graph)
-    allocation = Allocation(graph, scheme)
-    ceiling = allocation.ceiling(recipe)
-    allowed = allocation.usual() if ceiling == Ceiling() and recipe.bits == 4 else ceiling
-    kept, note = keep_grids(allocation, weights, allowed)
-    passes = Passes(allocation, Bases(graph, weights, scheme, recipe.methods, kept), rows, count)
-    costs = passes.measure(recipe.seed) if recipe.bits == 4 else {}
-    # With max_kl the search starts with the fewest bits, and otherwise with all that fit.
-    choice = allocation.smallest
-    choice = choice if recipe.max_kl else allocation.climb(costs, choice, allowed)
-    kl = tuning = None
-    while True:
-        methods = passes.fit(choice)
-        if not passes.rows:
-            break
-        found = simulate(graph, weights, scheme, held := passes.rows[1])
-        kl, share = found["kl"], allowed_share(recipe, found["kl"], found["top1"], held.numel())
-        more = allocation.climb(costs, choice, ceiling, OVERSHOOT * share)
-        if share >= 1 or more == choice:
-            break
-        choice = more
-    if kl is not None and "tune" in recipe.methods and (tuning := passes.tune(choice, kl, recipe)):
-        kl = min(kl, tuning.kl_after or math.inf)
+    """Fill `network.weights` with integers, and return the record of what was chosen.
 
-    sizes = allocation.sizes_mb(choice)
-    check_kl(recipe, kl, sizes)
+    `tokens` are the calibration rows, [rows, length]. Without them, all is plainly rounded.
+    """
+    network.weights.clear()
+    rows = None if tokens is None else CalibrationRows.split(tokens)
+    if network.scheme.half_activations and tokens is not None:
+        refuse_overflow(network, tokens)
+    sizes = SizeModel(network.inventory, network.scheme)
+    sizes.check(recipe)
+    kept, note = keep_grids(sizes, network.weights, sizes.first_limit(recipe))
+    bases = BasisSearch(network, recipe.methods, kept)
+
+    costs: Costs = {}
+    couplings: dict[str, Coupling] = {}
+    if rows and recipe.bits == 4:
+        costs, couplings = _measure(sizes, bases, rows.training[:SENSITIVITY_ROWS], recipe.seed)
+    sequential = Sequential(sizes, bases, couplings, rows, count)
+    choice, methods, kl = _search(sequential, costs, recipe, Goal.of(recipe))
+
+    tuning = None
+    tunable = [unit for unit in sizes.units if unit.first.observed and unit.first.name not in kept]
+    if rows and kl is not None and tunable and "tune" in recipe.methods:
+        tuning = tune(network, tunable, choice, rows, kl, recipe.tune_minutes, count)
+        if tuning.kl_after is not None and tuning.kl_after < kl:
+            kl = tuning.kl_after
+    if kl is not None:
+        check_kl(recipe, kl, sizes.total_mb(choice))
+
     source = recipe.calibration.name if recipe.calibration else "the model's own samples"
     return Quantization(
-        bits_per_weight=allocation.block_bits(choice) / allocation.weights,
-        layers=tuple(
-            Layer(
-                name=name,
-                bits=choice[name].bits,
-                group_size=choice[name].group_for(allocation.matrices[name].width),
-                method=method,
-            )
-            for name, method in methods.items()
-            if name not in allocation.tables or (choice[name].bits, method) != (8, "rounding")
-        ),
-        sizes_mb=sizes,
-        calibration=None if rows is None else f"{rows.numel()} tokens of {source}",
+        bits_per_weight=sizes.bits_per_weight(choice),
+        layers=_layers(sizes, choice, methods),
+        sizes_mb=sizes.sizes_mb(choice),
+        calibration=None if tokens is None else f"{tokens.numel()} tokens of {source}",
         held_out_kl=kl,
         tuning=tuning,
         note=note,
     )
+
+
+def _measure(
+    sizes: SizeModel, bases: BasisSearch, rows: Tensor, seed: int
+) -> tuple[Costs, dict[str, Coupling]]:
+    """What one backward pass tells: the allocation's costs, and GPTQ's couplings of rows."""
+    has_choices = any(len(layouts) > 1 for layouts in sizes.layouts.values())
+    all_kept = all(unit.first.name in bases.kept for unit in sizes.units)
+    uses_gptq = "gptq" in bases.methods
+    if not has_choices and (all_kept or not uses_gptq):
+        return {}, {}
+    embedding = sizes.inventory.embedding
+    layouts = sizes.layouts.get(embedding.name, ())
+    to_measure = layouts if len(layouts) > 1 and embedding.observed else ()
+    sensitivity = measure_sensitivity(bases.network, rows, seed, to_measure)
+    couplings = sensitivity.couplings() if uses_gptq else {}
+    return estimate_costs(sizes, bases, sensitivity, couplings, rows), couplings
+
+
+def _search(
+    sequential: Sequential, costs: Costs, recipe: Recipe, goal: Goal
+) -> tuple[Choice, dict[str, str], float | None]:
+    """Fit ever wider choices, until one meets the goal or the recipe allows no wider one.
+
+    Returns the last, which is stored, with each matrix's method and the held-out KL.
+    """
+    sizes = sequential.sizes
+    network = sequential.bases.network
+    choice = sizes.narrowest
+    if not recipe.max_kl:  # That asks for the fewest bits. Otherwise, take all that fit.
+        choice = allocate(sizes, costs, choice, sizes.first_limit(recipe))
+    while True:
+        methods = sequential.quantize(choice)
+        if not sequential.rows:
+            return choice, methods, None
+        distance = measure_distance(network, network.weights, sequential.rows.held_out)
+        share = goal.allowed_share(distance)
+        wider = allocate(sizes, costs, choice, sizes.hard_limit(recipe), OVERSHOOT * share)
+        if share >= 1 or wider == choice:
+            return choice, methods, distance.kl
+        choice = wider
+
+
+def _layers(sizes: SizeModel, choice: Choice, methods: dict[str, str]) -> tuple[Layer, ...]:
+    """The record of each matrix, but for tables that are plainly rounded to 8 bits."""
+    layers = []
+    for name, layout in choice.items():
+        matrix = sizes.matrices[name]
+        if matrix.part != Part.BLOCKS and layout.bits == 8 and methods[name] == ROUNDING:
+            continue
+        group = layout.group_for(matrix.width)
+        layers.append(Layer(name=name, bits=layout.bits, group_size=group, method=methods[name]))
+    return tuple(layers)

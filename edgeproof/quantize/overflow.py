@@ -6,6 +6,8 @@ from torch import Tensor
 from edgeproof.errors import InputError
 from edgeproof.graph import nodes as n
 from edgeproof.graph.evaluate import Evaluator
+from edgeproof.quantize.graph_network import GraphNetwork
+from edgeproof.quantize.network import Network
 from edgeproof.quantize.store import Weights
 
 FP16_MAX = 65504.0
@@ -13,7 +15,7 @@ ROWS = 4
 """The largest values come at a text's first token and at delimiters, so few rows find them."""
 
 
-class _Stored(Evaluator):
+class _PeakRecorder(Evaluator):
     """Records the largest value that each linear layer or norm reads or writes.
 
     Those are stored in the model's type. Inside norms and attention, GPU kernels use fp32.
@@ -44,9 +46,11 @@ def overflow_fault(peaks: dict[str, float]) -> str | None:
     )
 
 
-def refuse_overflow(graph: n.Graph, weights: Weights, rows: Tensor) -> None:
-    stored = _Stored(graph, weights)
+def refuse_overflow(network: Network, rows: Tensor) -> None:
+    assert isinstance(network, GraphNetwork)  # No format that computes in fp16 has another route.
+    recorder = _PeakRecorder(network.graph, network.weights)
     for row in rows[:ROWS]:
-        stored.run(row[None].to(torch.get_default_device()))
-    if fault := overflow_fault(stored.peaks):
+        recorder.run(row[None].to(torch.get_default_device()))
+    fault = overflow_fault(recorder.peaks)
+    if fault:
         raise InputError(f"This model's {fault}. Use the awq recipe, which runs in bf16.")

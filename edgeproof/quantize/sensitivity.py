@@ -13,66 +13,79 @@ import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.sampling import draw
-from edgeproof.graph.evaluate import Evaluator
-from edgeproof.graph.nodes import Embed, Graph, Linear
-from edgeproof.quantize.backward import frozen
+from edgeproof.quantize.backward import frozen_linear
+from edgeproof.quantize.coupling import Coupling
+from edgeproof.quantize.inventory import Matrix
 from edgeproof.quantize.layout import Layout
-from edgeproof.quantize.outputs import Coupling
+from edgeproof.quantize.network import Kernels, Network
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.store import Weights
 
 BLOCK = 128
+"""So many neighbouring outputs may be related by a `Coupling`."""
+LARGE_VOCABULARY = 100_000
+"""Above this, the logits of two rows and their gradients would take too much memory."""
 
 
-class Sensitivity(Evaluator):
-    def __init__(self, graph: Graph, weights: Weights, tables: Iterable[Layout]) -> None:
-        super().__init__(graph, weights.source)
-        self.head, self.embedding, self.count = graph.head, graph.embedding, 0
-        self.rows: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
-        """For each output of a layer, the KL that a squared error of 1 in it costs."""
-        self.table = dict.fromkeys(tables, 0.0)
-        """The KL that the embedding costs in each layout."""
-        self.blocks: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+class Sensitivity(Kernels):
+    """The original's kernels, which add up the gradients that pass through them."""
 
-    @torch.enable_grad()
-    def measure(self, rows: Tensor, seed: int) -> "Sensitivity":
-        generator, self.count = torch.Generator().manual_seed(seed), rows.numel()
-        for row in rows.split(1 if self.graph.vocabulary > 100_000 else 2):
-            logits = self.run(row)
-            with torch.no_grad():
-                flat = logits.flatten(0, 1)
-                drawn = draw(flat, generator)
-                gradient = flat.softmax(-1)
-                gradient[torch.arange(len(drawn)), drawn] -= 1
-            logits.backward(gradient.view_as(logits))
-        return self
+    def __init__(self, weights: Weights, tokens: int, embedding_layouts: Iterable[Layout]) -> None:
+        super().__init__(weights)
+        self.tokens = tokens
+        self.row_costs: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+        """For each matrix, [rows]: the KL that a squared error of 1 in each output costs."""
+        self.embedding_costs = dict.fromkeys(embedding_layouts, 0.0)
+        """The KL that the embedding's lookups cost in each layout."""
+        self.output_hessians: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
+        """For each matrix, [blocks, size, size]: how neighbouring outputs act together."""
 
     def couplings(self) -> dict[str, Coupling]:
-        return {name: found for name, each in self.blocks.items() if (found := Coupling.of(each))}
+        """By name, for the matrices whose rows can make up for each other."""
+        found = {name: Coupling.of(blocks) for name, blocks in self.output_hessians.items()}
+        return {name: coupling for name, coupling in found.items() if coupling}
 
-    def embed(self, node: Embed, tokens: Tensor) -> Tensor:
-        rows = super().embed(node, tokens).requires_grad_()
-        if node is self.embedding:
-            rows.register_hook(partial(self._note_table, rows.detach().flatten(0, 1)))
+    def lookup(self, table: Matrix, tokens: Tensor) -> Tensor:
+        rows = super().lookup(table, tokens).requires_grad_()
+        if table.is_embedding:
+            rows.register_hook(partial(self._add_embedding, rows.detach().flatten(0, -2)))
         return rows
 
-    def linear(self, node: Linear, x: Tensor) -> Tensor:
-        y = frozen(x, self.weight(node.weight))
+    def linear(self, matrix: Matrix, x: Tensor) -> Tensor:
+        y = frozen_linear(x, self.tensor(matrix.weight))
         if y.requires_grad:
-            y.register_hook(partial(self._note_layer, node))
+            y.register_hook(partial(self._add_layer, matrix))
         return y
 
-    def _note_table(self, rows: Tensor, gradient: Tensor) -> None:
-        for layout in self.table:
-            miss = round_to(rows, layout).dequantize() - rows
-            cost = (gradient.flatten(0, 1) * miss).sum(-1).square().sum()
-            self.table[layout] += float(cost) / (2 * self.count)
+    def _add_embedding(self, rows: Tensor, gradient: Tensor) -> None:
+        for layout in self.embedding_costs:
+            error = round_to(rows, layout).dequantize() - rows
+            cost = (gradient.flatten(0, -2) * error).sum(-1).square().sum()
+            self.embedding_costs[layout] += float(cost) / (2 * self.tokens)
 
-    def _note_layer(self, node: Linear, gradient: Tensor) -> None:
-        flat = gradient.flatten(0, 1)
-        self.rows[node.name] = self.rows[node.name] + flat.square().sum(0) / (2 * self.count)
-        if node is not self.head:
-            # A few tokens have most of the gradient, and would leave too small a sample.
-            flat = flat / (flat.norm(dim=-1, keepdim=True).sqrt() + 1e-20)
-            blocks = flat.T.unflatten(0, (-1, math.gcd(node.shape[0], BLOCK)))
-            self.blocks[node.name] = self.blocks[node.name] + blocks @ blocks.mT
+    def _add_layer(self, matrix: Matrix, gradient: Tensor) -> None:
+        name = matrix.name
+        gradient = gradient.flatten(0, -2)  # [tokens, rows]
+        self.row_costs[name] = self.row_costs[name] + gradient.square().sum(0) / (2 * self.tokens)
+        if matrix.is_head:
+            return
+        # A few tokens have most of the gradient, and would leave too small a sample.
+        gradient = gradient / (gradient.norm(dim=-1, keepdim=True).sqrt() + 1e-20)
+        blocks = gradient.T.unflatten(0, (-1, math.gcd(matrix.rows, BLOCK)))
+        self.output_hessians[name] = self.output_hessians[name] + blocks @ blocks.mT
+
+
+@torch.enable_grad()
+def measure_sensitivity(
+    network: Network, rows: Tensor, seed: int, embedding_layouts: Iterable[Layout]
+) -> Sensitivity:
+    sensitivity = Sensitivity(network.weights, rows.numel(), embedding_layouts)
+    generator = torch.Generator().manual_seed(seed)
+    for batch in rows.split(1 if network.inventory.vocabulary > LARGE_VOCABULARY else 2):
+        logits = network.logits(batch, sensitivity)
+        with torch.no_grad():  # The gradient of the drawn tokens' cross-entropy.
+            drawn = draw(logits.flatten(0, 1), generator)
+            gradient = logits.flatten(0, 1).softmax(-1)
+            gradient[torch.arange(len(drawn)), drawn] -= 1
+        logits.backward(gradient.view_as(logits))
+    return sensitivity

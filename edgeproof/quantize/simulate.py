@@ -1,74 +1,84 @@
 """Run a quantised model in torch, as its runtime would, without lowering it."""
 
+import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS, linear
 from edgeproof.checks.divergence import compare, summary
-from edgeproof.graph.evaluate import Evaluator
-from edgeproof.graph.nodes import Embed, Graph, Linear
+from edgeproof.quantize.goal import Distance
+from edgeproof.quantize.inventory import Matrix
 from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.network import Kernels, Network
 from edgeproof.quantize.rotation import rotate
 from edgeproof.quantize.rounding import Quantized, round_activations
-from edgeproof.quantize.store import REMAINDER, RESCORED, Weights, table_name
-
-BATCH = 8
+from edgeproof.quantize.store import REMAINDER, RESCORED, Weights
 
 
-def activations(x: Tensor, scheme: Scheme) -> Tensor:
+class QuantizedKernels(Kernels):
+    """They use what the quantiser has stored so far, and the source for all else."""
+
+    def __init__(self, weights: Weights, scheme: Scheme) -> None:
+        super().__init__(weights)
+        self.scheme = scheme
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self.weights.tensor(name)
+        if self.scheme.float_type == "float32":  # That holds any source exactly.
+            return tensor
+        return tensor.to(getattr(torch, self.scheme.float_type))
+
+    def lookup(self, table: Matrix, tokens: Tensor) -> Tensor:
+        stored = self.weights.matrix(table.name)
+        if stored is None:
+            return super().lookup(table, tokens)
+        rows = stored.rows(tokens).dequantize()
+        remainder = self._remainder(table)
+        if remainder:
+            rows += remainder.rows(tokens).dequantize()
+        gain = self.weights.gain(table.name)
+        if gain is None:
+            return rows
+        return rotate(rows) * gain  # A tied table is stored as the head takes it.
+
+    def linear(self, matrix: Matrix, x: Tensor) -> Tensor:
+        stored = self.weights.matrix(matrix.name)
+        if stored is None:
+            return super().linear(matrix, x)
+        gain = self.weights.gain(matrix.name)
+        if gain is not None:
+            x = rotate(x * gain)
+        y = multiply(runtime_inputs(x, self.scheme), stored)
+        remainder = self._remainder(matrix)
+        if remainder:
+            best = y.topk(min(RESCORED, y.shape[-1])).indices  # [batch, tokens, RESCORED]
+            correction = remainder.rows(best).dequantize() @ x[..., None]
+            y.scatter_add_(-1, best, correction[..., 0])
+        return y
+
+    def _remainder(self, matrix: Matrix) -> Quantized | None:
+        return self.weights.matrix(REMAINDER) if matrix.is_head else None
+
+
+def runtime_inputs(x: Tensor, scheme: Scheme) -> Tensor:
+    """`x` as the runtime multiplies it: rounded to 8 bits, if it does that."""
     return round_activations(x, scheme.activation_group) if scheme.int8_activations else x
 
 
 def multiply(x: Tensor, matrix: Quantized) -> Tensor:
+    """[..., width] -> [..., rows], with only a part of the matrix in floats at a time."""
     y = x.new_empty(*x.shape[:-1], len(matrix.values))
     for out, part in zip(y.split(ROWS, -1), matrix.parts(), strict=True):
         out.copy_(linear(x, part.dequantize()))
     return y
 
 
-class Simulation(Evaluator):
-    def __init__(self, graph: Graph, weights: Weights, scheme: Scheme) -> None:
-        super().__init__(graph, weights.tensor)
-        self.weights, self.scheme, self.head = weights, scheme, graph.head
-
-    def embed(self, node: Embed, tokens: Tensor) -> Tensor:
-        name = table_name(self.graph, node)
-        if (table := self.weights.matrix(name)) is None:
-            return super().embed(node, tokens)
-        rows = table.rows(tokens).dequantize()
-        if name == self.head.name and (remainder := self.weights.matrix(REMAINDER)):
-            rows += remainder.rows(tokens).dequantize()
-        return rows if (gain := self.weights.gain(name)) is None else rotate(rows) * gain
-
-    def linear(self, node: Linear, x: Tensor) -> Tensor:
-        if (matrix := self.weights.matrix(node.name)) is None:
-            return super().linear(node, x)
-        if (gain := self.weights.gain(node.name)) is not None:
-            x = rotate(x * gain)
-        y = multiply(activations(x, self.scheme), matrix)
-        if node is self.head and (remainder := self.weights.matrix(REMAINDER)):
-            best = y.topk(min(RESCORED, y.shape[-1])).indices  # [B, S, RESCORED]
-            y.scatter_add_(-1, best, (remainder.rows(best).dequantize() @ x[..., None])[..., 0])
-        return y
-
-
-def head_inputs(model: Evaluator, rows: Tensor) -> Tensor:
-    """[rows, tokens, width], far smaller than the logits."""
-    values, graph = {"tokens": rows}, model.graph
-    model.advance(values, 0, graph.nodes.index(graph.head))
-    return values[graph.head.inputs[0]]
-
-
-def logits_from(model: Evaluator, inputs: Tensor) -> Tensor:
-    values, graph = {model.graph.head.inputs[0]: inputs}, model.graph
-    model.advance(values, graph.nodes.index(graph.head), None)
-    return values[graph.nodes[-1].name]
-
-
-def simulate(graph: Graph, weights: Weights, scheme: Scheme, rows: Tensor) -> dict[str, float]:
-    """The summary of how far it is from the source."""
-    models, scores = (Evaluator(graph, weights.source), Simulation(graph, weights, scheme)), []
-    for batch in rows.split(BATCH):
-        for inputs in zip(*(head_inputs(model, batch).split(1) for model in models), strict=True):
-            logits = (logits_from(*pair)[0].cpu() for pair in zip(models, inputs, strict=True))
-            scores += [compare(p, q, 0, None) for p, q in zip(*logits, strict=True)]
-    return summary(scores)
+def measure_distance(network: Network, weights: Weights, rows: Tensor) -> Distance:
+    """From the original to the model in `weights`, over every position of `rows`."""
+    original = network.logits_by_row(rows, Kernels(weights))
+    quantized = network.logits_by_row(rows, QuantizedKernels(weights, network.scheme))
+    scores = []
+    for expected, actual in zip(original, quantized, strict=True):
+        positions = zip(expected.cpu(), actual.cpu(), strict=True)
+        scores += [compare(p, q, 0, None) for p, q in positions]
+    found = summary(scores)
+    return Distance(found["kl"], found["top1"], len(scores))

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from edgeproof.graph.nodes import Embed, Graph
 from edgeproof.quantize.rounding import Quantized
 
 EMBEDDING = "embedding"
@@ -20,12 +19,6 @@ RESCORED = 128
 """How many of its highest logits get that added."""
 
 
-def table_name(graph: Graph, node: Embed) -> str:
-    if node is not graph.embedding:
-        return node.name
-    return graph.head.name if graph.tied else EMBEDDING
-
-
 def _load(path: Path) -> dict[str, Tensor]:
     return {name: tensor.to(torch.get_default_device()) for name, tensor in load_file(path).items()}
 
@@ -34,9 +27,11 @@ class Weights:
     """The source's tensors, overlaid with whatever the quantiser wrote into `folder`."""
 
     def __init__(self, source: Callable[[str], Tensor], folder: Path) -> None:
-        self.source, self.folder = source, folder
+        self.source = source
+        self.folder = folder
 
     def tensor(self, name: str) -> Tensor:
+        """A parameter in floats: as the quantiser changed it, or else the source's."""
         path = self.folder / f"{name}.float.safetensors"
         return _load(path)["tensor"] if path.exists() else self.source(name)
 
@@ -44,6 +39,7 @@ class Weights:
         self._save(f"{name}.float", {"tensor": tensor})
 
     def matrix(self, name: str) -> Quantized | None:
+        """A layer's or table's integers, unless it stays in floating point."""
         for bits in (4, 5, 6, 8):
             path = self.folder / f"{name}.int{bits}.safetensors"
             if path.exists():
@@ -54,7 +50,7 @@ class Weights:
         self._save(f"{name}.int{matrix.bits}", {"values": matrix.values, "scales": matrix.scales})
 
     def gain(self, name: str) -> Tensor | None:
-        """If there is one, the layer's matrix takes `rotate(x * gain)` in place of `x`."""
+        """[width], if the layer's matrix takes `rotate(x * gain)` in place of `x`."""
         path = self.folder / f"{name}.gain.safetensors"
         return _load(path)["gain"] if path.exists() else None
 
@@ -62,6 +58,7 @@ class Weights:
         self._save(f"{name}.gain", {"gain": gain})
 
     def clear(self, but: Collection[str] = ()) -> None:
+        """Remove all that is stored, but for the matrices that are named."""
         for path in self.folder.glob("*.safetensors"):
             if path.stem.rpartition(".")[0] not in but:
                 path.unlink()
@@ -75,6 +72,7 @@ class Weights:
             yield Weights(self.source, Path(folder))
 
     def adopt(self, draft: "Weights") -> None:
+        """Take over what was changed in a draft."""
         for path in draft.folder.glob("*.safetensors"):
             if not path.is_symlink():
                 path.replace(self.folder / path.name)

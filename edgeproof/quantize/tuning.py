@@ -1,115 +1,162 @@
 """After rounding, tune scales and norms so that the logits come closer to the original's."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from edgeproof.graph.evaluate import Evaluator
-from edgeproof.graph.nodes import Graph, Linear, Norm
 from edgeproof.process.count import OnCount
-from edgeproof.quantize.allocation import Choice
-from edgeproof.quantize.backward import frozen, scaled
-from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.backward import frozen_linear, scaled_linear
+from edgeproof.quantize.calibration import CalibrationRows
+from edgeproof.quantize.inventory import Matrix, Unit
+from edgeproof.quantize.network import Kernels, Network
 from edgeproof.quantize.rotation import rotate
-from edgeproof.quantize.rounding import storable
-from edgeproof.quantize.simulate import Simulation, logits_from
+from edgeproof.quantize.rounding import Quantized, storable
+from edgeproof.quantize.simulate import QuantizedKernels, measure_distance
+from edgeproof.quantize.size import Choice
 from edgeproof.quantize.store import Weights
-from edgeproof.quantize.units import Unit, shared_weights
+from edgeproof.records.manifest import Tuning
 
 RATE = 1e-3
 """At 4 bits, as a share of each number. Every further bit halves the error, and so the rate."""
-EPOCHS, BATCH = 1, 2
+WARMUP_STEPS = 3
+BATCH = 2
 
 
-class Tuner(Simulation):
+class TunedKernels(QuantizedKernels):
     """The quantised model, with a factor near 1 on each number that is tuned.
 
     Activations are not rounded, which would only add noise. The head stays as it is, since it may
     be the embedding too.
     """
 
-    def __init__(
-        self, graph: Graph, weights: Weights, scheme: Scheme, units: Collection[Unit]
-    ) -> None:
-        super().__init__(graph, weights, scheme)
-        self.weight, self.units, shared = self._float, units, shared_weights(graph)
-        self.matrices = {x.name: found for x in graph.linears if (found := weights.matrix(x.name))}
-        self.gains = {name: weights.gain(name) for name in self.matrices}
-        self.offsets = {
-            node.weight: node.offset
-            for node in graph.nodes
-            if isinstance(node, Norm) and node.weight and node.weight not in shared
-        }
-        self.factors = {name: torch.ones(weights.tensor(name).shape) for name in self.offsets}
-        for unit in units:
-            for layer in unit.layers:
-                matrix = self.matrices[layer.name]
-                rows, groups = matrix.scales.shape
-                self.factors[layer.name] = torch.ones(rows, groups if matrix.bits < 8 else 1)
-            if self.gains[unit.layers[0].name] is not None:
-                self.factors[f"{unit.source}.gain"] = torch.ones(unit.width)
-        self.turned: tuple[Tensor, Tensor] | None = None
+    def __init__(self, network: Network, units: Sequence[Unit]) -> None:
+        super().__init__(network.weights, network.scheme)
+        self.units = units
+        self.integers: dict[str, Quantized] = {}
+        for matrix in (*network.inventory.blocks, network.inventory.head):
+            stored = self.weights.matrix(matrix.name)
+            if stored:
+                self.integers[matrix.name] = stored
+        self.gains = {name: self.weights.gain(name) for name in self.integers}
+        self.norm_offsets = network.norm_offsets()
 
-    def linear(self, node: Linear, x: Tensor) -> Tensor:
+        self.norm_factors = {
+            name: torch.ones(self.weights.tensor(name).shape) for name in self.norm_offsets
+        }
+        self.scale_factors: dict[str, Tensor] = {}
+        self.gain_factors: dict[str, Tensor] = {}
+        for unit in units:
+            gain_factor = torch.ones(unit.width)  # The runtime rotates a unit's input once.
+            for matrix in unit.matrices:
+                integers = self.integers[matrix.name]
+                groups = integers.scales.shape[1] if integers.bits < 8 else 1
+                self.scale_factors[matrix.name] = torch.ones(matrix.rows, groups)
+                if self.gains[matrix.name] is not None:
+                    self.gain_factors[matrix.name] = gain_factor
+        self._last_rotation: tuple[Tensor, Tensor] | None = None
+
+    def factors(self) -> list[Tensor]:
+        """All that is trained, each once."""
+        groups = (self.norm_factors, self.scale_factors, self.gain_factors)
+        return list(dict.fromkeys(factor for group in groups for factor in group.values()))
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = super().tensor(name)
+        if name not in self.norm_offsets:
+            return tensor
+        offset = self.norm_offsets[name]
+        return (tensor.float() + offset) * self.norm_factors[name] - offset
+
+    def linear(self, matrix: Matrix, x: Tensor) -> Tensor:
+        integers = self.integers.get(matrix.name)
         # What a head of two stages gives for the tokens that matter is nearly exact.
-        if node.name not in self.matrices or (node is self.head and self.scheme.head):
-            return frozen(x, self.weight(node.weight))
-        if (gain := self._gain(node)) is not None:
-            if not self.turned or self.turned[0] is not x:
-                self.turned = (x, rotate(x * gain))
-            x = self.turned[1]
-        matrix, factor = self.matrices[node.name], self.factors.get(node.name)
-        if factor is not None and factor.shape[1] > 1:
-            return scaled(x, matrix.scales.float() * factor, matrix)
-        y = scaled(x, matrix.scales.float(), matrix)
-        return y if factor is None else y * factor[:, 0]
+        if integers is None or (matrix.is_head and self.scheme.two_stage_head):
+            return frozen_linear(x, self.tensor(matrix.weight))
+        x = self._rotated(matrix, x)
+        scales = integers.scales.float()
+        factor = self.scale_factors.get(matrix.name)
+        if factor is None:
+            return scaled_linear(x, scales, integers)
+        if factor.shape[1] == 1:
+            return scaled_linear(x, scales, integers) * factor[:, 0]
+        return scaled_linear(x, scales * factor, integers)
 
     def store(self, into: Weights, choice: Choice) -> None:
+        """Write the tuned numbers, as the file will hold them."""
         dtype = getattr(torch, self.scheme.float_type)
-        for name in self.offsets:
-            into.put_tensor(name, self._float(name).to(dtype).float())
-        for layer in (layer for unit in self.units for layer in unit.layers):
-            matrix = self.matrices[layer.name]
-            scales = storable(matrix.scales.float() * self.factors[layer.name], choice[layer.name])
-            into.put_matrix(layer.name, replace(matrix, scales=scales))
-            if (gain := self._gain(layer)) is not None:
-                into.put_gain(layer.name, gain)
+        for name in self.norm_offsets:
+            into.put_tensor(name, self.tensor(name).to(dtype).float())
+        for name, factor in self.scale_factors.items():
+            integers = self.integers[name]
+            scales = storable(integers.scales.float() * factor, choice[name])
+            into.put_matrix(name, replace(integers, scales=scales))
+            gain = self._gain(name)
+            if gain is not None:
+                into.put_gain(name, gain)
 
-    def _float(self, name: str) -> Tensor:
-        if name not in self.offsets:
-            return self.weights.tensor(name)
-        offset = self.offsets[name]
-        return (self.weights.tensor(name).float() + offset) * self.factors[name] - offset
+    def _gain(self, name: str) -> Tensor | None:
+        gain = self.gains[name]
+        return None if gain is None else gain * self.gain_factors.get(name, 1)
 
-    def _gain(self, node: Linear) -> Tensor | None:
-        gain = self.gains[node.name]
-        return None if gain is None else gain * self.factors.get(f"{node.inputs[0]}.gain", 1)
+    def _rotated(self, matrix: Matrix, x: Tensor) -> Tensor:
+        gain = self._gain(matrix.name)
+        if gain is None:
+            return x
+        if not self._last_rotation or self._last_rotation[0] is not x:
+            self._last_rotation = (x, rotate(x * gain))
+        return self._last_rotation[1]
 
-    def planned_steps(self, rows: Tensor) -> int:
-        return EPOCHS * len(rows.split(BATCH))
 
-    def train(self, rows: Tensor, targets: Tensor, seconds: float, count: OnCount) -> int:
-        """`targets` are what the original's head reads. Returns the steps that were made."""
-        original, deadline = Evaluator(self.graph, self.weights.source), time.monotonic() + seconds
-        bits = min(self.matrices[x.name].bits for unit in self.units for x in unit.layers)
-        factors = [factor.requires_grad_() for factor in self.factors.values()]
-        optimizer = torch.optim.Adam(factors, betas=(0.8, 0.98), eps=1e-12, foreach=True)
-        batches, done = EPOCHS * list(zip(rows.split(BATCH), targets.split(BATCH), strict=True)), 0
-        for batch, target in batches:
-            count(done, len(batches))
-            if time.monotonic() > deadline:
-                break
-            rate = RATE * 2.0 ** (4 - bits) * min((done + 1) / 3, 1 - done / len(batches))
-            optimizer.param_groups[0]["lr"] = rate
-            wanted = logits_from(original, target).softmax(-1)
-            with torch.enable_grad():
-                logits = self.run(batch)
-            logits.backward(wanted.sub_(logits.softmax(-1)).div_(-batch.numel()))  # The KL's.
-            del logits, wanted
-            optimizer.step()
-            optimizer.zero_grad()
-            done += 1
-        return done
+def tune(
+    network: Network,
+    units: Sequence[Unit],
+    choice: Choice,
+    rows: CalibrationRows,
+    kl_before: float,
+    minutes: float,
+    count: OnCount,
+) -> Tuning:
+    """One pass over the training rows. Its result is kept only if the held-out KL falls."""
+    kernels = TunedKernels(network, units)
+    batches = rows.training.split(BATCH)
+    bits = min(choice[name].bits for name in kernels.scale_factors)
+    steps = _train(network, kernels, batches, RATE * 2.0 ** (4 - bits), minutes, count)
+    with network.weights.draft() as draft:
+        kernels.store(draft, choice)
+        kl_after = measure_distance(network, draft, rows.held_out).kl
+        if kl_after < kl_before:
+            network.weights.adopt(draft)
+    return Tuning(steps=steps, planned_steps=len(batches), kl_before=kl_before, kl_after=kl_after)
+
+
+def _train(
+    network: Network,
+    kernels: TunedKernels,
+    batches: Sequence[Tensor],
+    rate: float,
+    minutes: float,
+    count: OnCount,
+) -> int:
+    """Descend on the KL from the original. Returns how many steps were made in the time."""
+    deadline = time.monotonic() + 60 * minutes
+    original = Kernels(network.weights)
+    factors = [factor.requires_grad_() for factor in kernels.factors()]
+    optimizer = torch.optim.Adam(factors, betas=(0.8, 0.98), eps=1e-12, foreach=True)
+    for step, batch in enumerate(batches):
+        count(step, len(batches))
+        if time.monotonic() > deadline:
+            return step
+        schedule = min((step + 1) / WARMUP_STEPS, 1 - step / len(batches))
+        optimizer.param_groups[0]["lr"] = rate * schedule
+        expected = network.logits(batch, original).softmax(-1)
+        with torch.enable_grad():
+            logits = network.logits(batch, kernels)
+        # The mean KL's gradient, in place, since these have a number for each token of each row.
+        logits.backward(expected.sub_(logits.softmax(-1)).div_(-batch.numel()))
+        del logits, expected
+        optimizer.step()
+        optimizer.zero_grad()
+    return len(batches)

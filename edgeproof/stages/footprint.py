@@ -1,23 +1,27 @@
 """Predict a job's memory, disk use and file size from its config and the sizes of its files."""
 
-import math
-
-from edgeproof.checkpoint.source import Checkpoint
-from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.config.recipe import ExecutorchRecipe, Pt2Recipe, Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
-from edgeproof.records.manifest import Route
+from edgeproof.quantize.size import BITS_PER_MB, REST, SizeModel
+from edgeproof.records.manifest import FALLBACK, Route
 from edgeproof.stages.shape import Shape
 
 LIBRARIES_BYTES = 0.75e9
-LEAST_BITS = 4.5
+LOGITS_HELD = 400
+"""The most positions whose logits a stage holds at once."""
+SAMPLED_AT_ONCE = 12_288
+"""The most tokens in the cache while the model writes its calibration text."""
 TOKEN_BYTES = 700
 """What the runner's tokenizer takes for each token of its vocabulary."""
 STATE_COPIES = 4
 """A recurrent layer's state, and its snapshots."""
-FEWEST_TOKENS, TOKENS_A_COLUMN, CALIBRATION_WORK = 8192, 16, 2.7e12
-"""The work is tokens times the blocks' weights: under five minutes of two cores."""
+MIN_TOKENS = 8192
+TOKENS_PER_COLUMN = 16
+CALIBRATION_WORK = 2.7e12
+"""The most tokens times the blocks' weights: under five minutes of two cores."""
 
 
 def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
@@ -25,77 +29,79 @@ def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
     if recipe.calibration_tokens:
         return recipe.calibration_tokens
     shape = Shape(checkpoint)
-    wanted = min(TOKENS_A_COLUMN * shape.inner, CALIBRATION_WORK / max(shape.blocks, 1))
-    return FEWEST_TOKENS * max(1, int(wanted / FEWEST_TOKENS))
+    wanted = min(TOKENS_PER_COLUMN * shape.inner, CALIBRATION_WORK / max(shape.block_weights, 1))
+    return MIN_TOKENS * max(1, int(wanted / MIN_TOKENS))
 
 
 def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> int:
+    """The bytes that the job's largest stage takes."""
     shape = Shape(checkpoint)
-    table, fp32 = shape.vocabulary * shape.width, 4 * shape.parameters
-    widened = fp32 if fp32 <= WIDEN_UP_TO_BYTES else 4 * table
-    cache, logits = shape.cache_per_token * context, 4 * shape.vocabulary * 400
-    artifact = shape.parameters * FORMATS[recipe.format].loaded_bytes(recipe.bits)
-    stages = [
-        shape.stored + widened + cache,
-        2 * table + artifact + table * recipe.bits / 8 + cache + logits,
-        shape.stored + logits + (0 if recipe.quantized else artifact),
-    ]
+    traits = FORMATS[recipe.format]
+    table = shape.vocabulary * shape.width
+    fp32 = 4 * shape.parameters
+    generating = shape.stored_bytes + (fp32 if fp32 <= WIDEN_UP_TO_BYTES else 4 * table)
+    cache = shape.cache_bytes_per_token * context
+    logits = 4 * shape.vocabulary * LOGITS_HELD
+    artifact = shape.parameters * traits.loaded_bytes(recipe.bits)
+
+    stages = {
+        "reference": generating + cache,
+        "gates": 2 * table + artifact + table * recipe.bits / 8 + cache + logits,
+        "lower": shape.stored_bytes + logits + (0 if recipe.quantized else artifact),
+    }
+    if route == FALLBACK:
+        copies = shape.parameters * traits.fallback_bytes(recipe.bits)
+        stages["lower"] = shape.stored_bytes + copies + 2 * cache
     if recipe.calibrated:
         tokens = calibration_tokens(checkpoint, recipe)
-        streams = 4 * tokens * (3 * shape.inner + 6 * shape.width)
-        stages.append(shape.stored + widened + shape.cache_per_token * min(tokens, 12_288))
-        stages.append(shape.stored + streams + 20 * shape.inner**2 + logits)
-    return int(LIBRARIES_BYTES + max(stages))
+        sampled = shape.cache_bytes_per_token * min(tokens, SAMPLED_AT_ONCE)
+        stages["calibrate"] = generating + sampled
+        stages["quantize"] = shape.stored_bytes + _quantizer_bytes(shape, tokens, route) + logits
+    return int(LIBRARIES_BYTES + max(stages.values()))
 
 
-def file_mb(checkpoint: Checkpoint, recipe: Recipe, block_bits: float | None = None) -> float:
-    """By default, with the bits that the quantiser starts from. It adds more if the KL needs it."""
-    shape, traits = Shape(checkpoint, recipe.vocabulary), FORMATS[recipe.format]
-    tables = shape.tables + shape.lookups
-    if not recipe.quantized:
-        return float(recipe.bits * (shape.blocks + tables) / 8e6)
-    half_head = _half_head(shape, recipe)
-    limited = block_bits or recipe.bits_per_weight or recipe.max_size
-    if not limited and (usual := traits.usual_bits(recipe.bits, shape.width)):
-        bits = shape.blocks * usual[0] + (tables - half_head) * usual[1] + 16 * half_head
-        return float(bits / 8e6)
-    if recipe.bits == 8 or not traits.mixes_bits:
-        block_bits = 8.1 if recipe.bits == 8 else LEAST_BITS
-    elif block_bits is None:
-        block_bits = recipe.bits_per_weight or (8.1 if recipe.max_size else DEFAULT_BITS_PER_WEIGHT)
-        return min(file_mb(checkpoint, recipe, block_bits), recipe.max_size or math.inf)
-    table_bits = traits.table_bits(recipe.bits)
-    # A format that quantises its tables gives the per-layer ones the recipe's own bits.
-    lookup_bits = LEAST_BITS if recipe.bits == 4 and table_bits < 16 else table_bits
-    bits = shape.blocks * block_bits + shape.tables * table_bits + shape.lookups * lookup_bits
-    return float((bits + half_head * (16 - table_bits)) / 8e6)
+def _quantizer_bytes(shape: Shape, tokens: int, route: Route) -> int:
+    """Both streams' activations, and a few Hessians."""
+    floats_per_token = 3 * shape.inner * shape.experts + 6 * shape.width
+    hessians = 20 * max(shape.inner, shape.width) ** 2
+    if route != FALLBACK:
+        return 4 * tokens * floats_per_token + hessians
+    # A waiting pass holds all of a block's variables, and experts are joined in a copy.
+    joined = shape.block_weights if shape.experts > 1 else 0
+    return 4 * tokens * (floats_per_token + 6 * shape.width) + hessians + 2 * joined
 
 
-def _half_head(shape: Shape, recipe: Recipe) -> int:
-    """How many of the tables' weights stay in fp16."""
-    return int(shape.vocabulary * shape.width) if getattr(recipe, "head_bits", 8) == 16 else 0
+def file_mb(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> float:
+    """With the bits that the quantiser starts from. It adds more if the KL needs it."""
+    if recipe.quantized:
+        return _size_model(checkpoint, recipe, route).expected_mb(recipe)
+    inventory = Shape(checkpoint, recipe.vocabulary).inventory(route)
+    weights = sum(matrix.size for matrix in (*inventory.blocks, *inventory.tables))
+    return recipe.bits * (weights + inventory.floats) / BITS_PER_MB
 
 
-def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int) -> float:
+def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> float:
     """The file, a full cache, a packed copy of the head and the tokenizer, as in ExecuTorch."""
-    shape, window = Shape(checkpoint, recipe.vocabulary), context
-    if getattr(recipe, "ring_cache", False):
+    shape = Shape(checkpoint, recipe.vocabulary)
+    window = context
+    if isinstance(recipe, ExecutorchRecipe | Pt2Recipe) and recipe.ring_cache:
         window = min(checkpoint.text_config().get("sliding_window") or context, context)
     cached = sum(layer.cached * (window if layer.sliding else context) for layer in shape.layers)
-    states = STATE_COPIES * sum(layer.state for layer in shape.layers)
-    cache = cached * getattr(recipe, "cache_bits", 32) / 8 + 4 * states
-    others = cache + shape.vocabulary * (shape.width * recipe.bits / 8 + TOKEN_BYTES)
-    return float(file_mb(checkpoint, recipe) + others / 1e6)
+    cache_bits = recipe.cache_bits if isinstance(recipe, ExecutorchRecipe) else 32
+    states = 4 * STATE_COPIES * sum(layer.state for layer in shape.layers)
+    head_bits = max(recipe.bits, 8) if route == FALLBACK else recipe.bits
+    per_token = shape.width * head_bits / 8 + TOKEN_BYTES
+    beside_file = cached * cache_bits / 8 + states + shape.vocabulary * per_token
+    return file_mb(checkpoint, recipe, route) + beside_file / 1e6
 
 
-def check_size(checkpoint: Checkpoint, recipe: Recipe) -> None:
-    shape, traits = Shape(checkpoint, recipe.vocabulary), FORMATS[recipe.format]
-    group = recipe.group_size or 32
-    least = file_mb(checkpoint, recipe, 4 + (16 / group if isinstance(group, int) else 0))
-    if bits := traits.least_table_bits:
-        rounded = shape.tables - _half_head(shape, recipe)
-        least -= rounded * (traits.table_bits(recipe.bits) - bits) / 8e6
-    if recipe.max_size and recipe.max_size < least:
+def check_size(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> None:
+    """Refuse a `max_size` that the matrices alone are over. The rest is too rough a guess."""
+    if not recipe.max_size:
+        return
+    sizes = _size_model(checkpoint, recipe, route)
+    least = sum(size for part, size in sizes.sizes_mb(sizes.narrowest).items() if part != REST)
+    if recipe.max_size < least:
         raise InputError(
             f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits, "
             f"{checkpoint.name} takes over {least:.4g} MB."
@@ -104,12 +110,16 @@ def check_size(checkpoint: Checkpoint, recipe: Recipe) -> None:
 
 def disk_bytes(checkpoint: Checkpoint, recipe: Recipe) -> int:
     """The download if it is still to come, the integers, and the artifact with its scratch copy."""
-    parts = filter(None, (checkpoint, checkpoint.base))
-    missing = sum(
-        size for p in parts for name, size in p.weights.items() if not (p.folder / name).exists()
-    )
+    download = 0
+    for part in filter(None, (checkpoint, checkpoint.base)):
+        missing = [name for name in part.weights if not (part.folder / name).exists()]
+        download += sum(part.weights[name] for name in missing)
     shape = Shape(checkpoint)
-    trimmed = shape.stored if recipe.vocabulary else 0
-    return int(
-        missing + trimmed + shape.parameters * (3.5 if recipe.quantized else recipe.bits / 4)
-    )
+    trimmed = shape.stored_bytes if recipe.vocabulary else 0
+    bytes_per_weight = 3.5 if recipe.quantized else recipe.bits / 4
+    return int(download + trimmed + shape.parameters * bytes_per_weight)
+
+
+def _size_model(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> SizeModel:
+    inventory = Shape(checkpoint, recipe.vocabulary).inventory(route)
+    return SizeModel(inventory, FORMATS[recipe.format].scheme(recipe, route))

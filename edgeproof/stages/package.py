@@ -33,7 +33,7 @@ from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.stages.execute import needs_of
 from edgeproof.stages.keys import code, versions
 from edgeproof.stages.programs import needed
-from edgeproof.stages.records import EVIDENCE, QUANTIZATION, JobPlan
+from edgeproof.stages.records import EVIDENCE, LOWERING_EVIDENCE, QUANTIZATION, JobPlan
 from edgeproof.stages.route import choose_route, trace_error_in
 from edgeproof.stages.rows import check_original
 from edgeproof.stages.table import GATES
@@ -58,6 +58,8 @@ def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcom
 
     def build(folder: Path) -> Usage:
         for name, path in files_in(lowered).items():
+            if name == LOWERING_EVIDENCE:
+                continue
             (folder / name).parent.mkdir(exist_ok=True)
             copy = os.link if path.stat().st_size > SHARED_FROM_BYTES else shutil.copyfile
             copy(path, folder / name)
@@ -82,6 +84,8 @@ def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None
     job = plan.job
     folders = {entry.stage: entry.folder for entry in entries}
     evidence = more or Evidence()
+    if "lower" in folders and (folders["lower"] / LOWERING_EVIDENCE).exists():
+        evidence += Evidence.read(folders["lower"] / LOWERING_EVIDENCE)
     for gate in GATES:
         if gate in folders:
             evidence += Evidence.read(folders[gate] / EVIDENCE)

@@ -9,6 +9,8 @@ from edgeproof.records.base import Record
 from edgeproof.records.manifest import DEFAULT_KIND, Route
 
 EVIDENCE = "evidence.json"
+LOWERING_EVIDENCE = "lowering.json"
+"""The writer's warnings, if it had any. It lies among an artifact's files, and is not shipped."""
 QUANTIZATION = "quantization.json"
 DECLARED_CONTEXT = "context"
 SIDECARS = "source"

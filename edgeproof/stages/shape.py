@@ -1,85 +1,183 @@
-"""Count a model's weights and cache from its config and the sizes of its files."""
+"""Estimate a model's matrices and cache from its config and the sizes of its files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from edgeproof.checkpoint.source import Checkpoint
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.quantize.inventory import NODES_PER_MATRIX, Inventory, Matrix, Part, Unit
+from edgeproof.records.manifest import FALLBACK, Route
 
-EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+GEMMA_3_VOCABULARY = 262_208
+GEMMA_3_HEADS = 4
+GEMMA_3_HEAD_SIZE = 256
+"""Google's multimodal Gemma 3 configs leave these three to transformers' defaults."""
+
+Config = dict[str, Any]
+Shapes = dict[str, tuple[int, int]]
+"""Rows and width, by a matrix's name within its block."""
 
 
 @dataclass(frozen=True)
 class Block:
-    weights: int
+    matrices: tuple[Matrix, ...]
     inner: int
+    """The width inside its feed-forward layer, or inside one expert."""
+    experts: int
     cached: int = 0
-    """The numbers that it keeps for each position."""
+    """How many numbers it keeps for each position."""
     sliding: bool = False
     state: int = 0
-    """The numbers that it keeps whatever the position."""
+    """How many numbers it keeps whatever the position."""
 
 
 class Shape:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int | None = None) -> None:
         """`vocabulary` is how many tokens are kept, if not all."""
         config = checkpoint.text_config()
-        self.stored = sum(checkpoint.full.weights.values())
-        # Google's multimodal Gemma 3 configs leave the vocabulary and the heads to the defaults.
-        whole, self.width = config.get("vocab_size", 262_208), config.get("hidden_size", 0)
+        self.width: int = config.get("hidden_size") or 1
         self.layers = [_block(config, at) for at in range(config.get("num_hidden_layers", 0))]
         self.inner = max((layer.inner for layer in self.layers), default=0)
-        self.cache_per_token = 4 * sum(layer.cached for layer in self.layers)
-        per_layer = len(self.layers) * (config.get("hidden_size_per_layer_input") or 0)
-        blocks = sum(layer.weights for layer in self.layers)
-        tables = whole * (self.width + per_layer)
-        self.parameters = self.stored / _bytes_a_weight(
-            config, self.stored / (blocks + tables or 1)
-        )
+        self.experts = max((layer.experts for layer in self.layers), default=1)
+        self.cache_bytes_per_token = 4 * sum(layer.cached for layer in self.layers)
+        self.positions: int = config.get("n_positions") or 0
+        """The rows of its table of learned positions."""
+        self.multimodal = "text_config" in config
+        self.lookup_width = len(self.layers) * (config.get("hidden_size_per_layer_input") or 0)
+        """The width of the embeddings that the layers have for themselves, side by side."""
+
+        all_tokens: int = config.get("vocab_size", GEMMA_3_VOCABULARY)
+        self.vocabulary = min(all_tokens, vocabulary or all_tokens)
+        self._described = sum(each.size for layer in self.layers for each in layer.matrices)
+        looked_up = all_tokens * (self.width + self.lookup_width)
+        self.stored_bytes = sum(checkpoint.full.weights.values())
+        apparent_bytes = self.stored_bytes / (self._described + looked_up)
+        self.parameters = self.stored_bytes // _bytes_per_weight(config, apparent_bytes)
         if checkpoint.base or checkpoint.adapter_weights:
-            self.stored += int(4 * self.parameters)  # An adapter is merged in fp32.
+            self.stored_bytes += 4 * self.parameters  # An adapter is merged in fp32.
+
         # The files may hold a vision tower too, and a config may not say that a layer has no gate.
-        room = self.parameters - tables
-        self.blocks = min(blocks, room)
-        tied = config.get("tie_word_embeddings", room < self.blocks + whole * self.width)
-        self.vocabulary = min(whole, vocabulary or whole)
-        self.tables = self.vocabulary * self.width * (1 if tied else 2)
-        self.lookups = self.vocabulary * per_layer
-        """The weights of the embeddings that each layer has for itself."""
+        others = self.parameters - looked_up
+        self.block_weights = max(min(self._described, others), 0)
+        head = all_tokens * self.width
+        self.tied: bool = config.get("tie_word_embeddings", others < self.block_weights + head)
+        self._stored_in_blocks = others if self.tied else others - head
+
+    def inventory(self, route: Route) -> Inventory:
+        """Matrices of the usual shapes, with their rows scaled to agree with the files' size."""
+        weights = self.block_weights
+        if route == FALLBACK and not self.multimodal:  # Its layers may be of any kind.
+            weights = max(self._stored_in_blocks, 0)
+        ratio = weights / max(self._described, 1)
+        matrices = [
+            replace(matrix, rows=round(matrix.rows * ratio))
+            for layer in self.layers
+            for matrix in layer.matrices
+        ]
+        return Inventory(
+            units=tuple(Unit((matrix,)) for matrix in matrices),
+            tables=self._tables(),
+            unquantized=(),
+            floats=self.width * (2 * len(self.layers) + self.positions),
+            nodes=NODES_PER_MATRIX * len(matrices),
+            vocabulary=self.vocabulary,
+        )
+
+    def _tables(self) -> tuple[Matrix, ...]:
+        widths = {Part.TIED: self.width}
+        if not self.tied:
+            widths = {Part.EMBEDDING: self.width, Part.HEAD: self.width}
+        if self.lookup_width:
+            widths[Part.OTHER_TABLES] = self.lookup_width
+        return tuple(
+            Matrix(part.name, part.name, self.vocabulary, width, part)
+            for part, width in widths.items()
+        )
 
 
-def _bytes_a_weight(config: dict[str, Any], apparent: float) -> int:
+def _bytes_per_weight(config: Config, apparent: float) -> int:
     """Old configs do not name their type."""
-    if named := config.get("dtype") or config.get("torch_dtype"):
+    named = config.get("dtype") or config.get("torch_dtype")
+    if named:
         return 4 if named == "float32" else 2
     return 4 if apparent > 3 else 2
 
 
-def _block(config: dict[str, Any], index: int) -> Block:
-    def of_layer(value: Any) -> Any:
-        return value[index % len(value)] if isinstance(value, list) and value else value
-
-    kind = of_layer(config.get("layer_types")) or "sliding_attention"
-    if "full_attn_idxs" in config and not config.get("layer_types"):
-        kind = "full_attention" if index in (config["full_attn_idxs"] or [index]) else "conv"
-    own = {int(at): keys for at, keys in (config.get("per_layer_config") or {}).items()}
-    config = {key: of_layer(value) for key, value in (config | own.get(index, {})).items()}
-    width, heads = config.get("hidden_size", 0), config.get("num_attention_heads")
-    shares = index >= config["num_hidden_layers"] - (config.get("num_kv_shared_layers") or 0)
+def _block(model: Config, index: int) -> Block:
+    kind = _kind_of_layer(model, index)
+    config = _config_of_layer(model, index)
+    width = config.get("hidden_size") or 1
+    first_sharing = config["num_hidden_layers"] - (config.get("num_kv_shared_layers") or 0)
+    shares_cache = index >= first_sharing
     inner = config.get("intermediate_size") or config.get("block_ff_dim") or 4 * width
-    inner *= 2 if shares and config.get("use_double_wide_mlp") else 1
-    experts = max(config.get(key) or 0 for key in EXPERTS)
-    matrices = 2 if "activation_function" in config else 3  # Only families with no gate say so.
-    rest = matrices * width * (experts * (config.get("moe_intermediate_size") or inner) or inner)
-    rest += 3 * width * (config.get("hidden_size_per_layer_input") or 0)
+    if shares_cache and config.get("use_double_wide_mlp"):
+        inner *= 2
+    experts = max(config.get(key) or 1 for key in EXPERT_KEYS)
+    if experts > 1:
+        inner = config.get("moe_intermediate_size") or inner
+
+    shapes = _feed_forward(config, width, experts * inner)
+    cached = 0
+    state = 0
     if kind == "conv":
-        return Block(rest + 4 * width**2, inner, state=width * config.get("conv_L_cache", 0))
-    if kind == "linear_attention" and "linear_num_value_heads" in config:
-        size = config["linear_key_head_dim"]
-        keys = size * config["linear_num_key_heads"]
+        shapes["conv"] = (4 * width, width)
+        state = width * config.get("conv_L_cache", 0)
+    elif kind == "linear_attention" and "linear_num_value_heads" in config:
+        keys = config["linear_key_head_dim"] * config["linear_num_key_heads"]
         values = config["linear_value_head_dim"] * config["linear_num_value_heads"]
-        return Block(rest + width * (2 * keys + 3 * values), inner, state=size * values)
-    size = config.get("head_dim") or (width // heads if heads else 256)
-    size = config.get("global_head_dim") or size if kind == "full_attention" else size
-    cached = 0 if shares else 2 * size * (config.get("num_key_value_heads") or heads or 4)
-    queries = size * (heads or 4) * (3 if config.get("attn_output_gate") else 2)
-    return Block(rest + width * (queries + cached), inner, cached, kind == "sliding_attention")
+        shapes["linear_attn"] = (2 * keys + 3 * values, width)
+        state = config["linear_key_head_dim"] * values
+    else:
+        queries, keys = _attention_widths(config, width, kind)
+        gates = queries if config.get("attn_output_gate") else 0
+        shapes["self_attn.q_proj"] = (queries + gates, width)
+        shapes["self_attn.o_proj"] = (width, queries)
+        if not shares_cache:
+            shapes["self_attn.k_proj"] = (keys, width)
+            shapes["self_attn.v_proj"] = (keys, width)
+            cached = 2 * keys
+
+    matrices = []
+    for short_name, (rows, columns) in shapes.items():
+        name = f"model.layers.{index}.{short_name}"
+        side_by_side = experts if short_name == "mlp.down_proj" else 1
+        matrices.append(Matrix(name, f"{name}.weight", rows, columns, experts=side_by_side))
+    return Block(tuple(matrices), inner, experts, cached, kind == "sliding_attention", state)
+
+
+def _kind_of_layer(config: Config, index: int) -> str:
+    if config.get("layer_types"):
+        return str(_of_layer(config["layer_types"], index))
+    if "full_attn_idxs" in config:
+        attends = not config["full_attn_idxs"] or index in config["full_attn_idxs"]
+        return "full_attention" if attends else "conv"
+    return "sliding_attention"
+
+
+def _config_of_layer(config: Config, index: int) -> Config:
+    """The config with this layer's own keys, and its own entry of each list."""
+    own = {int(at): keys for at, keys in (config.get("per_layer_config") or {}).items()}
+    return {key: _of_layer(value, index) for key, value in (config | own.get(index, {})).items()}
+
+
+def _of_layer(value: Any, index: int) -> Any:
+    return value[index % len(value)] if isinstance(value, list) and value else value
+
+
+def _feed_forward(config: Config, width: int, inner: int) -> Shapes:
+    shapes = {"mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
+    if "activation_function" not in config:  # Only families with no gate have that key.
+        shapes["mlp.gate_proj"] = (inner, width)
+    if config.get("hidden_size_per_layer_input"):
+        shapes["per_layer_input"] = (3 * config["hidden_size_per_layer_input"], width)
+    return shapes
+
+
+def _attention_widths(config: Config, width: int, kind: str) -> tuple[int, int]:
+    """The width of a token's queries, and of its keys."""
+    heads = config.get("num_attention_heads")
+    size = config.get("head_dim") or (width // heads if heads else GEMMA_3_HEAD_SIZE)
+    if kind == "full_attention":
+        size = config.get("global_head_dim") or size
+    heads = heads or GEMMA_3_HEADS
+    return size * heads, size * (config.get("num_key_value_heads") or heads)

@@ -12,16 +12,17 @@ from edgeproof.config.gates import BUDGETS
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.awq import format as awq
 from edgeproof.formats.awq import packing
-from edgeproof.formats.awq.format import check_runtime, load, scheme
+from edgeproof.formats.awq.format import check_runtime, load
 from edgeproof.formats.interface import Subject
 from edgeproof.graph.trace import trace
+from edgeproof.quantize.graph_network import Simulation
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
-from edgeproof.quantize.simulate import Simulation
 from edgeproof.quantize.store import Weights
 from edgeproof.workspace import Workspace
 from tests.jobs import build, largest_kl, lowered, planned, random_tokens
 from tests.models import FAMILIES, save, tiny_model
+from tests.quantize.networks import scheme
 
 QUICK = {"calibration_tokens": 1024}
 

@@ -8,19 +8,19 @@ from hypothesis import strategies as st
 
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import RunnerError
-from edgeproof.formats.executorch.format import scheme
 from edgeproof.formats.executorch.running.runner import PteRunner
 from edgeproof.formats.executorch.writing import attention, rotary
 from edgeproof.formats.executorch.writing.lower import write_pte
 from edgeproof.graph.trace import trace
+from edgeproof.quantize.graph_network import GraphNetwork, Simulation
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.rotation import rotate
 from edgeproof.quantize.rounding import round_to
-from edgeproof.quantize.simulate import Simulation
 from edgeproof.quantize.store import REMAINDER, Weights
 from tests.jobs import assert_ring_refuses, largest_kl, largest_kl_with_returns, random_tokens
 from tests.models import FAMILIES, tiny_model
+from tests.quantize.networks import scheme
 
 UNLISTED = ["granite", "olmo2", "smollm3"]
 STATEFUL = ["lfm2", "qwen3_5"]
@@ -184,7 +184,7 @@ def test_two_programs_with_the_same_integers_keep_their_own_scales(tmp_path):
         folder.mkdir()
         recipe = Recipe.model_validate({"base": "xnnpack-8da8w", "methods": []})
         graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, folder)
-        quantize_model(graph, weights, scheme(recipe), recipe, None)
+        quantize_model(GraphNetwork(graph, weights, scheme(recipe)), recipe, None)
         runners.append(pte(folder, model))
         logits.append(runners[-1].feed([5, 6]))
     torch.testing.assert_close(logits[1], 2 * logits[0])
@@ -297,7 +297,7 @@ def test_the_file_computes_what_the_quantiser_simulated(tmp_path, family, change
     recipe = Recipe.model_validate({"base": "xnnpack-8da4w"} | changes)
     graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, tmp_path)
     rows = torch.tensor(random_tokens(1024)).view(8, 128) if recipe.calibrated else None
-    report = quantize_model(graph, weights, scheme(recipe), recipe, rows)
+    report = quantize_model(GraphNetwork(graph, weights, scheme(recipe)), recipe, rows)
     write_pte(tmp_path / "model.pte", graph, weights, 128, 128, 2, [1])
 
     tokens, runner = random_tokens(24, seed=1), PteRunner(tmp_path / "model.pte", 128)

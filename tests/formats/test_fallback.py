@@ -4,20 +4,29 @@ import pytest
 import torch
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
+from edgeproof.formats.executorch import format as executorch
 from edgeproof.formats.executorch.checking.constants import check_constants
-from edgeproof.formats.executorch.fallback.fused import FusedStep
-from edgeproof.formats.executorch.format import scheme
+from edgeproof.formats.executorch.fallback.fused import FusedModel
 from edgeproof.formats.executorch.running.runner import PteRunner
-from edgeproof.formats.fallback import FallbackExport, fallback_route
+from edgeproof.formats.fallback.cached_model import CachedModel
 from edgeproof.formats.fallback.layers import make_plain
-from edgeproof.formats.fallback.quantizer import quantize_layers
 from edgeproof.formats.fallback.refusal import Unexportable
+from edgeproof.formats.interface import Export
+from edgeproof.formats.pt2 import format as pt2
+from edgeproof.quantize.model import quantize_model
+from edgeproof.quantize.network import Kernels
+from edgeproof.quantize.simulate import QuantizedKernels
 from edgeproof.quantize.store import Weights
 from edgeproof.stages.execute import run_stage, with_route
+from edgeproof.stages.records import StageInput
+from edgeproof.stages.steps.convert import lower
+from edgeproof.workspace import Usage
 from tests.jobs import build, largest_kl, largest_kl_with_returns, planned, random_tokens
 from tests.models import HYBRID, save, save_tokenizer, tiny_model
+from tests.quantize.networks import network_of
 
 ONE_LAYER = {"num_hidden_layers": 1}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
@@ -40,7 +49,7 @@ def small(kind):
 def source(model, folder, recipe="xnnpack-fp32"):
     save_tokenizer(folder)
     recipe, weights = Recipe.model_validate(recipe), Weights(model.get_parameter, folder)
-    return FallbackExport("tiny", model, weights, Tokenizer(folder), recipe, 128)
+    return Export(None, weights, model, Tokenizer(folder), recipe, 128)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +64,9 @@ def source(model, folder, recipe="xnnpack-fp32"):
 )
 def test_steps_give_transformers_logits_with_attention_fused_where_it_is_plain(kind, attention):
     make_plain(model := small(kind))
-    step, tokens = FusedStep(model, 128), torch.tensor([random_tokens(40)])
+    step, tokens = FusedModel(model, 128), torch.tensor([random_tokens(40)])
     step.confirm()
-    state = step.inputs(1)[2:]
+    state = step.example_inputs(1)[2:]
     for at in range(40):
         output = step(tokens[:, at : at + 1], torch.tensor([at]), *state)
         logits, *state = output if state else (output,)
@@ -66,7 +75,9 @@ def test_steps_give_transformers_logits_with_attention_fused_where_it_is_plain(k
 
 
 def test_a_recurrent_pte_is_exact_for_any_split_and_any_return(tmp_path):
-    fallback_route("executorch").write(source(small("mamba2"), tmp_path), tmp_path)
+    (warning,) = executorch.write(source(small("mamba2"), tmp_path), tmp_path)
+    assert "one token at a time" in warning
+    assert "the recurrent state of layer 0" in warning
     runner, model = PteRunner(tmp_path / "model.pte", 0), small("mamba2")
     assert (runner.step, runner.context) == (128, 128)
     for steps in ([128], [1, 40, 3]):
@@ -80,15 +91,25 @@ def test_a_recurrent_pte_is_exact_for_any_split_and_any_return(tmp_path):
             runner.feed(random_tokens(count))
 
 
-def test_quantised_experts_run_in_chunks_under_phone_settings(tmp_path):
-    route, rows = fallback_route("executorch"), torch.tensor(random_tokens(1024)).view(8, 128)
+def test_quantised_experts_run_in_chunks_as_the_quantiser_simulated(tmp_path):
+    rows = torch.tensor(random_tokens(1024)).view(8, 128)
     recipe = {"base": "xnnpack-8da4w", "bits_per_weight": 6, "prefill_chunk": 16}
-    layers = route.quantize(source(small("granitemoe"), tmp_path, recipe), rows).layers
-    assert {layer.bits for layer in layers} == {4, 8}
-    assert sum("experts" in layer.name for layer in layers) == 2
-    route.write(source(small("granitemoe"), tmp_path, recipe), tmp_path)
-    runner, model = PteRunner(tmp_path / "model.pte", 0), small("granitemoe")
-    assert 1e-5 < largest_kl(runner, model, random_tokens(128), [1, 40, 3]) < 0.05
+    export = source(small("granitemoe"), tmp_path, recipe)
+    network = executorch.network(export)
+    record = quantize_model(network, export.recipe, rows)
+    assert {layer.bits for layer in record.layers} == {4, 8}
+    assert sum("experts" in layer.name for layer in record.layers) == 2
+    assert "rotate" in record.layers[-1].method  # The head, which is the embedding too.
+    assert executorch.write(source(small("granitemoe"), tmp_path, recipe), tmp_path) == []
+    assert (tmp_path / "model.pte").stat().st_size / 1e6 <= sum(record.sizes_mb.values())
+
+    runner = PteRunner(tmp_path / "model.pte", 0)
+    tokens = torch.tensor([random_tokens(64, seed=1)])
+    actual = torch.cat([runner.feed(part.tolist()) for part in tokens[0].split(4)])
+    simulated = network.logits(tokens, QuantizedKernels(network.weights, network.scheme))[0, 3::4]
+    original = small("granitemoe")(tokens).logits[0, 3::4]
+    assert kl_between(simulated, actual) < 0.2 * kl_between(original, actual)
+    assert largest_kl(runner, small("granitemoe"), random_tokens(128), [1, 40, 3]) < 0.05
     other = PteRunner(tmp_path / "model.pte", 0)
 
     def straight(tokens):
@@ -100,28 +121,69 @@ def test_quantised_experts_run_in_chunks_under_phone_settings(tmp_path):
     assert check_constants(tmp_path / "model.pte").status == "passed"
 
 
-def test_a_mixture_of_experts_takes_the_second_route_and_passes_its_gates(tmp_path):
-    outcome = build(save(small("qwen3_moe"), tmp_path / "moe"), "pt2")
+def test_a_mixture_passes_its_gates_and_a_writers_warning_reaches_the_manifest(
+    tmp_path, workspace, monkeypatch
+):
+    model = save(small("qwen3_moe"), tmp_path / "moe")
+    plan = planned(model, "pt2")
+    inputs = {"export": run_stage("export", plan, workspace).folder}
+    write = pt2.write
+    monkeypatch.setattr(pt2, "write", lambda *args: [*write(*args), "It is slow."])
+
+    def lower_here(folder):
+        with torch.no_grad():
+            lower(StageInput(stage="lower", plan=plan, inputs=inputs, tools=tmp_path), folder)
+        return Usage()
+
+    workspace.make("lower", plan.stage_keys["lower"], lower_here)
+    outcome = build(model, "pt2")
     manifest = outcome.manifest
     assert (manifest.status, manifest.reason, manifest.route) == ("passed", None, "second")
     assert "fallback route" in (outcome.folder / "README.md").read_text()
+    assert "It is slow." in manifest.warnings
+    assert not list(outcome.folder.glob("lowering*"))
 
 
-def test_calibration_beats_rounding_and_limits_hold(tmp_path):
-    rows = torch.tensor(random_tokens(16 * 128)).view(16, 128)
+def test_a_model_that_cannot_take_chunks_is_told_from_one_that_cannot_be_exported():
+    make_plain(model := small("mistral"))
+    model.model.layers[0].mlp.act_fn = Counting()
+    with pytest.raises(Unexportable, match="chooses what to compute by its input's length"):
+        CachedModel(model, 128).export(16)
 
-    def quantized(**keys):
-        make_plain(model := small("granitemoe"))
-        recipe = Recipe.model_validate({"base": "xnnpack-8da4w"} | keys)
-        return quantize_layers(model, Weights(None, tmp_path), scheme(recipe), recipe, rows)
 
-    rounded, fitted = quantized(bits_per_weight=4.5, methods=[]), quantized(bits_per_weight=4.5)
-    mixed = quantized(bits_per_weight=6.5)
-    assert fitted.bits_per_weight == 4.5 < mixed.bits_per_weight <= 6.5
-    assert mixed.held_out_kl < fitted.held_out_kl < rounded.held_out_kl
-    for key, limit in (("max_kl", "1e-06"), ("max_size", "1e-06 MB")):
-        with pytest.raises(InputError, match=f"{key}: {limit} cannot be met"):
-            quantized(**{key: 1e-6})
+@pytest.mark.parametrize(
+    ("kind", "matrices"),
+    [
+        ("gpt_oss", {"q_proj", "k_proj", "v_proj", "o_proj", "up", "down"}),
+        ("mamba2", {"in_proj", "out_proj"}),
+    ],
+)
+def test_the_quantiser_runs_the_model_as_it_is_and_finds_every_product(kind, matrices, tmp_path):
+    rows = torch.tensor(random_tokens(512)).view(16, 32)
+    keys = {"base": "xnnpack-8da4w", "route": "second", "bits_per_weight": 4.5}
+    recipe = Recipe.model_validate(keys)
+    network = network_of(small(kind), recipe, tmp_path)
+    logits = network.logits(rows[:2], Kernels(network.weights))
+    torch.testing.assert_close(logits, small(kind)(rows[:2]).logits, atol=2e-4, rtol=0)
+    layers = quantize_model(network, recipe, rows).layers
+    assert {layer.name.split(".")[-1] for layer in layers if layer.bits == 4} == matrices
+    assert layers[0].method == "search+rotate+gptq"
+
+
+def test_a_layer_that_is_used_twice_is_fitted_once_and_a_router_not_at_all(tmp_path):
+    model = tiny_model("qwen3_moe", **SETTINGS["qwen3_moe"] | {"num_hidden_layers": 2})
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    recipe = Recipe.model_validate({"base": "xnnpack-8da4w", "route": "second"})
+    network = network_of(model, recipe, tmp_path)
+    reused = [unit.first.name for unit in network.inventory.units if unit.reused]
+    assert reused == [f"model.layers.0.mlp.experts.{name}" for name in ("up", "down")]
+    record = quantize_model(network, recipe, torch.tensor(random_tokens(256)).view(8, 32))
+    assert [layer.name for layer in record.layers if ".mlp." in layer.name] == reused
+
+
+class Counting(torch.nn.Module):
+    def forward(self, x):
+        return -x if x.shape[1] > 8 else x
 
 
 class Sorting(torch.nn.Module):
@@ -141,7 +203,7 @@ def test_what_the_exporter_cannot_take_is_refused_with_its_layer(tmp_path, layer
     model = small("mistral")
     model.model.layers[0].mlp.act_fn = layer()
     with pytest.raises(Unexportable, match=rf"^model.layers.0.mlp.act_fn \(\w+ing\) {cause}"):
-        fallback_route("executorch").accept(source(model, tmp_path))
+        executorch.accept(source(model, tmp_path))
 
 
 @pytest.mark.parametrize(

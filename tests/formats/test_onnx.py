@@ -36,8 +36,8 @@ from edgeproof.formats.onnx.writing import attention, data, decoder, matrix, was
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
-from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.rounding import round_to
+from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.store import EMBEDDING, Weights
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.verify import verify_artifact
@@ -59,16 +59,18 @@ def exported(root, model, dtype="q4", context=CONTEXT, **settings):
     graph, weights = trace("tiny", model, context), Weights(model.get_parameter, root)
     weights.clear()
     if recipe.bits < 32:
-        scheme = fmt.scheme(recipe)
+        scheme = FORMATS["onnx"].scheme(recipe, "direct")
         for node in graph.linears:
-            layout = scheme.high if node is graph.head or "down" in node.name else scheme.low
+            layout = scheme.blocks[-1 if node is graph.head or "down" in node.name else 0]
             if min(weights.tensor(node.weight).shape) >= 16:
                 weights.put_matrix(node.name, round_to(weights.tensor(node.weight), layout))
         for node in graph.tables[1:]:
-            weights.put_matrix(node.name, round_to(weights.tensor(node.weight), scheme.lookup))
+            weights.put_matrix(
+                node.name, round_to(weights.tensor(node.weight), scheme.other_tables[0])
+            )
         if not graph.tied:
             table = weights.tensor(graph.embedding.weight)
-            weights.put_matrix(EMBEDDING, round_to(table, scheme.table))
+            weights.put_matrix(EMBEDDING, round_to(table, scheme.tables[0]))
     export = Export(graph, weights, model, Tokenizer(folder), recipe, context)
     published = read_json(folder / "config.json")
     fmt.write(export, folder)
@@ -258,13 +260,10 @@ def test_quantised_files_in_chunks_keep_their_integers_and_predicted_size(
     tokens = random_tokens(CONTEXT)
     actual = fmt.load(subject.file, 0).feed(tokens, CONTEXT)
     assert kl_between(dequantized_logits(export, tokens), actual) < 0.02
-    allocation = Allocation(export.graph, fmt.scheme(export.recipe))
-    choice = {
-        name: stored.ladder[-1 if "down" in name else 0]
-        for name, stored in allocation.matrices.items()
-    }
+    sizes = SizeModel(fmt.network(export).inventory, export.scheme)
+    choice = {name: each[-1 if "down" in name else 0] for name, each in sizes.layouts.items()}
     size = FORMATS["onnx"].model_bytes(subject.file) / 1e6
-    assert size <= sum(allocation.sizes_mb(choice).values())
+    assert size <= sizes.total_mb(choice)
 
 
 def test_nine_heads_at_2048_tokens_fit_webgpu_only_in_chunks(tmp_path, monkeypatch):
@@ -329,7 +328,7 @@ def test_a_model_without_attention_is_refused():
     graph = trace("tiny", models.tiny_model("lfm2"), CONTEXT)
     nodes = tuple(node for node in graph.nodes if node not in graph.attentions)
     with pytest.raises(InputError, match="has no attention"):
-        fmt.accept(Graph(nodes=nodes, rotations=()), None, None)
+        fmt.accept(Export(Graph(nodes=nodes, rotations=()), None, None, None, None, CONTEXT))
 
 
 def test_zero_keeps_every_positions_logits(tmp_path):

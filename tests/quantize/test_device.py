@@ -3,7 +3,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from edgeproof import formats
 from edgeproof.checkpoint.device import check_device, choose_device, on_device
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.widen import widen_on_use
@@ -11,24 +10,23 @@ from edgeproof.checks.decoding import greedy
 from edgeproof.checks.original import TransformersRunner, final_states
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
-from edgeproof.graph.trace import trace
-from edgeproof.quantize import outputs
+from edgeproof.quantize import coupling
 from edgeproof.quantize.model import quantize_model
-from edgeproof.quantize.store import Weights
 from tests.jobs import random_tokens
 from tests.models import tiny_model
 from tests.quantize import other_device
+from tests.quantize.networks import network_of
 
 
-def here_and_elsewhere(work, **shape):
+def here_and_elsewhere(work, prepare=lambda model: model, **shape):
     results = []
     for device, available in (("cpu", nullcontext), (other_device.NAME, other_device.available)):
         model = tiny_model("qwen2", num_hidden_layers=1, **shape).requires_grad_(False)
-        graph = trace("tiny", model, 128)
         widen_on_use(model)
+        prepared = prepare(model)
         with torch.no_grad(), available(), on_device(model, device):
             assert model.device.type == torch.ones(1).device.type == device
-            results.append(work(model, graph))
+            results.append(work(prepared))
     return results
 
 
@@ -42,24 +40,29 @@ def test_the_other_device_refuses_what_a_gpu_would():
             there.numpy()
 
 
-@pytest.mark.parametrize(("base", "method"), [("xnnpack-8da4w", "rotate"), ("gguf-q4", "awq")])
-def test_another_device_quantises_and_tunes_as_the_cpu_does(tmp_path, monkeypatch, base, method):
-    monkeypatch.setattr(outputs, "TURNS", 2)  # Each operator is slow on the other device.
+@pytest.mark.parametrize(
+    ("base", "method", "route"),
+    [("xnnpack-8da4w", "rotate", "second"), ("gguf-q4", "awq", "direct")],
+)
+def test_another_device_quantises_and_tunes_as_the_cpu_does(
+    tmp_path, monkeypatch, base, method, route
+):
+    monkeypatch.setattr(coupling, "TURNS", 2)  # Each operator is slow on the other device.
     keys = {"base": base, "methods": [method, "gptq", "tune"], "bits_per_weight": 5.25}
-    recipe = Recipe.model_validate(keys)
-    scheme, rows = formats.get(recipe.format).scheme(recipe), torch.tensor(random_tokens(96))
-
-    def work(model, graph):
-        weights = Weights(model.get_parameter, tmp_path)
-        return quantize_model(graph, weights, scheme, recipe, rows.view(3, 32))
-
-    here, elsewhere = here_and_elsewhere(work, hidden_size=32, intermediate_size=32)
+    recipe = Recipe.model_validate(keys | {"route": route})
+    rows = torch.tensor(random_tokens(96)).view(3, 32)
+    here, elsewhere = here_and_elsewhere(
+        lambda network: quantize_model(network, recipe, rows),
+        lambda model: network_of(model, recipe, tmp_path),
+        hidden_size=32,
+        intermediate_size=32,
+    )
     assert elsewhere.tuning.steps > 0
     assert elsewhere.held_out_kl == pytest.approx(here.held_out_kl, rel=0.25)
 
 
 def test_the_original_writes_the_same_on_another_device():
-    def work(model, _):
+    def work(model):
         return (
             continue_texts(model, [[2, 9], [2, 11, 12]], 6, seed=0).tolist(),
             greedy(TransformersRunner(model, 16, []), [2, 9], [], 3),

@@ -8,7 +8,7 @@ import torch
 import edgeproof
 from edgeproof.formats import FORMATS
 from edgeproof.graph.trace import trace
-from edgeproof.stages.footprint import calibration_tokens, device_mb, file_mb
+from edgeproof.stages.footprint import calibration_tokens, device_mb, file_mb, peak_memory
 from edgeproof.stages.shape import Shape
 from tests.jobs import lowered, planned
 from tests.models import save, tiny_model
@@ -31,28 +31,50 @@ def test_a_files_size_is_predicted(wide, base):
         recipe["calibration_tokens"] = 512
     plan = planned(wide, recipe)
     actual = FORMATS[plan.job.recipe.format].model_bytes(lowered(wide, recipe)) / 1e6
-    assert file_mb(plan.checkpoint, plan.job.recipe) == pytest.approx(actual, rel=0.04)
+    assert file_mb(plan.checkpoint, plan.job.recipe, "direct") == pytest.approx(actual, rel=0.04)
 
 
 @pytest.mark.parametrize("base", ["gguf-q8", "gguf-q4"])
 def test_an_fp16_head_is_counted(wide, base):
     plans = (planned(wide, {"base": base, "head_bits": bits}) for bits in (8, 16))
-    rounded, half = (file_mb(plan.checkpoint, plan.job.recipe) for plan in plans)
-    bits = 8.5 if base == "gguf-q8" else 6.6
+    rounded, half = (file_mb(plan.checkpoint, plan.job.recipe, "direct") for plan in plans)
+    bits = 8.5 if base == "gguf-q8" else 6.5625
     assert half - rounded == pytest.approx(8192 * 256 * (16 - bits) / 8e6)
+
+
+def weights_in(shape, route="direct"):
+    inventory = shape.inventory(route)
+    return sum(matrix.size for matrix in (*inventory.blocks, *inventory.tables))
+
+
+def test_the_fallback_route_has_its_own_size_and_memory(wide, tmp_path):
+    plan = planned(wide, "xnnpack-8da4w")
+    direct, fallback = (
+        peak_memory(plan.checkpoint, plan.job.recipe.but(bits=8, methods=()), 128, route)
+        for route in ("direct", "second")
+    )
+    assert fallback > direct
+
+    # Its config describes attention and a feed-forward layer, and it has neither.
+    model = tiny_model("mamba2", num_heads=8, n_groups=1, state_size=8, intermediate_size=32)
+    shape = Shape(checkpoint_of(save(model, tmp_path)))
+    assert weights_in(shape, "second") == pytest.approx(model.num_parameters(), rel=0.03)
+    assert weights_in(shape, "direct") < 0.9 * model.num_parameters()
 
 
 @pytest.mark.parametrize("family", ["gemma4", "gemma3n", "lfm2", "qwen3_5"])
 def test_weights_and_cache_are_counted_from_the_config(tiny, family):
     model, shape = tiny_model(family), Shape(planned(tiny(family)).checkpoint)
-    counted = shape.blocks + shape.tables + shape.lookups
+    counted = weights_in(shape)
     # Gemma 3n's further streams are this large a part only of a tiny model.
     assert counted == pytest.approx(
         model.num_parameters(), rel=0.16 if family == "gemma3n" else 0.06
     )
     graph = trace("tiny", model, 128)
     owners = {graph.cache_owner(node) for node in graph.attentions}
-    assert shape.cache_per_token == sum(8 * math.prod(graph.input_shape(n, 1)) for n in owners)
+    assert shape.cache_bytes_per_token == sum(
+        8 * math.prod(graph.input_shape(n, 1)) for n in owners
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -65,7 +87,7 @@ def test_weights_are_counted_when_the_config_names_no_type(family, dtype, tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(config))
     shape = Shape(checkpoint_of(tmp_path))
     assert shape.parameters == pytest.approx(model.num_parameters(), rel=0.03)
-    assert shape.blocks + shape.tables == pytest.approx(model.num_parameters(), rel=0.06)
+    assert weights_in(shape) == pytest.approx(model.num_parameters(), rel=0.06)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +98,7 @@ def test_a_model_takes_the_tokens_that_its_width_needs_and_its_size_allows(
 ):
     plan = planned(tiny(), "xnnpack-8da4w")
     assert plan.job.recipe.calibration_tokens == 8192
-    shape = SimpleNamespace(inner=inner, blocks=layers * 3.5e6)
+    shape = SimpleNamespace(inner=inner, block_weights=layers * 3.5e6)
     monkeypatch.setattr("edgeproof.stages.footprint.Shape", lambda checkpoint: shape)
     unset, given = (plan.job.recipe.but(calibration_tokens=each) for each in (None, 512))
     assert calibration_tokens(plan.checkpoint, unset) == tokens
@@ -86,7 +108,9 @@ def test_a_model_takes_the_tokens_that_its_width_needs_and_its_size_allows(
 def test_ram_grows_by_the_cache_unless_that_is_a_ring(tiny):
     def growth(ring_cache):
         plan = planned(tiny("mistral"), {"base": "xnnpack-fp32", "ring_cache": ring_cache})
-        short, long = (device_mb(plan.checkpoint, plan.job.recipe, n) for n in (1000, 2000))
+        short, long = (
+            device_mb(plan.checkpoint, plan.job.recipe, n, "direct") for n in (1000, 2000)
+        )
         return long - short
 
     layers, keys_and_values, floats = 2, 2, 2 * 16

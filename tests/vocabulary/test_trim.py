@@ -224,7 +224,7 @@ def test_what_a_choice_depends_on(source, tmp_path):
 
 def test_the_predicted_file_is_smaller_by_the_rows_that_were_cut(source):
     plans = (planned(source, {"base": "pt2", "vocabulary": size}) for size in (None, KEPT))
-    whole, few = (file_mb(plan.checkpoint, plan.job.recipe) for plan in plans)
+    whole, few = (file_mb(plan.checkpoint, plan.job.recipe, "direct") for plan in plans)
     cut = read_json(source / "config.json")["vocab_size"] - KEPT
     assert whole - few == pytest.approx(2 * 4 * 64 * cut / 1e6, rel=0.02)
 

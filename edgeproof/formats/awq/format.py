@@ -11,21 +11,18 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from edgeproof.checkpoint.files import read_json, write_json
-from edgeproof.checkpoint.tokenizer import Tokenizer, as_ids
+from edgeproof.checkpoint.tokenizer import as_ids
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.example import answered_example
 from edgeproof.checks.original import TransformersRunner
 from edgeproof.checks.probes import passage
-from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.awq import packing
 from edgeproof.formats.awq.half import check_fp16_range
 from edgeproof.formats.awq.traits import quant_method
-from edgeproof.formats.interface import Export, Subject
-from edgeproof.graph.nodes import Graph
-from edgeproof.quantize.layout import Layout, Scheme
-from edgeproof.quantize.units import is_quantized
+from edgeproof.formats.interface import Export, Subject, graph_network
+from edgeproof.quantize.graph_inventory import inventory_of
 from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 PROMPT_TOKENS, NEW_TOKENS = 40, 8
@@ -33,53 +30,46 @@ GEMM_OUTPUTS = 32
 """On a CPU with AVX-512, gptqmodel refuses a layer whose outputs are not a multiple of this."""
 
 
-def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
-    for node in graph.linears[:-1]:
+def accept(export: Export) -> None:
+    for node in export.graph.linears[:-1]:
         if node.transposed:
             raise InputError(
                 f"transformers loads only linear layers quantised, and {node.name} is a Conv1D. "
                 "Use an ExecuTorch, ONNX or GGUF recipe."
             )
-        if (
-            recipe.format == "awq-gemm"
-            and node.shape[0] % GEMM_OUTPUTS
-            and is_quantized(graph, node)
-        ):
+    if export.recipe.format != "awq-gemm":
+        return
+    for matrix in inventory_of(export.graph).blocks:
+        if matrix.rows % GEMM_OUTPUTS:
             raise InputError(
                 f"awq-gemm takes layers whose outputs are a multiple of {GEMM_OUTPUTS}, and "
-                f"{node.name} has {node.shape[0]}. Use the awq recipe."
+                f"{matrix.name} has {matrix.rows}. Use the awq recipe."
             )
 
 
-def scheme(recipe: Recipe) -> Scheme:
-    groups = (int(recipe.group_size or 32),)
-    if recipe.format == "awq-gemm":
-        low = Layout(bits=4, groups=groups, scale_type="float16")
-        return Scheme(low=low, high=None, table=None, half_activations=True, float_type="bfloat16")
-    return Scheme(
-        low=Layout(bits=4, groups=groups, scale_type="bfloat16"),
-        high=Layout(bits=8, groups=(128, 64, 32), scale_type="bfloat16"),
-        table=None,
-        float_type="bfloat16",
-    )
+network = graph_network
 
 
-def write(export: Export, folder: Path) -> None:
+def write(export: Export, folder: Path) -> list[str]:
+    model = export.model
     gemm = export.recipe.format == "awq-gemm"
-    tensors, layouts = dict[str, torch.Tensor](), {}
-    for name, _ in export.model.named_parameters():  # A tied table is listed once.
+    pack = packing.gemm if gemm else packing.compressed_tensors
+    tensors: dict[str, Tensor] = {}
+    layouts = {}
+    for name, _ in model.named_parameters():  # A tied table is listed once.
         layer, _, kind = name.rpartition(".")
-        if kind == "weight" and (matrix := export.weights.matrix(layer)):
-            packed = (packing.gemm if gemm else packing.compressed_tensors)(matrix)
-            tensors |= {f"{layer}.{key}": tensor for key, tensor in packed.items()}
+        matrix = export.weights.matrix(layer) if kind == "weight" else None
+        if matrix:
+            tensors |= {f"{layer}.{key}": tensor for key, tensor in pack(matrix).items()}
             layouts[layer] = (matrix.bits, matrix.group)
         else:
             tensors[name] = export.weights.tensor(name).bfloat16().contiguous()
-    stored = export.model.state_dict()
-    tensors |= {name: buffer for name, buffer in export.model.named_buffers() if name in stored}
+    stored = model.state_dict()
+    tensors |= {name: buffer for name, buffer in model.named_buffers() if name in stored}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
     describe = packing.gemm_config if gemm else packing.compressed_tensors_config
-    linears = [name for name, each in export.model.named_modules() if isinstance(each, nn.Linear)]
+    linears = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
     changes = {
         "quantization_config": describe(layouts, [name for name in linears if name not in layouts]),
         "tie_word_embeddings": export.graph.tied,
@@ -87,6 +77,7 @@ def write(export: Export, folder: Path) -> None:
         "torch_dtype": "bfloat16",
     }
     write_json(folder / "config.json", read_json(folder / "config.json") | changes)
+    return []
 
 
 def _from_pretrained(folder: Path, **options: Any) -> Any:

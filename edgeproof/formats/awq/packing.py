@@ -1,4 +1,4 @@
-"""One quantised layer's tensors and config, in each of the two checkpoint layouts."""
+"""One quantised layer's tensors and config, in each of the two kinds of checkpoint."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ GEMM_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
 def compressed_tensors(matrix: Quantized) -> dict[str, Tensor]:
+    """A layer's tensors by their suffixes. Its integers are packed by rows, in int32 words."""
     packed = matrix.nibbles() if matrix.bits == 4 else matrix.values.view(torch.uint8) ^ 0x80
     return {
         "weight_packed": packed.contiguous().view(torch.int32),
@@ -23,7 +24,7 @@ def compressed_tensors(matrix: Quantized) -> dict[str, Tensor]:
 def compressed_tensors_config(
     layers: dict[str, tuple[int, int]], floats: list[str]
 ) -> dict[str, Any]:
-    """`layers` gives each quantised layer's bits and group size."""
+    """The `quantization_config`. `layers` gives each quantised layer's bits and group size."""
     groups = {
         f"group_{index}": {
             "targets": [name for name, layout in layers.items() if layout == (bits, group)],
@@ -48,6 +49,8 @@ def compressed_tensors_config(
 
 
 def gemm(matrix: Quantized) -> dict[str, Tensor]:
+    """A layer's tensors by their suffixes. Its integers are int32 words, [width, rows / 8]."""
+
     def words(values: Tensor) -> Tensor:  # [inputs, outputs] -> [inputs, outputs / 8]
         ordered = values.unflatten(1, (-1, 8))[..., GEMM_ORDER].flatten(1)
         return Quantized(ordered, matrix.scales, 4).nibbles().contiguous().view(torch.int32)
@@ -58,6 +61,7 @@ def gemm(matrix: Quantized) -> dict[str, Tensor]:
 
 
 def gemm_config(layers: dict[str, tuple[int, int]], floats: list[str]) -> dict[str, Any]:
+    """The same for AutoAWQ's layout, in which all layers are alike."""
     ((bits, group),) = set(layers.values())
     return {
         "quant_method": "awq",

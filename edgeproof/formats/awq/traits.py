@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.checkpoint.files import read_json
+from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.traits import Traits
+from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.records.manifest import Route
 
 GPU_GROUPS = (32, 64, 128)
 
@@ -34,8 +37,10 @@ class Awq(Traits):
     def loaded_bytes(self, bits: int) -> float:
         return 2.5  # Unpacked to bf16, beside the file itself.
 
-    def table_bits(self, bits: int) -> float:
-        return 16
+    def scheme(self, recipe: Recipe, route: Route) -> Scheme:
+        four = Layout(bits=4, groups=(int(recipe.group_size or 32),), scale_type="bfloat16")
+        eight = Layout(bits=8, groups=(128, 64, 32), scale_type="bfloat16")
+        return Scheme(blocks=(four, eight), float_type="bfloat16")
 
     def weight_files(self, file: Path) -> list[Path]:
         return self.model_files(file.parent)
@@ -44,7 +49,6 @@ class Awq(Traits):
 class AwqGemm(Awq):
     name = "awq-gemm"
     needs = ("gptqmodel",)
-    mixes_bits = False
 
     def check_installed(self) -> None:
         if sys.platform != "linux" and find_spec("gptqmodel") is None:
@@ -56,6 +60,10 @@ class AwqGemm(Awq):
 
     def loaded_bytes(self, bits: int) -> float:
         return 4
+
+    def scheme(self, recipe: Recipe, route: Route) -> Scheme:
+        four = Layout(bits=4, groups=(int(recipe.group_size or 32),), scale_type="float16")
+        return Scheme(blocks=(four,), half_activations=True, float_type="bfloat16")
 
     def claims(self, file: Path) -> bool:
         return quant_method(file.parent) == "awq"

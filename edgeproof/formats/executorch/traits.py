@@ -1,9 +1,14 @@
 from collections.abc import Mapping
 
+from edgeproof.config.recipe import ExecutorchRecipe, Recipe
 from edgeproof.formats.traits import Traits
-from edgeproof.records.manifest import Manifest
+from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.records.manifest import FALLBACK, Manifest, Route
 
 CONSTANTS_CHECK = "its constants outlive loading in ExecuTorch before 1.6"
+ROWS_8 = Layout(bits=8)
+ROWS_4 = Layout(bits=4)
+GROUPS_4 = Layout(bits=4, groups=(32,), scale_type="bfloat16")
 
 
 class Executorch(Traits):
@@ -20,5 +25,26 @@ class Executorch(Traits):
             return None
         return "is a .pte from edgeproof 0.1.0, which crashes or gives NaN on phones"
 
-    def table_bits(self, bits: int) -> float:
-        return 8.5 if bits == 4 else 8.05
+    def scheme(self, recipe: Recipe, route: Route) -> Scheme:
+        rotated = "rotate" in recipe.methods
+        scheme = Scheme(
+            blocks=(ROWS_8,),
+            tables=(ROWS_8,),
+            other_tables=(ROWS_8,),
+            for_grids=(GROUPS_4,),
+            fused=False,
+            rotated=rotated,
+            rotated_head=rotated or "awq" in recipe.methods,
+            int8_activations=True,
+            bytes_per_node=1500,
+        )
+        if recipe.bits == 4:
+            size = recipe.group_size or 32
+            four = ROWS_4 if size == "row" else GROUPS_4.but(groups=(size,))
+            scheme = scheme.but(blocks=(four, ROWS_8), other_tables=(GROUPS_4, ROWS_8))
+        if route == FALLBACK:  # A tied table shares its integers with the head, and not its scales.
+            return scheme.but(other_tables=(), bytes_per_token=4, bytes_per_node=2000)
+        if recipe.of(ExecutorchRecipe).head_bits == 4:
+            # One scale a row takes half the time, and is close enough once outliers are spread.
+            return scheme.but(two_stage_head=ROWS_4 if rotated else GROUPS_4)
+        return scheme

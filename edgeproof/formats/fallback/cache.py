@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedConfig
 from transformers.cache_utils import (
     STATIC_LAYER_TYPE_MAPPING,
     Cache,
@@ -48,21 +49,23 @@ def _positioned(kind: type) -> Any:
     return type(kind.__name__, (_Positioned, kind), {"_layer_type": None})
 
 
-class Layers(Cache):
+class PositionedCache(Cache):
     """Its first use finds out what the model keeps. `at` then gives it for any step."""
 
-    def __init__(self, config: Any, context: int, store: Store) -> None:
+    def __init__(self, config: PreTrainedConfig, context: int, store: Store) -> None:
         kinds, options = get_layer_types_and_kwargs(config)
         classes = (STATIC_LAYER_TYPE_MAPPING[UNWINDOWED.get(kind, kind)] for kind in kinds)
         pairs = zip(classes, options, strict=True)
         super().__init__([_positioned(kind)(max_cache_len=context, **each) for kind, each in pairs])
-        self.context, self.store = context, store
+        self.context = context
+        self.store = store
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kw: Any) -> Any:
         while len(self.layers) <= layer_idx:  # A config may count fewer layers than attend.
             self.layers.append(_positioned(StaticLayer)(self.context))
         layer: Any = self.layers[layer_idx]
-        layer.store, layer.index = self.store, layer_idx
+        layer.store = self.store
+        layer.index = layer_idx
         return layer.update(keys, values, *args, **kw)
 
     def states(self) -> dict[int, list[Tensor]]:
@@ -70,11 +73,13 @@ class Layers(Cache):
         found = (filter(_is_state, tree_leaves(_fields(layer))) for layer in self.layers)
         return {index: each for index, each in enumerate(map(list, found)) if each}
 
-    def vector(self) -> Tensor:
+    def state_vector(self) -> Tensor:
+        """All of `states`, end to end, in fp32."""
         parts = [x.flatten().float() for each in self.states().values() for x in each]
         return torch.cat(parts) if parts else torch.zeros(0)
 
-    def at(self, start: Tensor, state: Tensor | None) -> "Layers":
+    def at(self, start: Tensor, state: Tensor | None) -> "PositionedCache":
+        """A copy that holds `start` tokens and, if one is given, this `state_vector`."""
         taken = 0
 
         def restored(like: Tensor) -> Tensor:

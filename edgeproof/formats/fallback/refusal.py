@@ -1,4 +1,4 @@
-"""Say which layer stops the second route, in the model's own terms."""
+"""Say which layer stops the fallback route, in the model's own terms."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from edgeproof.errors import InputError
 
@@ -17,18 +18,19 @@ TOLERANCE = 1e-3
 
 
 class Unexportable(InputError):
-    """Its message continues "the model cannot take the second route:"."""
+    """Its message continues "the model cannot take the fallback route:"."""
 
 
-def described(model: Any, module: nn.Module | None) -> str:
-    names = {each: name for name, each in model.named_modules()}
-    if name := names.get(module):
+def described(model: PreTrainedModel, module: nn.Module | None) -> str:
+    """The module's name and class, or the model's class if it is none of its layers."""
+    name = {each: name for name, each in model.named_modules()}.get(module)
+    if name:
         return f"{name} ({type(module).__name__})"
     return type(model).__name__
 
 
 @contextmanager
-def blaming(model: Any, fault: str) -> Iterator[None]:
+def blaming(model: PreTrainedModel, fault: str) -> Iterator[None]:
     """Whatever is raised becomes a refusal of the layer that was running."""
     try:
         yield
@@ -41,6 +43,8 @@ def blaming(model: Any, fault: str) -> Iterator[None]:
         running = [each for each in owners if isinstance(each, nn.Module) and each in modules]
         if isinstance(error, GuardOnDataDependentSymNode):
             fault = "chooses what to compute by its input's values"
+        elif "Constraints violated" in str(error):  # torch.export raises this under several types.
+            fault = "chooses what to compute by its input's length"
         layer = described(model, running[-1] if running else None)
         raise Unexportable(f"{layer} {fault}") from None
 
@@ -49,14 +53,17 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual - expected).abs().max() <= TOLERANCE * expected.abs().max())
 
 
-def first_to_differ(model: Any, one: Callable[[], Any], other: Callable[[], Any]) -> str:
+def first_to_differ(
+    model: PreTrainedModel, one: Callable[[], Any], other: Callable[[], Any]
+) -> str:
     """The first layer whose output for the last token is not the same in two runs."""
-    expected, actual = _outputs(model, one), _outputs(model, other)
+    expected = _outputs(model, one)
+    actual = _outputs(model, other)
     shared = (m for m, y in expected.items() if m in actual and actual[m].shape == y.shape)
     return described(model, next((m for m in shared if not agree(actual[m], expected[m])), None))
 
 
-def _outputs(model: Any, run: Callable[[], Any]) -> dict[nn.Module, Tensor]:
+def _outputs(model: PreTrainedModel, run: Callable[[], Any]) -> dict[nn.Module, Tensor]:
     found = {}
 
     def keep(module: nn.Module, args: Any, output: Any) -> None:

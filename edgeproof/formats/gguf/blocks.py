@@ -3,25 +3,17 @@
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.matmul import ROWS
-from edgeproof.quantize.layout import Layout
+from edgeproof.formats.gguf.scheme import Q6_K
 from edgeproof.quantize.rounding import Quantized, two_levels
-
-Q4_0 = Layout(bits=4, groups=(32,), scale_type="float16", signed=True)
-Q5_0 = Q4_0.but(bits=5)
-Q6_K = Q4_0.but(bits=6, groups=(16,), block=256)
-Q8_0 = Q4_0.but(bits=8, signed=False)
-TYPE_NAMES = {4: "Q4_0", 5: "Q5_0", 6: "Q6_K", 8: "Q8_0"}
 
 
 def pack(matrix: Quantized) -> Tensor:
-    """uint8, [rows, bytes]."""
-    starts = range(0, len(matrix.values), ROWS)
-    return torch.cat([_blocks(matrix.rows(slice(at, at + ROWS))).flatten(1) for at in starts])
+    """The matrix as a file holds it: uint8, [rows, bytes]."""
+    return torch.cat([_blocks(part).flatten(1) for part in matrix.parts()])
 
 
 def _blocks(matrix: Quantized) -> Tensor:
-    """[rows, blocks, bytes]."""
+    """Each block's scales and integers in llama.cpp's order, [rows, blocks, bytes]."""
     rows = len(matrix.values)
     if matrix.bits == 8:
         values = matrix.values.reshape(rows, -1, 32).view(torch.uint8)
@@ -39,6 +31,7 @@ def _blocks(matrix: Quantized) -> Tensor:
 
 
 def _bytes(scales: Tensor) -> Tensor:
+    """In fp16: [rows, blocks] -> [rows, blocks, 2]."""
     return scales.half().contiguous()[..., None].view(torch.uint8)
 
 

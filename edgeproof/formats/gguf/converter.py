@@ -13,6 +13,7 @@ from unittest.mock import patch
 from edgeproof_llama import conversion, gguf
 from huggingface_hub import ModelCardData
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from edgeproof.checkpoint.config import LAYER_KEYS
 from edgeproof.checkpoint.files import read_json, write_json
@@ -43,7 +44,7 @@ class Converter:
     """Matrices that read one input stay apart, since their types may differ."""
 
     def index_local_tensors(self: Any, prefix: str) -> Tensors:
-        """It renames some tensors, and drops others."""
+        """Our tensors, less those that the family drops, under the names that it gives them."""
         kept = {name: self.filter_tensors((name, make)) for name, make in self.given.items()}
         self.given_as = {item[0]: name for name, item in kept.items() if item}
         return dict(filter(None, kept.values()))
@@ -53,7 +54,7 @@ class Converter:
             return gguf.GGMLQuantizationType.F32
         return super().tensor_force_quant(name, *more)  # type: ignore[misc]
 
-    def get_vocab_base_pre(self, tokenizer: Any) -> str:
+    def get_vocab_base_pre(self, tokenizer: PreTrainedTokenizerBase) -> str:
         try:
             return str(super().get_vocab_base_pre(tokenizer))  # type: ignore[misc]
         except NotImplementedError:
@@ -66,13 +67,16 @@ class Converter:
         except (OSError, ValueError, TypeError, LookupError, AssertionError):
             # A family's code expects the kind of tokenizer that its first model had.
             self.gguf_writer.kv_data[0] = written
-            pieces = (self.dir_model / "tokenizer.model").exists()
-            (self._set_vocab_sentencepiece if pieces else self._set_vocab_gpt2)()
+            if (self.dir_model / "tokenizer.model").exists():
+                self._set_vocab_sentencepiece()
+            else:
+                self._set_vocab_gpt2()
         mend(self.gguf_writer, self.source, self.dir_model.name)
 
     def set_gguf_parameters(self) -> None:
         super().set_gguf_parameters()  # type: ignore[misc]
-        writer, kinds = self.gguf_writer, self.hparams.get("layer_types") or ()
+        writer = self.gguf_writer
+        kinds = self.hparams.get("layer_types") or ()
         base = (self.hparams.get("rope_parameters") or {}).get("rope_theta")
         if base and gguf.Keys.Rope.FREQ_BASE.format(arch=writer.arch) not in writer.kv_data[0]:
             writer.add_rope_freq_base(base)  # Some families' code leaves it at 10,000.
@@ -90,7 +94,7 @@ class Converter:
 def converting(
     source: Tokenizer, name: str, tensors: Tensors, credits: Mapping[str, Any] | None = None
 ) -> Iterator[Callable[[], Any]]:
-    """Gives a maker of converters, each of which writes matrices in fp16."""
+    """Yields a function that makes a converter for these tensors. Each writes matrices in fp16."""
     config = read_json(source.path.with_name("config.json"))
     try:
         family = conversion.get_model_class(config["architectures"][0])
@@ -139,10 +143,11 @@ def _reading_as_published(folder: Path) -> Iterator[None]:
 
 
 def _spelled_out(config: dict[str, Any]) -> dict[str, Any]:
-    """With keys that the converter reads from the Hub's configs, and transformers does not save."""
+    """The config, with keys that the converter reads and transformers no longer saves."""
     rope = config.get("rope_parameters") or {}
     older = {"rotary_pct": rope.get("partial_rotary_factor", 1.0)}
-    older |= {"n_ctx": config["n_positions"]} if "n_positions" in config else {}
+    if "n_positions" in config:
+        older["n_ctx"] = config["n_positions"]
     if rope.get("rope_type") == "yarn":
         both = dict.fromkeys(("rope_parameters", "rope_scaling"), {"mscale_all_dim": 0.0} | rope)
         config = config | both

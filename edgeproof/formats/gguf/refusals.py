@@ -12,6 +12,9 @@ from edgeproof.formats.gguf.library import Llama
 from edgeproof.formats.gguf.prompts import check_prompts
 from edgeproof.formats.gguf.vocabulary import vocabulary_file
 
+NORMALISED_ROUTING = {"qwen3_moe": True, "qwen3_next": True, "qwen2_moe": False, "olmoe": False}
+"""Whether llama.cpp makes the weights of a token's chosen experts add up to 1."""
+
 
 def refuse_unfit(source: Tokenizer) -> None:
     config = read_json(source.path.with_name("config.json"))
@@ -59,10 +62,13 @@ def _refuse_scale(config: dict[str, int]) -> None:
 
 def _fixed(config: dict[str, Any]) -> dict[str, object]:
     """What llama.cpp's code for a family assumes, whatever the file says."""
+    fixed: dict[str, object] = {}
+    if config["model_type"] in NORMALISED_ROUTING and "norm_topk_prob" in config:
+        fixed["norm_topk_prob"] = NORMALISED_ROUTING[config["model_type"]]
     if config["model_type"].startswith(("qwen3_5", "qwen3_next")):
-        return {"linear_value_head_dim": config["linear_key_head_dim"]}
+        fixed["linear_value_head_dim"] = config["linear_key_head_dim"]
     if config["model_type"] != "gemma3n_text":
-        return {}
+        return fixed
     layers = config["num_hidden_layers"]
     return {
         "laurel_rank": 64,

@@ -9,32 +9,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgeproof.quantize.inventory import layer_in
 from edgeproof.quantize.rounding import Quantized
 
 
-def carried(
+def reordered(
     converter: Any, name: str, matrix: Quantized, transposed: bool
 ) -> dict[str, Quantized] | None:
-    """By their names in the file. None if it computes on them, joins them, or wants floats."""
-    layer = next((int(part) for part in name.split(".") if part.isdecimal()), None)
+    """The tensors that the converter would make of a matrix, by their names in the file.
+
+    None if it computes on the weights, joins them with others, or wants them in floats.
+    """
+    layer = layer_in(name)
     height, width = matrix.values.shape
 
-    def moved(numbers: Tensor) -> dict[str, Tensor]:
+    def converted(numbers: Tensor) -> dict[str, Tensor]:
         numbers = numbers.int().expand(height, width)
         return dict(converter.modify_tensors(numbers.T if transposed else numbers, name, layer))
 
-    rows, columns = moved(torch.arange(height)[:, None]), moved(torch.arange(width))
-    if not rows or any(each.dim() != 2 or each.is_floating_point() for each in rows.values()):
-        return None
-    if any(converter._tensor_requires_f32(new_name, layer, 2) for new_name in rows):
-        return None
-    found = {new: _taken(matrix, rows[new], columns[new]) for new in rows}
-    parts = {new: part for new, part in found.items() if part}
-    return parts if len(parts) == len(rows) else None
+    rows = converted(torch.arange(height)[:, None])
+    columns = converted(torch.arange(width))
+    tensors = {}
+    for new_name, numbers in rows.items():
+        if numbers.dim() != 2 or numbers.is_floating_point():
+            return None
+        if converter._tensor_requires_f32(new_name, layer, 2):
+            return None
+        tensor = _gathered(matrix, numbers, columns[new_name])
+        if tensor is None:
+            return None
+        tensors[new_name] = tensor
+    return tensors or None
 
 
-def _taken(matrix: Quantized, rows: Tensor, columns: Tensor) -> Quantized | None:
-    """None unless each row, and each group in it, is still in one piece."""
+def _gathered(matrix: Quantized, rows: Tensor, columns: Tensor) -> Quantized | None:
+    """The matrix's integers at these numbers. None if a row or a group is no longer in a piece."""
     if rows.shape[1] % matrix.group or not torch.equal(rows[:, 0], rows[:, -1]):
         return None
     groups = columns[0].reshape(-1, matrix.group) // matrix.group

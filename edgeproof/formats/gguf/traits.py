@@ -6,8 +6,11 @@ from glob import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from edgeproof.config.recipe import GgufRecipe, Recipe
 from edgeproof.formats.programs import Program
 from edgeproof.formats.traits import Traits
+from edgeproof.quantize.layout import Scheme
+from edgeproof.records.manifest import Route
 
 if TYPE_CHECKING:
     from edgeproof.checkpoint.tokenizer import Tokenizer
@@ -39,7 +42,6 @@ class Gguf(Traits):
     programs = (OLLAMA,)
     serves_chats = True
     has_fallback = True
-    least_table_bits = 4.5
     named_files = True
     variant_files = (MODELFILE,)
 
@@ -59,12 +61,13 @@ class Gguf(Traits):
     def loaded_bytes(self, bits: int) -> float:
         return 2 if bits == 16 else 1.3  # Layers are repacked, beside the mapped file.
 
-    def table_bits(self, bits: int) -> float:
-        return 8.5
+    def fallback_bytes(self, bits: int) -> float:
+        return 2 + bits / 8  # Experts as the converter knows them, and the file's tensors.
 
-    def usual_bits(self, bits: int, width: int) -> tuple[float, float]:
-        """At 4 bits, about those of llama-quantize's Q4_K_M."""
-        return (8.5, 8.5) if bits == 8 else (5.55, 8.5) if width % 256 else (4.85, 6.6)
+    def scheme(self, recipe: Recipe, route: Route) -> Scheme:
+        from edgeproof.formats.gguf.scheme import scheme_of
+
+        return scheme_of(recipe.of(GgufRecipe))
 
     def model_files(self, folder: Path) -> list[Path]:
         """Without vision towers and importance matrices, which repos keep beside their models."""

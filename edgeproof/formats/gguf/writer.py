@@ -10,12 +10,12 @@ import torch
 from edgeproof_llama import gguf
 from torch import Tensor
 
-from edgeproof.formats.fallback import FallbackExport
-from edgeproof.formats.gguf.blocks import TYPE_NAMES, pack
+from edgeproof.formats.gguf.blocks import pack
 from edgeproof.formats.gguf.converter import Tensors, converting
 from edgeproof.formats.gguf.fp16_range import overflowing
 from edgeproof.formats.gguf.ollama.modelfile import write_modelfile
-from edgeproof.formats.gguf.reorder import carried
+from edgeproof.formats.gguf.reorder import reordered
+from edgeproof.formats.gguf.scheme import TYPE_NAMES
 from edgeproof.formats.gguf.traits import TYPES
 from edgeproof.formats.interface import Export
 from edgeproof.quantize.rounding import Quantized
@@ -34,25 +34,27 @@ class Stored:
 
 
 def add_matrix(writer: Any, name: str, matrix: Quantized, stacked: tuple[int, ...] = ()) -> None:
-    """`stacked` splits its rows among experts."""
+    """Add integers to llama.cpp's writer. With `stacked`, the rows are those of many experts."""
     kind = gguf.GGMLQuantizationType[TYPE_NAMES[matrix.bits]]
     blocks = pack(matrix).unflatten(0, (*stacked, -1))
     gguf.GGUFWriter.add_tensor(writer, name, blocks.numpy(), raw_dtype=kind)
 
 
 def write_file(
-    export: Export | FallbackExport,
+    export: Export,
     tensors: Tensors,
     integers: dict[str, Stored],
     folder: Path,
     add_tensor: Callable[..., None] | None = None,
 ) -> None:
     """`add_tensor` takes the place of that method of llama.cpp's writer."""
-    source, recipe = export.tokenizer, export.recipe
+    source = export.tokenizer
+    recipe = export.recipe
     file = folder / f"{export.name}-{TYPES[recipe.bits]}.gguf"
     with converting(source, export.name, tensors, export.about.credits) as new_converter:
-        # Some families keep tensors back to join them, so the trials go through another.
-        converter, twin = new_converter(), new_converter()
+        converter = new_converter()
+        # Some families keep tensors back to join them, so row numbers go through another.
+        twin = new_converter()
         writer = converter.gguf_writer
         if not recipe.quantized:
             converter.in_fp32 = overflowing(export.model, source)
@@ -73,11 +75,14 @@ def _floats(converter: Any, twin: Any, integers: dict[str, Stored]) -> Iterator[
     """What is left for the converter to store. Integers go straight to its writer."""
     for name, make in converter.model_tensors.items():
         stored = integers.get(converter.given_as.get(name))
-        if not stored or not (matrix := stored.matrix()):
+        matrix = stored.matrix() if stored else None
+        if not stored or not matrix:
             tensor = make()
             yield name, tensor.to(torch.float16) if tensor.numel() > LARGE else tensor
-        elif parts := carried(twin, name, matrix, stored.transposed):
-            for new_name, part in parts.items():
+            continue
+        tensors = reordered(twin, name, matrix, stored.transposed)
+        if tensors:
+            for new_name, part in tensors.items():
                 add_matrix(converter.gguf_writer, new_name, part)
         else:
             yield name, matrix.dequantize().T if stored.transposed else matrix.dequantize()

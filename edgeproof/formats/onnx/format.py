@@ -6,10 +6,9 @@ import onnx
 from onnx import helper
 
 from edgeproof.checkpoint.files import read_json, write_json
-from edgeproof.checkpoint.tokenizer import Tokenizer
-from edgeproof.config.recipe import OnnxRecipe, Recipe
+from edgeproof.config.recipe import OnnxRecipe
 from edgeproof.errors import InputError
-from edgeproof.formats.interface import Export
+from edgeproof.formats.interface import Export, graph_network
 from edgeproof.formats.onnx.checking import runtime
 from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of
 from edgeproof.formats.onnx.running.runner import OnnxRunner
@@ -20,14 +19,13 @@ from edgeproof.formats.onnx.writing.decoder import Decoder
 from edgeproof.formats.onnx.writing.model_type import loadable
 from edgeproof.formats.onnx.writing.outliers import head_outliers
 from edgeproof.formats.onnx.writing.precision import half_nodes
-from edgeproof.graph.nodes import Graph
-from edgeproof.quantize.layout import Layout, Scheme
 
 OPSETS = {"": 21, "com.microsoft": 1}
 IR_VERSION = 10
 
 
-def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
+def accept(export: Export) -> None:
+    graph = export.graph
     if not graph.attentions:
         raise InputError(
             "Transformers.js reads a text's length from an attention's cache, and this model has "
@@ -46,20 +44,13 @@ def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
             )
 
 
-def scheme(recipe: Recipe) -> Scheme:
-    high = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
-    low = Layout(bits=4, groups=(int(recipe.group_size or 32),), scale_type="float16", signed=True)
-    low = low if recipe.bits == 4 else high
-    return Scheme(low=low, high=high, table=high, lookup=low, bytes_per_node=2400)
-
-
-def write(export: Export, folder: Path) -> None:
+def write(export: Export, folder: Path) -> list[str]:
     dtype = dtype_of(export.recipe.model_dump())
     file = folder / "onnx" / FILES[dtype]
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))
     half = half_nodes(export) if export.recipe.of(OnnxRecipe).half else set()
-    outliers = head_outliers(export, scheme(export.recipe))
+    outliers = head_outliers(export)
     decoder = Decoder(b, export.graph, export.weights, half, export.context, outliers)
     decoder.build()
     model = helper.make_model(
@@ -71,10 +62,14 @@ def write(export: Export, folder: Path) -> None:
     helper.set_model_props(model, {"context_length": str(export.context)})
     onnx.save(model, file)
     config = loadable(read_json(folder / "config.json"), export.graph)
-    devices = wasm.overrides(switch.size) if (switch := decoder.state.switch) else {}
+    switch = decoder.state.switch
+    devices = wasm.overrides(switch.size) if switch else {}
     ours = {SECTION: {"dtype": dtype, DATA_FILES: {file.name: b.data.count}} | devices}
     # Any section that the source has is about its maker's own ONNX files.
     write_json(folder / "config.json", config | ours)
+    return []
 
 
-load, check_runtime = OnnxRunner, runtime.check_runtime
+network = graph_network
+load = OnnxRunner
+check_runtime = runtime.check_runtime

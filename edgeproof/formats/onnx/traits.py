@@ -3,9 +3,12 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
+from edgeproof.config.recipe import Recipe
 from edgeproof.formats.onnx import folder
 from edgeproof.formats.onnx.running.programs import BROWSER, NODE, missing_runtimes
 from edgeproof.formats.traits import Traits
+from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.records.manifest import Route
 
 
 class Onnx(Traits):
@@ -16,6 +19,12 @@ class Onnx(Traits):
 
     def missing_runtimes(self) -> set[str]:
         return missing_runtimes()
+
+    def scheme(self, recipe: Recipe, route: Route) -> Scheme:
+        eight = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
+        four = eight.but(bits=4, groups=(int(recipe.group_size or 32),), signed=True)
+        layouts = (four, eight) if recipe.bits == 4 else (eight,)
+        return Scheme(blocks=layouts, tables=(eight,), other_tables=layouts, bytes_per_node=2400)
 
     def folder_of(self, file: Path) -> Path:
         return folder.folder_of(file)

@@ -9,45 +9,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.decoding import greedy
 from edgeproof.checks.example import answered_example
 from edgeproof.checks.probes import passage
-from edgeproof.config.recipe import Pt2Recipe, Recipe
-from edgeproof.errors import InputError, RunnerError
+from edgeproof.config.recipe import Pt2Recipe
+from edgeproof.errors import RunnerError
 from edgeproof.formats.interface import Export, Subject
+from edgeproof.formats.pt2.fallback import exported_program
 from edgeproof.formats.pt2.program import Program
-from edgeproof.graph.nodes import Graph
 from edgeproof.process.subprocesses import PYTHON, run
-from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.network import Network
 from edgeproof.records.evidence import Evidence, confirm
 
 NEW_TOKENS = 16
 
 
-def accept(graph: Graph, tokenizer: Tokenizer, recipe: Recipe) -> None:
-    """torch takes any shapes."""
+def accept(export: Export) -> None:
+    if not export.is_direct:  # The direct writer takes any graph.
+        exported_program(export)
 
 
-def scheme(recipe: Recipe) -> Scheme:
-    raise InputError("pt2 programs are not quantised.")
+def network(export: Export) -> Network:
+    raise NotImplementedError("pt2 programs are not quantised.")
 
 
-def write(export: Export, folder: Path) -> None:
-    length = torch.export.Dim("length", min=1, max=export.context)
-    module = Program(
-        export.graph, export.weights, export.context, export.recipe.of(Pt2Recipe).ring_cache
-    )
-    program = torch.export.export(
-        module,
-        (torch.zeros(1, 3, dtype=torch.int64), torch.arange(3)),
-        dynamic_shapes=({1: length}, {0: length}),
-    )
-    facts = {"context": export.context, "stop_ids": export.tokenizer.stop_ids, "ring": module.ring}
-    save(program, facts, folder)
+def write(export: Export, folder: Path) -> list[str]:
+    facts: dict[str, Any] = {"context": export.context, "stop_ids": export.tokenizer.stop_ids}
+    if export.is_direct:
+        ring_cache = export.recipe.of(Pt2Recipe).ring_cache
+        module = Program(export.graph, export.weights, export.context, ring_cache)
+        length = torch.export.Dim("length", min=1, max=export.context)
+        program = torch.export.export(
+            module,
+            (torch.zeros(1, 3, dtype=torch.int64), torch.arange(3)),
+            dynamic_shapes=({1: length}, {0: length}),
+        )
+        facts["ring"] = module.ring
+    else:
+        program = exported_program(export)
+    _save(program, facts, folder)
+    return []
 
 
-def save(program: torch.export.ExportedProgram, facts: dict[str, Any], folder: Path) -> None:
+def _save(program: torch.export.ExportedProgram, facts: dict[str, Any], folder: Path) -> None:
     program.example_inputs = None  # They would be saved as a pickle.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It names paths on this machine.

@@ -12,16 +12,16 @@ from edgeproof.checkpoint.stop_strings import refuse_stop_strings
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.data.task import task_tools
 from edgeproof.errors import InputError
-from edgeproof.formats.fallback import FallbackExport, fallback_route
 from edgeproof.formats.fallback.refusal import Unexportable
 from edgeproof.formats.interface import About, Export
 from edgeproof.graph.nodes import Graph
 from edgeproof.process.count import counter
-from edgeproof.quantize.allocation import Allocation
 from edgeproof.quantize.model import quantize_model
+from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.store import Weights
+from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import DIRECT
-from edgeproof.stages.records import QUANTIZATION, SIDECARS, StageInput
+from edgeproof.stages.records import LOWERING_EVIDENCE, QUANTIZATION, SIDECARS, StageInput
 from edgeproof.stages.route import GRAPH, choose_route, trace_error_in
 from edgeproof.stages.steps.calibrate import read_calibration
 from edgeproof.stages.steps.source import load
@@ -29,88 +29,62 @@ from edgeproof.stages.steps.source import load
 
 def accept(given: StageInput, folder: Path) -> None:
     """Refuse a model that does not fit its recipe, before minutes of calibration."""
-    recipe = given.plan.job.recipe
-    exported = given.inputs["export"]
+    export = _export(given, given.inputs["export"] / SIDECARS, folder)
+    recipe = export.recipe
     traits = formats.FORMATS[recipe.format]
     target = formats.get(recipe.format)
-    tokenizer = Tokenizer(exported / SIDECARS)
     if not traits.serves_chats:
-        refuse_stop_strings(given.plan.checkpoint.name, tokenizer)
-    if _is_direct(given):
-        graph = Graph.read(exported / GRAPH)
-        target.accept(graph, tokenizer, recipe)
-        window = next(iter(graph.windows(given.plan.context)), None)
-        if recipe.quantized:
-            Allocation(graph, target.scheme(recipe)).ceiling(recipe)
-    else:
-        source = _fallback(given, exported / SIDECARS, exported)
-        window = window_of(source.model.config, given.plan.context)
-        with _refusing(given):
-            fallback_route(recipe.format).accept(source)
+        refuse_stop_strings(given.plan.checkpoint.name, export.tokenizer)
+    with _refusing(given):
+        target.accept(export)
+    if recipe.quantized:
+        SizeModel(target.network(export).inventory, export.scheme).check(recipe)
+    window = _smallest_window(export)
     if window:
-        traits.check_window(tokenizer, window)
+        traits.check_window(export.tokenizer, window)
 
 
 def quantize(given: StageInput, folder: Path) -> None:
-    recipe = given.plan.job.recipe
+    export = _export(given, given.inputs["export"] / SIDECARS, folder)
+    network = formats.get(export.recipe.format).network(export)
     rows = read_calibration(given)
-    if not _is_direct(given):
-        source = _fallback(given, given.inputs["export"] / SIDECARS, folder)
-        with _refusing(given):
-            record = fallback_route(recipe.format).quantize(source, rows)
-        if record:
-            record.write(folder / QUANTIZATION)
-        return
-    graph = Graph.read(given.inputs["export"] / GRAPH)
-    model = load(given)
-    scheme = formats.get(recipe.format).scheme(recipe)
-    with on_device(model, given.plan.job.device):
-        weights = Weights(model.get_parameter, folder)
-        record = quantize_model(graph, weights, scheme, recipe, rows, counter(folder))
+    with on_device(export.model, given.plan.job.device):
+        record = quantize_model(network, export.recipe, rows, counter(folder))
     record.write(folder / QUANTIZATION)
 
 
 def lower(given: StageInput, folder: Path) -> None:
-    recipe = given.plan.job.recipe
-    integers = given.inputs.get("quantize", given.inputs["export"])
     shutil.copytree(given.inputs["export"] / SIDECARS, folder, dirs_exist_ok=True)
-    if not _is_direct(given):
-        with _refusing(given):
-            fallback_route(recipe.format).write(_fallback(given, folder, integers), folder)
-        return
+    export = _export(given, folder, given.inputs.get("quantize", given.inputs["export"]))
+    with _refusing(given):
+        warnings = formats.get(export.recipe.format).write(export, folder)
+    if warnings:
+        Evidence(warnings=tuple(warnings)).write(folder / LOWERING_EVIDENCE)
+
+
+def _export(given: StageInput, sidecars: Path, integers: Path) -> Export:
+    """`sidecars` has the config and the tokenizer, and `integers` what the quantiser stores."""
+    plan = given.plan
+    exported = given.inputs["export"]
+    route = choose_route(plan.job.recipe, trace_error_in(exported))
     model = load(given)
-    exported = Export(
-        graph=Graph.read(given.inputs["export"] / GRAPH),
+    return Export(
+        traced=Graph.read(exported / GRAPH) if route == DIRECT else None,
         weights=Weights(model.get_parameter, integers),
         model=model,
-        tokenizer=Tokenizer(folder),
-        recipe=recipe,
-        context=given.plan.context,
-        name=given.plan.job.name,
-        about=_about(given),
-    )
-    formats.get(recipe.format).write(exported, folder)
-
-
-def _is_direct(given: StageInput) -> bool:
-    return choose_route(given.plan.job.recipe, trace_error_in(given.inputs["export"])) == DIRECT
-
-
-def _fallback(given: StageInput, sidecars: Path, integers: Path) -> FallbackExport:
-    model = load(given)
-    return FallbackExport(
-        name=given.plan.job.name,
-        model=model,
-        weights=Weights(model.get_parameter, integers),
         tokenizer=Tokenizer(sidecars),
-        recipe=given.plan.job.recipe,
-        context=given.plan.context,
-        about=_about(given),
+        recipe=plan.job.recipe,
+        context=plan.context,
+        name=plan.job.name,
+        about=About(plan.credits, task_tools(plan.job.task_file)),
     )
 
 
-def _about(given: StageInput) -> About:
-    return About(given.plan.credits, task_tools(given.plan.job.task_file))
+def _smallest_window(export: Export) -> int | None:
+    """The smallest sliding window that the context goes past, if there is one."""
+    if export.is_direct:
+        return min(export.graph.windows(export.context), default=None)
+    return window_of(export.model.config, export.context)
 
 
 @contextmanager

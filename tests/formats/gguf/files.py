@@ -27,7 +27,7 @@ def exported(source, folder, recipe="gguf-f16", context=CONTEXT, tools=(), kwarg
     model = load_model(checkpoint)
     folder.mkdir()
     return Export(
-        graph=trace("tiny", model, context),
+        traced=trace("tiny", model, context),
         weights=Weights(model.get_parameter, folder),
         model=model,
         tokenizer=write_sidecars(checkpoint, model, folder / "artifact"),

@@ -41,7 +41,7 @@ def failures(file, source):
 
 def converted(source, tmp_path):
     export = exported(source, tmp_path / "work")
-    target.accept(export.graph, export.tokenizer, export.recipe)
+    target.accept(export)
     file = written(export)
     assert not failures(file, export.tokenizer)
     return Llama(file), export.tokenizer

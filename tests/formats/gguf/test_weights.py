@@ -1,27 +1,32 @@
 """Every family's logits in llama.cpp, and the quantiser's integers in its blocks."""
 
+import shutil
+
 import pytest
 import torch
 from edgeproof_llama import gguf
 
 from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.sidecars import write_sidecars
+from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats import FORMATS
-from edgeproof.formats.fallback import FallbackExport
-from edgeproof.formats.gguf import fallback
 from edgeproof.formats.gguf import format as target
-from edgeproof.formats.gguf.blocks import Q4_0, Q5_0, Q6_K, Q8_0, TYPE_NAMES, pack
-from edgeproof.formats.gguf.reorder import carried
+from edgeproof.formats.gguf.blocks import pack
+from edgeproof.formats.gguf.reorder import reordered
 from edgeproof.formats.gguf.runner import GgufRunner
-from edgeproof.formats.gguf.sizes import head_of, q4_k_m_bits
+from edgeproof.formats.gguf.scheme import Q4_0, Q5_0, Q6_K, Q8_0, TYPE_NAMES, q4_k_m_mb
+from edgeproof.formats.interface import Export
+from edgeproof.quantize.inventory import Inventory, Matrix, Part, Unit
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.rounding import round_to
+from edgeproof.quantize.simulate import QuantizedKernels
 from edgeproof.quantize.store import Weights
 from tests.formats.gguf.files import CONTEXT, exported, written
 from tests.jobs import largest_kl, largest_kl_with_returns, random_tokens
 from tests.models import FAMILIES, WINDOW, save, tiny_model
+from tests.trained import MIXTURE, text_rows, trained_model
 from tests.vocabularies import checkpoint_of
 
 AS_LLAMA_CPP_HAS_THEM = {
@@ -42,7 +47,7 @@ def source_of(family, tmp_path, **changes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fp16_gives_the_originals_logits_and_goes_back(family, tmp_path):
     export = exported(source_of(family, tmp_path), tmp_path / "work")
-    target.accept(export.graph, export.tokenizer, export.recipe)
+    target.accept(export)
     runner = GgufRunner(written(export), CONTEXT)
     assert largest_kl(runner, export.model, random_tokens(CONTEXT), [1, 7, 40]) < 1e-3
     assert largest_kl_with_returns(runner, export.model, [1, 7, 20]) < 1e-3
@@ -79,7 +84,7 @@ class Moving:
 )
 def test_integers_follow_the_converters_moves_or_are_left_to_it(move, exact):
     matrix = round_to(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)), Q5_0)
-    parts = carried(Moving(move), "layers.0.weight", matrix, transposed=False)
+    parts = reordered(Moving(move), "layers.0.weight", matrix, transposed=False)
     assert bool(parts) == exact
     for name, part in (parts or {}).items():
         assert torch.equal(part.dequantize(), move(matrix.dequantize())[name])
@@ -92,8 +97,8 @@ def test_a_calibrated_file_is_the_quantisers_model_within_max_size(family, tmp_p
     source = source_of(family, tmp_path, intermediate_size=256)
     export = exported(source, tmp_path / "work", recipe)
     rows = torch.tensor([random_tokens(32, seed) for seed in range(16)])
-    scheme, weights = target.scheme(export.recipe), export.weights
-    found = quantize_model(export.graph, weights, scheme, export.recipe, rows)
+    weights = export.weights
+    found = quantize_model(target.network(export), export.recipe, rows)
     file = written(export)
     assert file.name == f"tiny-{family}-Q4_0.gguf"
     assert file.stat().st_size <= recipe["max_size"] * 1e6
@@ -118,7 +123,7 @@ def test_a_calibrated_file_is_the_quantisers_model_within_max_size(family, tmp_p
 def test_integers_that_the_converter_transposes_reorders_or_pads_stay_integers(family, tmp_path):
     short = {"vocab_size_per_layer_input": 368} if family == "gemma3n" else {}
     export = exported(source_of(family, tmp_path, **short), tmp_path / "work", "gguf-q8")
-    quantize_model(export.graph, export.weights, target.scheme(export.recipe), export.recipe, None)
+    quantize_model(target.network(export), export.recipe, None)
     file = written(export)
     halves = [t.name for t in gguf.GGUFReader(file).tensors if t.tensor_type.name == "F16"]
     assert not [name for name in halves if "altup" not in name and "ssm_" not in name]
@@ -135,30 +140,36 @@ def test_an_fp16_head_is_not_spoiled_by_an_outlier_in_its_input(family, base, tm
     rows = torch.tensor([random_tokens(32, seed) for seed in range(16)])
     for bits in (8, 16):
         export = exported(source, tmp_path / str(bits), {"base": base, "head_bits": bits})
-        scheme, recipe = target.scheme(export.recipe), export.recipe
-        found = quantize_model(export.graph, export.weights, scheme, recipe, rows)
+        found = quantize_model(target.network(export), export.recipe, rows)
         file = written(export)
         kls[bits] = largest_kl(GgufRunner(file, CONTEXT), model, random_tokens(40), [1, 9])
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
-    assert [name for name, kind in types.items() if kind == "F16"] == [head_of(types)]
+    head = "token_embd.weight" if family == "qwen2" else "output.weight"
+    assert [name for name, kind in types.items() if kind == "F16"] == [head]
     assert file.stat().st_size / 1e6 == pytest.approx(sum(found.sizes_mb.values()), abs=0.025)
     assert kls[16] < kls[8] / 2
 
 
 def test_the_default_size_is_that_of_llama_quantizes_mixture():
     """SmolLM2-135M's Q4_K_M has 103.5 MB of matrices."""
-    shapes = {"attn_q": (576, 576), "attn_k": (192, 576), "attn_v": (192, 576)}
-    shapes |= {"attn_output": (576, 576), "ffn_down": (576, 1536)}
-    shapes |= {"ffn_gate": (1536, 576), "ffn_up": (1536, 576)}
-    matrices = {f"blk.{at}.{name}": shape for at in range(30) for name, shape in shapes.items()}
-    size = q4_k_m_bits(matrices | {"token_embd.weight": (49152, 576)}) / 8e6
+    shapes = {"self_attn.q_proj": (576, 576), "self_attn.o_proj": (576, 576)}
+    shapes |= {"self_attn.k_proj": (192, 576), "self_attn.v_proj": (192, 576)}
+    shapes |= {"mlp.gate_proj": (1536, 576), "mlp.up_proj": (1536, 576)}
+    shapes |= {"mlp.down_proj": (576, 1536)}
+    units = tuple(
+        Unit((Matrix(f"model.layers.{at}.{name}", "", *shape),))
+        for at in range(30)
+        for name, shape in shapes.items()
+    )
+    table = Matrix("lm_head", "", 49152, 576, Part.TIED)
+    size = q4_k_m_mb(Inventory(units, (table,), (), 0, 0, vocabulary=0), half_head=False)
     assert size == pytest.approx(103.5, abs=0.05)
 
 
 def test_what_llama_cpp_would_run_wrongly_is_refused(tiny, tmp_path):
     export = exported(tiny("gemma3"), tmp_path / "gemma")
     with pytest.raises(InputError, match="query_pre_attn_scalar is 24"):
-        target.accept(export.graph, export.tokenizer, export.recipe)
+        target.accept(export)
     FORMATS["gguf"].check_window(export.tokenizer, WINDOW)
     mistral = exported(tiny("mistral"), tmp_path / "mistral")
     with pytest.raises(InputError, match=f"without its sliding window of {WINDOW}"):
@@ -176,7 +187,7 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(tiny, tmp_path):
 def test_a_size_that_llama_cpp_ignores_is_refused(family, key, value, tmp_path):
     export = exported(source_of(family, tmp_path, **{key: value}), tmp_path / "work")
     with pytest.raises(InputError, match=rf"{key} is .*, and llama\.cpp would take"):
-        target.accept(export.graph, export.tokenizer, export.recipe)
+        target.accept(export)
 
 
 def test_a_group_size_is_refused():
@@ -185,7 +196,7 @@ def test_a_group_size_is_refused():
 
 
 def test_no_other_format_takes_an_fp16_head():
-    with pytest.raises(ValueError, match="head_bits: 16 is for GGUF"):
+    with pytest.raises(ValueError, match=r"head_bits\s+Input should be 4 or 8"):
         Recipe.model_validate({"base": "xnnpack-8da8w", "head_bits": 16})
 
 
@@ -198,41 +209,103 @@ def test_a_damaged_file_and_a_foreign_token_are_errors(tiny, tmp_path):
         GgufRunner(cut, CONTEXT)
 
 
-def without_a_graph(model, recipe, tmp_path):
-    checkpoint = checkpoint_of(save(model, tmp_path / "tiny"))
-    model, recipe = load_model(checkpoint), Recipe.model_validate(recipe)
-    tokenizer = write_sidecars(checkpoint, model, tmp_path / "artifact")
-    weights = Weights(model.get_parameter, tmp_path)
-    return FallbackExport("tiny", model, weights, tokenizer, recipe, CONTEXT)
+def without_a_graph(source, recipe, folder):
+    checkpoint = checkpoint_of(source)
+    model = load_model(checkpoint)
+    shutil.rmtree(folder / "artifact", ignore_errors=True)
+    tokenizer = write_sidecars(checkpoint, model, folder / "artifact")
+    weights = Weights(model.get_parameter, folder)
+    return Export(None, weights, model, tokenizer, Recipe.model_validate(recipe), CONTEXT)
 
 
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+def by_the_fallback(source, recipe, rows, folder):
+    """The file, the quantiser's record, and the logits that it simulates for `TEXT`."""
+    export = without_a_graph(source, recipe, folder)
+    network = target.network(export)
+    record = quantize_model(network, export.recipe, rows)
+    simulated = network.logits(TEXT, QuantizedKernels(network.weights, network.scheme))
+    return written(without_a_graph(source, recipe, folder)), record, simulated.flatten(0, 1)
+
+
+def logits_in(file):
+    runner = GgufRunner(file, CONTEXT)
+    logits = []
+    for row in TEXT.tolist():
+        runner.reset()
+        logits.append(runner.feed(row, keep=len(row)))
+    return torch.cat(logits)
+
+
+TEXT = text_rows(32, seed=2)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """A trained one, with two of its four experts for a token, and its logits for `TEXT`."""
+    source = save(trained_model("qwen3_moe").bfloat16(), tmp_path_factory.mktemp("mixture"))
+    return source, load_model(checkpoint_of(source))(TEXT).logits.flatten(0, 1)
+
+
+def test_a_mixture_of_experts_in_fp16_gives_the_originals_logits(mixture, tmp_path):
+    source, original = mixture
+    export = without_a_graph(source, "gguf-f16", tmp_path)
+    target.accept(export)
+    assert kl_between(original, logits_in(written(export))) < 1e-4
+
+
+def test_a_mixture_of_experts_is_calibrated(mixture, tmp_path):
+    source, original = mixture
+    kls = []
+    for methods in ([], None):
+        recipe = {"base": "gguf-q4", "methods": methods, "bits_per_weight": 4.5}
+        file, record, simulated = by_the_fallback(source, recipe, text_rows(64, 1), tmp_path)
+        actual = logits_in(file)
+        kls.append(kl_between(original, actual))
+        assert kl_between(simulated, actual) < 0.3 * kls[-1]
+    assert kls[1] < min(0.6 * kls[0], 0.002)
+    experts = [layer for layer in record.layers if "experts" in layer.name]
+    assert [layer.method for layer in experts] == 4 * ["search+gptq"]
 
 
 @pytest.mark.parametrize(
-    ("recipe", "most"),
-    [
-        ("gguf-f16", 1e-3),
-        ("gguf-q8", 0.02),
-        ({"base": "gguf-q4", "max_size": 0.16}, 0.4),
-        ({"base": "gguf-q4", "max_size": 0.185, "head_bits": 16}, 0.4),
-    ],
+    "keys", [{"max_size": 0.115}, {"max_size": 0.14, "head_bits": 16}, {"max_kl": 5e-4}]
 )
-def test_a_mixture_of_experts_is_rounded(recipe, most, tmp_path):
-    source = without_a_graph(tiny_model("qwen3_moe", **EXPERTS), recipe, tmp_path)
-    fallback.accept(source)
-    found = fallback.quantize(source, None) if source.recipe.quantized else None
-    fallback.write(source, tmp_path / "artifact")
-    (file,) = (tmp_path / "artifact").glob("*.gguf")
-    assert largest_kl(GgufRunner(file, CONTEXT), source.model, random_tokens(40), [1, 9]) < most
-    if source.recipe.max_size:
-        assert file.stat().st_size / 1e6 <= sum(found.sizes_mb.values()) <= source.recipe.max_size
-        bits = {layer.name: layer.bits for layer in found.layers}
-        assert ("output.weight" in bits) == (source.recipe.head_bits < 16)
-        assert bits["blk.0.attn_k.weight"] > bits["blk.0.ffn_up_exps.weight"]
+def test_a_mixture_of_experts_keeps_its_limits(mixture, keys, tmp_path):
+    source, original = mixture
+    file, record, _ = by_the_fallback(
+        source, {"base": "gguf-q4"} | keys, text_rows(32, 1), tmp_path
+    )
+    assert file.stat().st_size / 1e6 <= sum(record.sizes_mb.values()) <= keys.get("max_size", 1)
+    assert record.held_out_kl <= keys.get("max_kl", 0.003)
+    assert kl_between(original, logits_in(file)) < 2 * keys.get("max_kl", 0.002)
+    assert len({layer.bits for layer in record.layers}) > 1
+    halves = [t.name for t in gguf.GGUFReader(file).tensors if t.tensor_type.name == "F16"]
+    assert halves == (["output.weight"] if "head_bits" in keys else [])
+
+
+def test_a_matrix_that_the_converter_transposes_is_rounded_as_the_file_has_it(tmp_path):
+    """Latent attention's keys are half of a matrix, and the file holds that half transposed."""
+    shape = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    shape |= {"qk_rope_head_dim": 16, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+    shape |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = tiny_model("deepseek_v3", **shape, n_group=1, topk_group=1, initializer_range=0.05)
+    source = save(model, tmp_path / "tiny")
+    file, record, _ = by_the_fallback(source, "gguf-q4", text_rows(16, 1), tmp_path)
+    searched = {layer.name for layer in record.layers if layer.name.startswith("blk.")}
+    assert searched == {f"blk.{at}.attn_{half}_b.weight" for at in (0, 1) for half in "kv"}
+    assert "F16" not in {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    assert file.stat().st_size / 1e6 <= sum(record.sizes_mb.values())
+    assert kl_between(model(TEXT).logits.flatten(0, 1).detach(), logits_in(file)) < 0.003
+
+
+def test_routing_weights_that_llama_cpp_would_normalise_are_refused(tmp_path):
+    model = tiny_model("qwen3_moe", **MIXTURE, norm_topk_prob=False)
+    export = without_a_graph(save(model, tmp_path / "tiny"), "gguf-f16", tmp_path)
+    with pytest.raises(InputError, match=r"norm_topk_prob is False, and llama\.cpp would take"):
+        target.accept(export)
 
 
 def test_a_family_that_llama_cpp_lacks_is_refused(tmp_path):
-    source = without_a_graph(tiny_model("helium"), "gguf-f16", tmp_path)
+    export = without_a_graph(save(tiny_model("helium"), tmp_path / "tiny"), "gguf-f16", tmp_path)
     with pytest.raises(InputError, match=r"llama\.cpp does not know HeliumForCausalLM"):
-        fallback.accept(source)
+        target.accept(export)

@@ -1,4 +1,4 @@
-"""The second route's step, with ExecuTorch's own operators for the cache and for attention."""
+"""The fallback route's model, with ExecuTorch's own operators for the cache and for attention."""
 
 import inspect
 from collections.abc import Iterator
@@ -10,20 +10,22 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from edgeproof.formats.fallback.cached_model import CachedModel
 from edgeproof.formats.fallback.refusal import blaming
-from edgeproof.formats.fallback.step import Step
 
 STOCK = "eager_attention_forward"
 Kind = Literal["causal", "masked", "stock"]
 
 
-class FusedStep(Step):
+class FusedModel(CachedModel):
     """A layer's attention is fused if that gives the same at both ends of the context."""
 
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: PreTrainedModel, context: int) -> None:
         import_module("executorch.extension.llm.custom_ops.custom_ops")
-        self.position, self.measuring = 0, True
+        self.position = 0
+        self.measuring = True
         self.kinds: dict[nn.Module, Kind] = {}
         super().__init__(model, context)
         generator = torch.Generator().manual_seed(0)
@@ -31,20 +33,21 @@ class FusedStep(Step):
             kept.normal_(generator=generator)
         with blaming(model, "cannot reach the end of the context"):
             for position in (context - 1, 1):
-                self(*self.inputs(1, position))
+                self(*self.example_inputs(1, position))
         self.measuring = False
         for kept in self.buffers(recurse=False):
             kept.zero_()
 
     @contextmanager
-    def stepping(self, start: Tensor) -> Iterator[None]:
+    def starting_at(self, start: Tensor) -> Iterator[None]:
         self.position = start.item()  # type: ignore[assignment]
         torch._check(self.position >= 0)
         torch._check(self.position < self.context)
         sources = {inspect.getmodule(kind) for kind in map(type, self.model.modules())}
-        with super().stepping(start), ExitStack() as stack:
+        with super().starting_at(start), ExitStack() as stack:
             for source in sources:
-                if stock := vars(source).get(STOCK):
+                stock = vars(source).get(STOCK)
+                if stock:
                     stack.enter_context(patch.object(source, STOCK, partial(self._attend, stock)))
             yield
 
@@ -72,16 +75,18 @@ class FusedStep(Step):
     def _fused(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None
     ) -> Tensor:
-        """Without a mask, it reads only the keys up to the position."""
-        (_, heads, count, size), shared = q.shape, k.shape[1]
+        """The output, [1, tokens, heads, size]. With no mask, it reads only keys up to its own."""
+        _, heads, count, size = q.shape
+        shared = k.shape[1]
         q = q.reshape(shared, heads // shared, count, size).transpose(1, 2).contiguous()
-        k, v = (x.reshape(shared, self.context, 1, size).contiguous() for x in (k, v))
+        k = k.reshape(shared, self.context, 1, size).contiguous()
+        v = v.reshape(shared, self.context, 1, size).contiguous()
         seen = (self.position, None) if mask is None else (0, mask[0, 0].contiguous())
         y: Tensor = torch.ops.llama.custom_sdpa(q, k, v, *seen, 0.0, mask is None, scale)
         return y.transpose(0, 1).contiguous().view(1, count, heads, size)
 
 
 def _same(actual: Tensor, expected: Tensor) -> bool:
-    """With attention's own rounding alone: a soft cap or a sink may matter little to noise."""
+    """Whether they differ by rounding alone. On noise, a soft cap or a sink changes little."""
     limit = 2e-5 * expected.abs().max()
     return actual.shape == expected.shape and bool((actual - expected).abs().max() <= limit)

@@ -15,6 +15,7 @@ from edgeproof.formats.executorch.writing.container import Container, Table, uni
 
 
 def looped(container: Container, lowered: Any, context: int) -> Table:
+    """The `forward` method, as the container's table."""
     program = lowered.executorch_program
     (plan,) = program.execution_plan
     m = Assembler("forward", container)
@@ -23,12 +24,14 @@ def looped(container: Container, lowered: Any, context: int) -> Table:
     results = plan.outputs[-1 - len(state) :]
     logits, *after = (Value(i, tuple(plan.values[i].val.sizes)) for i in results)
 
-    tokens, history = (m.tensor(1, context, dtype=torch.int64, kept=True) for _ in range(2))
+    tokens = m.tensor(1, context, dtype=torch.int64, kept=True)
+    history = m.tensor(1, context, dtype=torch.int64, kept=True)
     positions = m.tensor(context, dtype=torch.int64, kept=True)
     total = m.number("aten::sym_size.int", tokens, 1)
     opening = _slice(m, positions, 0, 0, 1, m.tensor(1, dtype=torch.int64))
     first = m.number("aten::_local_scalar_dense", opening)
-    end, start = m.number("add", first, total), m.number("add", first, 0)
+    end = m.number("add", first, total)
+    start = m.number("add", first, 0)
     reached = m.value(0)  # Numbers, like kept tensors, last from one call to the next.
     for fault in (("lt", first, 0), ("gt", first, reached), ("gt", end, context)):
         with m.when(m.number(*fault)):
@@ -37,7 +40,8 @@ def looped(container: Container, lowered: Any, context: int) -> Table:
     _copy(m, m.call("slice_scatter.out", history, tokens, 1, first, end, 1, out=longer), history)
 
     if state:
-        now, saved = (m.tensor(*state[0].shape, kept=True) for _ in range(2))
+        now = m.tensor(*state[0].shape, kept=True)
+        saved = m.tensor(*state[0].shape, kept=True)
         saved_at = m.value(0)
         for cause in (("eq", first, 0), ("gt", saved_at, first)):
             with m.when(m.number(*cause)):
@@ -73,13 +77,14 @@ def looped(container: Container, lowered: Any, context: int) -> Table:
 
 def _adopt(m: Assembler, program: Any, named: Any) -> None:
     """Start an empty method with the step's values, operators and delegates, at their indices."""
-    (plan,), container = program.execution_plan, m.container
+    (plan,) = program.execution_plan
+    container = m.container
     m.values += [_table("val", each.val) for each in plan.values]
     for value in (each["val"] for each in m.values):
         if "allocation_info" in value:
             value["allocation_info"]["memory_id"] += 1  # The assembler plans the first arena.
-        if index := value.get("data_buffer_idx"):
-            constant = _bytes(program.constant_buffer[index].storage)
+        if value.get("data_buffer_idx"):
+            constant = _bytes(program.constant_buffer[value["data_buffer_idx"]].storage)
             value["data_buffer_idx"] = container.add_constant(constant)
     m.operators += [f"{each.name}.{each.overload}".removesuffix(".") for each in plan.operators]
     for delegate in plan.delegates:

@@ -11,7 +11,7 @@ from edgeproof.formats.executorch.writing.rotary import Rotary
 from edgeproof.formats.executorch.writing.state import States
 from edgeproof.formats.executorch.writing.xnnpack import Subgraph
 from edgeproof.graph import nodes as n
-from edgeproof.quantize.rounding import Quantized, stack
+from edgeproof.quantize.rounding import Quantized, concatenate
 from edgeproof.quantize.store import Weights
 
 
@@ -78,7 +78,7 @@ class Blocks:
                 yield layer.name, x.linear(a, matrix, self._bias(layer))
                 continue
             biases = [self.weights.tensor(layer.bias) for layer in matrices if layer.bias]
-            y = x.linear(a, stack(matrices.values()), torch.cat(biases) if biases else None)
+            y = x.linear(a, concatenate(matrices.values()), torch.cat(biases) if biases else None)
             at = 0
             for layer in matrices:
                 yield layer.name, x.slice(y, at, layer.shape[0])

@@ -12,7 +12,7 @@ from edgeproof.formats.onnx.writing.attention import Sequence
 from edgeproof.formats.onnx.writing.builder import BUFFER_VALUES, END, Builder
 from edgeproof.formats.onnx.writing.state import State
 from edgeproof.graph import nodes as n
-from edgeproof.quantize.rounding import Quantized, stack
+from edgeproof.quantize.rounding import Quantized, concatenate
 from edgeproof.quantize.store import EMBEDDING, Weights
 
 PLACED = n.Attention | n.Rope | n.ScaleByPosition
@@ -166,7 +166,7 @@ class Decoder:
         }
         if sum(reader.shape[0] for reader in group) > self.widest:
             group = {node: first}
-        parts = [self.product(x, stack(group.values()), dtype)]
+        parts = [self.product(x, concatenate(group.values()), dtype)]
         if len(group) > 1:
             whole = parts[0]
             parts = [b.name("Split") for _ in group]

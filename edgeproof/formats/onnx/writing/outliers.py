@@ -10,8 +10,7 @@ from edgeproof.formats.interface import Export
 from edgeproof.formats.onnx.writing.matrix import block_of
 from edgeproof.formats.onnx.writing.precision import TOKENS, samples
 from edgeproof.graph.evaluate import Evaluator
-from edgeproof.quantize.layout import Scheme
-from edgeproof.quantize.simulate import Simulation, head_inputs, logits_from
+from edgeproof.quantize.graph_network import Simulation, head_inputs, logits_from
 
 COLUMNS = 8
 TOLERATED_KL = 0.02
@@ -19,13 +18,13 @@ TOLERATED_KL = 0.02
 
 
 @torch.inference_mode()
-def head_outliers(export: Export, scheme: Scheme) -> list[int]:
+def head_outliers(export: Export) -> list[int]:
     graph = export.graph
     weights = export.weights
     # The quantiser has left no room within a max_size.
     if export.recipe.max_size or not (head := weights.matrix(graph.head.name)):
         return []
-    as_run = scheme.but(int8_activations=True, activation_group=block_of(head))
+    as_run = export.scheme.but(int8_activations=True, activation_group=block_of(head))
     original = Evaluator(graph, weights.source)
     rounded = Simulation(graph, weights, as_run)
     text = samples(export.tokenizer, graph.vocabulary, min(TOKENS, export.context))[0]

@@ -1,0 +1,50 @@
+"""How close to the original a quantised model must be on the held-out rows."""
+
+import math
+from dataclasses import dataclass
+
+from edgeproof.config.gates import BUDGETS
+from edgeproof.config.recipe import Recipe
+from edgeproof.errors import InputError
+
+MARGIN = 0.7
+"""The search aims this far below a limit, since the gates use other text than calibration does."""
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far a quantised model's logits are from the original's."""
+
+    kl: float
+    top1: float
+    """The share of positions at which both rank the same token first."""
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Goal:
+    max_kl: float
+    min_top1: float
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Goal":
+        gates = BUDGETS[recipe.budget]
+        return cls(recipe.max_kl or gates.max_kl or 0, gates.min_top1 or 0)
+
+    def allowed_share(self, found: Distance) -> float:
+        """The share of the KL found that would be safely within both limits. From 1, it is met."""
+        by_kl = MARGIN * self.max_kl / max(found.kl, 1e-12)
+        # Top-1 misses, taken two standard errors high, grow about as the square root of KL.
+        error = math.sqrt(found.top1 * (1 - found.top1) / found.tokens)
+        misses = 1 - found.top1 + 2 * error
+        by_top1 = ((1 - self.min_top1) / max(misses, 1e-12)) ** 2
+        return min(by_kl, by_top1)
+
+
+def check_kl(recipe: Recipe, kl: float, size_mb: float) -> None:
+    """Refuse a `max_kl` that the closest file, which has these figures, is over."""
+    if recipe.max_kl and not kl <= recipe.max_kl:
+        raise InputError(
+            f"max_kl: {recipe.max_kl:g} cannot be met. This recipe's lowest KL is {kl:.2g}, "
+            f"at {size_mb:.4g} MB. Allow about {kl / MARGIN:.2g}, or use more bits."
+        )

@@ -1,0 +1,70 @@
+"""What the quantiser needs of a model. Each route supplies it: from a graph, or from modules."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from edgeproof.checkpoint.matmul import widened_matmul
+from edgeproof.quantize.awq import Fold
+from edgeproof.quantize.inventory import Inventory, Matrix, Unit
+from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.store import Weights
+
+
+class Kernels:
+    """How a forward pass uses weights. These give the original, and subclasses change them."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def tensor(self, name: str) -> Tensor:
+        """A parameter that is used as floats."""
+        return self.weights.source(name)
+
+    def lookup(self, table: Matrix, tokens: Tensor) -> Tensor:
+        """The tokens' rows, [*tokens.shape, width]."""
+        return self.tensor(table.weight)[tokens].float()
+
+    def linear(self, matrix: Matrix, x: Tensor) -> Tensor:
+        """The product without its bias: [..., width] -> [..., rows]."""
+        return widened_matmul(x, self.tensor(matrix.weight))
+
+
+class ForwardPass(ABC):
+    """One batch on its way through a model. It waits before each unit, until that is quantised."""
+
+    @abstractmethod
+    def input_of(self, unit: Unit) -> Tensor:
+        """Run up to the unit, and return what it reads, [..., width]. It cannot go back."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the activations that it holds."""
+
+
+class Network(ABC):
+    def __init__(self, inventory: Inventory, weights: Weights, scheme: Scheme) -> None:
+        self.inventory = inventory
+        self.weights = weights
+        self.scheme = scheme
+
+    @abstractmethod
+    def logits(self, tokens: Tensor, kernels: Kernels) -> Tensor:
+        """[batch, tokens] -> [batch, tokens, vocabulary]."""
+
+    @abstractmethod
+    def logits_by_row(self, tokens: Tensor, kernels: Kernels) -> Iterator[Tensor]:
+        """The same as [tokens, vocabulary] for each row, without holding them all."""
+
+    @abstractmethod
+    def start(self, tokens: Tensor, kernels: Kernels) -> ForwardPass:
+        """A pass over [batch, tokens] that has not run yet."""
+
+    def fold_for(self, unit: Unit) -> Fold | None:
+        """Where a division of the unit's input can go at no cost, if that is known."""
+        return None
+
+    def norm_offsets(self) -> dict[str, float]:
+        """The norms that may be tuned: by its weight's name, what each adds to that weight."""
+        return {}

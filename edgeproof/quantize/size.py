@@ -1,0 +1,188 @@
+"""The size of a model's file for any choice of layouts. `plan` and the allocation both use it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
+from edgeproof.errors import InputError
+from edgeproof.quantize.inventory import Inventory, Matrix, Part
+from edgeproof.quantize.layout import FLOAT_BITS, ROTATION_BLOCK, Layout, Scheme
+
+Choice = dict[str, Layout]
+"""A layout for each quantised matrix, by its name."""
+
+BITS_PER_MB = 8e6
+REST = "rest"
+ROTATION_FLOATS = 300
+"""What the nodes of one rotation take, counted as floats."""
+MAX_UNFIT_SHARE = 0.1
+"""If more of the weights than this do not fit the recipe's groups, it is the wrong recipe."""
+
+
+@dataclass(frozen=True)
+class SizeLimit:
+    block_bits: float = math.inf
+    """For all of the blocks' quantised matrices."""
+    mb: float = math.inf
+    """For the whole file."""
+
+
+class SizeModel:
+    def __init__(self, inventory: Inventory, scheme: Scheme) -> None:
+        self.inventory = inventory
+        self.scheme = scheme
+        self.matrices: dict[str, Matrix] = {}
+        """Those that the scheme can quantise."""
+        self.layouts: dict[str, tuple[Layout, ...]] = {}
+        """What each of them may take, narrowest first."""
+        for matrix in (*inventory.blocks, *inventory.tables):
+            layouts = self._layouts_for(matrix)
+            if layouts:
+                self.matrices[matrix.name] = matrix
+                self.layouts[matrix.name] = layouts
+        self.units = [unit for unit in inventory.units if unit.first.name in self.matrices]
+
+    @property
+    def narrowest(self) -> Choice:
+        return {name: layouts[0] for name, layouts in self.layouts.items()}
+
+    @property
+    def widest(self) -> Choice:
+        return {name: layouts[-1] for name, layouts in self.layouts.items()}
+
+    @property
+    def block_weights(self) -> int:
+        return sum(matrix.size for unit in self.units for matrix in unit.matrices)
+
+    def pin(self, choice: Choice) -> None:
+        """Leave these matrices no other layout."""
+        for name, layout in choice.items():
+            self.layouts[name] = (layout,)
+
+    def bits(self, name: str, layout: Layout) -> float:
+        """What one matrix takes in a layout."""
+        matrix = self.matrices[name]
+        return matrix.size * layout.bits_per_weight(matrix.width)
+
+    def block_bits(self, choice: Choice) -> float:
+        blocks = [name for name in choice if self.matrices[name].part == Part.BLOCKS]
+        return sum(self.bits(name, choice[name]) for name in blocks)
+
+    def bits_per_weight(self, choice: Choice) -> float:
+        """The mean over the blocks' quantised weights, scales included."""
+        return self.block_bits(choice) / max(self.block_weights, 1)
+
+    def sizes_mb(self, choice: Choice) -> dict[str, float]:
+        """The size of each `Part` that the model has, and of the rest."""
+        bits = {Part.BLOCKS.value: self.block_bits(choice)}
+        for table in self.inventory.tables:
+            bits[table.part.value] = bits.get(table.part.value, 0) + self._table_bits(table, choice)
+        bits[REST] = self._rest_bits()
+        return {part: count / BITS_PER_MB for part, count in bits.items()}
+
+    def total_mb(self, choice: Choice) -> float:
+        return sum(self.sizes_mb(choice).values())
+
+    def spare_bits(self, choice: Choice, limit: SizeLimit) -> tuple[float, float]:
+        """How many bits the blocks, and the whole file, could still grow by."""
+        in_blocks = limit.block_bits - self.block_bits(choice)
+        in_file = (limit.mb - self.total_mb(choice)) * BITS_PER_MB
+        return in_blocks, in_file
+
+    def hard_limit(self, recipe: Recipe) -> SizeLimit:
+        """What the recipe lets no choice exceed."""
+        block_bits = (recipe.bits_per_weight or math.inf) * max(self.block_weights, 1)
+        return SizeLimit(block_bits, recipe.max_size or math.inf)
+
+    def first_limit(self, recipe: Recipe) -> SizeLimit:
+        """What the allocation fills at first: the recipe's limit, or else the format's default."""
+        if recipe.bits != 4 or recipe.bits_per_weight or recipe.max_size:
+            return self.hard_limit(recipe)
+        if self.scheme.default_mb:
+            return SizeLimit(mb=self.scheme.default_mb(self.inventory))
+        return SizeLimit(block_bits=DEFAULT_BITS_PER_WEIGHT * self.block_weights)
+
+    def expected_mb(self, recipe: Recipe) -> float:
+        """The size of a file that fills `first_limit`. It grows further if its KL needs that."""
+        limit = self.first_limit(recipe)
+        block_bits = max(limit.block_bits, self.block_bits(self.narrowest))
+        excess_bits = max(self.block_bits(self.widest) - block_bits, 0)
+        largest = self.total_mb(self.widest) - excess_bits / BITS_PER_MB
+        filled = max(min(largest, limit.mb), self.total_mb(self.narrowest))
+        return min(filled, recipe.max_size or math.inf)
+
+    def check(self, recipe: Recipe) -> None:
+        """Refuse a recipe whose groups do not fit the model, or whose limits nothing can meet."""
+        self._check_groups()
+        fewest = self.bits_per_weight(self.narrowest)
+        if recipe.bits_per_weight and recipe.bits_per_weight < round(fewest, 6):
+            rounded_up = math.ceil(round(100 * fewest, 4)) / 100
+            raise InputError(
+                f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. With the fewest bits "
+                f"in every layer, scales bring it to {rounded_up:g}."
+            )
+        smallest = self.total_mb(self.narrowest)
+        if recipe.max_size and recipe.max_size < smallest:
+            sizes = self.sizes_mb(self.narrowest)
+            parts = ", ".join(f"{part} {size:.3g}" for part, size in sizes.items())
+            raise InputError(
+                f"max_size: {recipe.max_size:g} MB cannot be met. With the fewest bits in every "
+                f"layer the model takes {smallest * 1.001:.4g} MB ({parts})."
+            )
+
+    def _check_groups(self) -> None:
+        narrowest = self.scheme.blocks[0]
+        weights_by_width = Counter[int]()
+        for matrix in self.inventory.blocks:
+            weights_by_width[matrix.expert_width] += matrix.size
+        unfit = [width for width, _ in weights_by_width.most_common() if not narrowest.fits(width)]
+        unfit_weights = sum(weights_by_width[width] for width in unfit)
+        if unfit_weights > MAX_UNFIT_SHARE * weights_by_width.total():
+            narrowest.check_fits(unfit[0])
+
+    def _layouts_for(self, matrix: Matrix) -> tuple[Layout, ...]:
+        scheme = self.scheme
+
+        def fitting(layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
+            return tuple(layout for layout in layouts if layout.fits(matrix.expert_width))
+
+        if matrix.part == Part.BLOCKS:
+            return fitting(scheme.blocks)
+        if matrix.part == Part.OTHER_TABLES:
+            return fitting(scheme.other_tables)[:1]
+        if matrix.is_head and scheme.half_head:
+            return ()
+        if matrix.is_head and scheme.two_stage_head:
+            return (scheme.two_stage_head,)
+        return fitting(scheme.tables)
+
+    def _table_bits(self, table: Matrix, choice: Choice) -> float:
+        scheme = self.scheme
+        if table.name not in choice:
+            return table.size * (16 if scheme.half_head else FLOAT_BITS[scheme.float_type])
+        bits = self.bits(table.name, choice[table.name])
+        if table.is_head and scheme.remainder:
+            bits += self.bits(table.name, scheme.remainder)
+        return bits
+
+    def _rest_bits(self) -> float:
+        inventory = self.inventory
+        scheme = self.scheme
+        unfit = [matrix for matrix in inventory.blocks if matrix.name not in self.matrices]
+        floats = inventory.floats + self._rotation_floats()
+        floats += sum(matrix.size for matrix in (*inventory.unquantized, *unfit))
+        overhead_bytes = scheme.bytes_per_node * inventory.nodes
+        overhead_bytes += scheme.bytes_per_token * inventory.vocabulary
+        return floats * FLOAT_BITS[scheme.float_type] + 8 * overhead_bytes
+
+    def _rotation_floats(self) -> int:
+        """One Hadamard matrix, and a gain for each input that is rotated."""
+        widths = []
+        if self.scheme.rotated:
+            widths += [unit.width for unit in self.units if unit.first.experts == 1]
+        if self.scheme.rotated_head:
+            widths.append(self.inventory.head.width)
+        if not widths:
+            return 0
+        return ROTATION_BLOCK**2 + sum(width + ROTATION_FLOATS for width in widths)

@@ -1,0 +1,98 @@
+"""The calibration rows on their way through the original, and through what is quantised so far."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from edgeproof.checkpoint.matmul import linear
+from edgeproof.quantize.basis import Basis
+from edgeproof.quantize.calibration import CalibrationRows
+from edgeproof.quantize.inventory import Matrix, Unit
+from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.network import Kernels, Network
+from edgeproof.quantize.rounding import Quantized
+from edgeproof.quantize.simulate import QuantizedKernels, runtime_inputs
+from edgeproof.quantize.store import Weights
+
+BATCH = 8
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a unit reads from one batch in each stream, [tokens, width]."""
+
+    original: Tensor
+    quantized: Tensor
+
+
+@dataclass
+class _Fitted:
+    basis: Basis
+    weight: Tensor
+    """Dequantised once for all batches."""
+    uses_left: int
+
+
+class _UnfoldedKernels(QuantizedKernels):
+    """They divide by AWQ's scales themselves, since a batch has passed the fold by then."""
+
+    def __init__(self, weights: Weights, scheme: Scheme) -> None:
+        super().__init__(weights, scheme)
+        self.fitted: dict[str, _Fitted] = {}
+
+    def tensor(self, name: str) -> Tensor:
+        return self.weights.source(name)
+
+    def linear(self, matrix: Matrix, x: Tensor) -> Tensor:
+        fitted = self.fitted.get(matrix.name)
+        if fitted is None:
+            return super().linear(matrix, x)
+        fitted.uses_left -= 1
+        if not fitted.uses_left:
+            del self.fitted[matrix.name]
+        return linear(runtime_inputs(fitted.basis.inputs(x), self.scheme), fitted.weight)
+
+
+class Streams:
+    """Ask for each unit's inputs in order of execution, and `add` its matrices before the next."""
+
+    def __init__(self, network: Network, rows: CalibrationRows) -> None:
+        self.tokens = rows.training.numel()
+        self._kernels = _UnfoldedKernels(network.weights, network.scheme)
+        original = Kernels(network.weights)
+        self._passes = [
+            (network.start(batch, original), network.start(batch, self._kernels))
+            for batch in (rows.held_out[:BATCH], *rows.training.split(BATCH))
+        ]
+
+    def held_out(self, unit: Unit) -> Inputs:
+        return self._inputs(unit, 0)
+
+    def training(self, unit: Unit) -> Iterator[Inputs]:
+        return (self._inputs(unit, batch) for batch in range(1, len(self._passes)))
+
+    def add(self, matrix: Matrix, basis: Basis, integers: Quantized) -> None:
+        """Give the quantised stream a matrix that has just been fitted."""
+        self._kernels.fitted[matrix.name] = _Fitted(basis, integers.dequantize(), len(self._passes))
+
+    def close(self) -> None:
+        for original, quantized in self._passes:
+            original.close()
+            quantized.close()
+
+    def _inputs(self, unit: Unit, batch: int) -> Inputs:
+        original_pass, quantized_pass = self._passes[batch]
+        original = original_pass.input_of(unit).flatten(0, -2)
+        quantized = quantized_pass.input_of(unit).flatten(0, -2)
+        if unit.first.is_head:  # No norm follows it, so its large tokens do count for more.
+            return Inputs(original, quantized)
+        weights = token_weights(original)
+        return Inputs(original * weights, quantized * weights)
+
+
+def token_weights(x: Tensor) -> Tensor:
+    """Factors, [tokens, 1], that keep huge tokens such as BOS from drowning the others."""
+    length = x.norm(dim=-1, keepdim=True).clamp(min=1e-12)
+    weights: Tensor = (2 * length.median() / length).clamp(max=1)
+    return weights
