@@ -1,5 +1,6 @@
 import json
 import re
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Recipe
 from edgeproof.config.rows import RowFile
 from edgeproof.errors import InputError
+from edgeproof.formats.executorch.writing.lower import write_pte
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.trace import trace
 from edgeproof.quantize import fitting, graph_network, tuning
@@ -318,15 +320,15 @@ def test_learned_positions_past_the_calibration_rows_are_fitted_too(tmp_path, mo
     directions = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
     model.transformer.wpe.weight.copy_(directions.repeat_interleave(32, 0))
 
-    def whole_context_kl(folder):
-        quantize(folder, model, rows, bits_per_weight=4.5)
+    def whole_context_kl(folder, route="direct"):
+        quantize(folder, deepcopy(model), rows, bits_per_weight=4.5, route=route)
         graph = trace("tiny", model, 128)
         weights = Weights(model.get_parameter, folder)
         simulation = Simulation(graph, weights, scheme(Recipe.model_validate(GROUPED)))
         tokens = ROWS.flip(1)[:4]
         return kl_between(model(tokens).logits.flatten(0, 1), simulation.run(tokens).flatten(0, 1))
 
-    spread = whole_context_kl(tmp_path / "spread")
+    spread = max(whole_context_kl(tmp_path / route, route) for route in ("direct", "second"))
     monkeypatch.setattr(graph_network, "spread_positions", lambda graph: graph)
     assert spread < whole_context_kl(tmp_path / "first") / 5
 
@@ -337,22 +339,23 @@ def test_a_tighter_kl_takes_more_bits(tmp_path):
     assert tight.held_out_kl <= 0.004
 
 
-def test_a_size_that_cannot_be_met_names_one_that_can(tiny):
-    recipe = {"base": "xnnpack-8da4w", "calibration_tokens": 1024}
+def test_a_size_that_cannot_be_met_names_one_that_can(tmp_path):
+    model = tiny_model()
     with pytest.raises(InputError, match=r"max_size: 0\.01 MB cannot be met") as refusal:
-        build(tiny(), recipe | {"max_size": 0.01})
-    smallest = float(re.search(r"takes ([\d.]+) MB", str(refusal.value))[1])
-    manifest = build(tiny(), recipe | {"max_size": smallest + 0.02}).manifest
-    assert manifest.status == "passed", manifest.reason
-    assert manifest.metrics["size_mb"] <= smallest + 0.02
-    assert {layer.bits for layer in manifest.quantization.layers} == {4, 8}
+        quantize(tmp_path, model, FEW, base="xnnpack-8da4w", max_size=0.01)
+    limit = float(re.search(r"takes ([\d.]+) MB", str(refusal.value))[1]) + 0.02
+    report = quantize(tmp_path, model, FEW, base="xnnpack-8da4w", max_size=limit)
+    assert {layer.bits for layer in report.layers} == {4, 8}
+    weights = Weights(model.get_parameter, tmp_path)
+    write_pte(tmp_path / "model.pte", trace("tiny", model, 128), weights, 128, 128, BOS, [1])
+    assert (tmp_path / "model.pte").stat().st_size / 1e6 <= limit
 
 
 def test_a_kl_that_cannot_be_met_names_one_that_can(tmp_path):
     with pytest.raises(InputError, match=r"max_kl: 1e-07 cannot be met.*Allow about") as refusal:
-        quantize(tmp_path, tiny_model(), max_kl=1e-7)
+        quantize(tmp_path, tiny_model(), FEW, max_kl=1e-7)
     offered = float(re.search(r"about (\S+),", str(refusal.value))[1])
-    assert quantize(tmp_path, tiny_model(), max_kl=offered).held_out_kl <= offered
+    assert quantize(tmp_path, tiny_model(), FEW, max_kl=offered).held_out_kl <= offered
 
 
 def test_a_group_that_does_not_divide_a_width_is_refused(tmp_path):
@@ -382,8 +385,9 @@ def test_users_text_calibrates_and_is_reported_apart(tiny, tmp_path):
     }
     (tmp_path / "chat.jsonl").write_text(json.dumps(chat))
     (tmp_path / "held.txt").write_text("Text that only this user has. " * 20)
-    recipe = {"base": "xnnpack-8da4w", "calibration": tmp_path / "chat.jsonl"}
+    recipe = {"base": "xnnpack-8da4w", "calibration": tmp_path / "chat.jsonl", "max_size": 0.3}
     manifest = build(tiny(), recipe, evaluation=tmp_path / "held.txt").manifest
     assert manifest.quantization.calibration.endswith("tokens of chat.jsonl")
     assert 0 < manifest.metrics["kl_evaluation"] != manifest.metrics["kl"]
+    assert [check.status for check in manifest.checks if check.name == "size"] == ["passed"]
     assert str(tmp_path) not in manifest.model_dump_json()

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import edgeproof
+from edgeproof.config.recipe import Recipe
 from edgeproof.formats import FORMATS
 from edgeproof.graph.trace import trace
 from edgeproof.stages.footprint import calibration_tokens, device_mb, file_mb, peak_memory
 from edgeproof.stages.shape import Shape
 from tests.jobs import lowered, planned
 from tests.models import save, tiny_model
+from tests.quantize.networks import quantized
 from tests.vocabularies import checkpoint_of
 
 
@@ -40,6 +42,18 @@ def test_an_fp16_head_is_counted(wide, base):
     rounded, half = (file_mb(plan.checkpoint, plan.job.recipe, "direct") for plan in plans)
     bits = 8.5 if base == "gguf-q8" else 6.5625
     assert half - rounded == pytest.approx(8192 * 256 * (16 - bits) / 8e6)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_the_fallback_routes_size_is_the_quantisers(kind, tmp_path):
+    sizes = {"hidden_size": 256, "head_dim": 64, "vocab_size": 8192, "num_hidden_layers": 1}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    model = tiny_model(kind, **sizes, **experts if kind == "qwen3_moe" else {})
+    checkpoint = checkpoint_of(save(model, tmp_path))
+    keys = {"base": "xnnpack-8da4w", "route": "second", "bits_per_weight": 4.5}
+    counted = sum(quantized(model, keys, None, tmp_path / "integers").sizes_mb.values())
+    recipe = Recipe.model_validate(keys)
+    assert file_mb(checkpoint, recipe, "second") == pytest.approx(counted, rel=0.01)
 
 
 def weights_in(shape, route="direct"):

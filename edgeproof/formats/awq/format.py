@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import as_ids
@@ -80,7 +80,7 @@ def write(export: Export, folder: Path) -> list[str]:
     return []
 
 
-def _from_pretrained(folder: Path, **options: Any) -> Any:
+def _from_pretrained(folder: Path, **options: Any) -> PreTrainedModel:
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -91,7 +91,8 @@ def _from_pretrained(folder: Path, **options: Any) -> Any:
         )
     except Exception as error:  # Each quantiser raises its own kinds.
         raise RunnerError(f"transformers cannot load it: {error}") from None
-    if keys := [*report["missing_keys"], *report["unexpected_keys"]]:
+    keys = [*report["missing_keys"], *report["unexpected_keys"]]
+    if keys:
         raise RunnerError(f"transformers finds {min(keys)} missing or unexpected")
     return model.eval()
 
@@ -111,7 +112,8 @@ def load(file: Path, context: int) -> TransformersRunner:
 @torch.no_grad()
 def check_runtime(subject: Subject) -> Evidence:
     prompt = subject.tokenizer.opening(passage("essay"))[:PROMPT_TOKENS]
-    model, tokens = _from_pretrained(subject.file.parent), torch.tensor([prompt])
+    model = _from_pretrained(subject.file.parent)
+    tokens = torch.tensor([prompt])
     logits = model(tokens).logits[0, :-1].float()
     clock: list[float] = []
 
@@ -147,14 +149,14 @@ def check_runtime(subject: Subject) -> Evidence:
     )
 
 
-def _stops_at(model: Any, stop: int) -> bool:
+def _stops_at(model: PreTrainedModel, stop: int) -> bool:
     def force(tokens: Tensor, scores: Tensor) -> Tensor:
         return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(stop), 0)
 
     return len(_generate(model, torch.tensor([[0]]), 2, force).logits) == 1
 
 
-def _generate(model: Any, tokens: Tensor, most: int, steer: Any, **options: Any) -> Any:
+def _generate(model: PreTrainedModel, tokens: Tensor, most: int, steer: Any, **options: Any) -> Any:
     """Greedily, and otherwise with the folder's own generation config."""
     try:
         return model.generate(

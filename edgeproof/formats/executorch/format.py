@@ -45,7 +45,8 @@ def write(export: Export, folder: Path) -> list[str]:
 
 def check_runtime(subject: Subject) -> Evidence:
     """A bare file is run with the tokenizer that would be shipped with it."""
-    folder, source = subject.file.parent, subject.tokenizer
+    folder = subject.file.parent
+    source = subject.tokenizer
     try:
         beside = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
     except InputError as error:

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from edgeproof.formats.fallback.layers import Experts, embed_with, make_plain
+from edgeproof.graph.evaluate import places_for
+from edgeproof.graph.nodes import EmbedPosition
 from edgeproof.quantize.inventory import NODES_PER_MATRIX, Inventory, Matrix, Part, Unit
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.network import ForwardPass, Kernels, Network
@@ -23,8 +25,9 @@ from edgeproof.quantize.store import EMBEDDING, Weights
 
 BATCH = 2
 """So many rows' logits are held at once."""
-_KERNELS: ContextVar[Kernels] = ContextVar("kernels")
-"""Those of the pass that is running. Each greenlet has its own value."""
+POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
+_RUNNING: ContextVar[tuple[Tensor, Kernels]] = ContextVar("running")
+"""The tokens and the kernels of the pass that is running. Each greenlet has its own."""
 
 
 class ModuleNetwork(Network):
@@ -44,12 +47,12 @@ class ModuleNetwork(Network):
         super().__init__(_inventory(model, matrices, calls), weights, scheme)
 
     def logits(self, tokens: Tensor, kernels: Kernels) -> Tensor:
-        token = _KERNELS.set(kernels)
+        before = _RUNNING.set((tokens, kernels))
         try:
             logits: Tensor = self.model(input_ids=tokens, use_cache=False).logits
             return logits
         finally:
-            _KERNELS.reset(token)
+            _RUNNING.reset(before)
 
     def logits_by_row(self, tokens: Tensor, kernels: Kernels) -> Iterator[Tensor]:
         for batch in tokens.split(BATCH):
@@ -171,14 +174,36 @@ def _inventory(
 
 
 def _linear(matrix: Matrix, module: nn.Module, x: Tensor) -> Tensor:
-    y = _KERNELS.get().linear(matrix, x.float())
+    _, kernels = _RUNNING.get()
+    y = kernels.linear(matrix, x.float())
     if isinstance(module.bias, Tensor):
         return y + module.bias.float()
     return _changeable(y)
 
 
-def _lookup(table: Matrix, tokens: Tensor) -> Tensor:
-    return _changeable(_KERNELS.get().lookup(table, tokens))
+def _lookup(table: Matrix, indices: Tensor) -> Tensor:
+    tokens, kernels = _RUNNING.get()
+    if table.name.endswith(POSITION_TABLES):
+        indices = _spread(table, indices, tokens)
+    return _changeable(kernels.lookup(table, indices))
+
+
+def _spread(table: Matrix, indices: Tensor, tokens: Tensor) -> Tensor:
+    """Rows all over a table of learned positions, as a graph's calibration takes them."""
+    positions = torch.arange(tokens.shape[1])
+    offset = int(indices.flatten()[0])
+    if indices.dim() != 2 or not torch.equal(indices[0], positions + offset):
+        return indices
+    node = EmbedPosition(
+        name=table.name,
+        inputs=(),
+        shape=(table.width,),
+        weight=table.weight,
+        rows=table.rows,
+        offset=offset,
+        spread=True,
+    )
+    return places_for(node, tokens, positions)
 
 
 def _changeable(y: Tensor) -> Tensor:

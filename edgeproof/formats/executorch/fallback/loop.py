@@ -9,12 +9,14 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from executorch.exir import ExecutorchProgramManager
+from executorch.exir.schema import Program
 
 from edgeproof.formats.executorch.writing.assembler import Assembler, Value
 from edgeproof.formats.executorch.writing.container import Container, Table, union
 
 
-def looped(container: Container, lowered: Any, context: int) -> Table:
+def looped(container: Container, lowered: ExecutorchProgramManager, context: int) -> Table:
     """The `forward` method, as the container's table."""
     program = lowered.executorch_program
     (plan,) = program.execution_plan
@@ -75,7 +77,7 @@ def looped(container: Container, lowered: Any, context: int) -> Table:
     return method
 
 
-def _adopt(m: Assembler, program: Any, named: Any) -> None:
+def _adopt(m: Assembler, program: Program, named: Any) -> None:
     """Start an empty method with the step's values, operators and delegates, at their indices."""
     (plan,) = program.execution_plan
     container = m.container

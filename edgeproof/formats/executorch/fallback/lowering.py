@@ -51,7 +51,8 @@ def in_edge_dialect(program: ExportedProgram, cached: CachedModel) -> EdgeProgra
         if not schema or not schema.name.startswith("aten::") or schema.name in kernels:
             continue
         if any("Tensor" in str(each.type) for each in schema.returns):  # Assertions are dropped.
-            path, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+            path = paths[-1] if paths else ""
             layer = described(cached.model, dict(cached.named_modules()).get(path))
             operator = schema.name.removeprefix("aten::").removesuffix("_copy")
             raise Unexportable(f"{layer} needs `{operator}`, which ExecuTorch does not have")
