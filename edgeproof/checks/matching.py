@@ -40,11 +40,22 @@ def score(
 
 def agree(scoring: BuiltInScoring, first: Said, second: Said) -> bool:
     """Whether two models gave the same answer, though each may spell calls in its own way."""
-    if first.cut_off or second.cut_off or not (first.content or first.calls):
+    if first.cut_off or second.cut_off:
+        return _same_so_far(first, second)
+    if not (first.content or first.calls):
         return first.text == second.text
     if first.calls or second.calls:
         return _same_calls(first, second)
     return _same_content(scoring, first, second)
+
+
+def _same_so_far(first: Said, second: Said) -> bool:
+    """Whether one is the start of the other, and was cut off there by a shorter context."""
+    shorter, longer = sorted((first, second), key=lambda said: len(said.text))
+    if shorter.text == longer.text:
+        return True
+    start = shorter.text.rstrip("\N{REPLACEMENT CHARACTER}")  # It may end within a character.
+    return shorter.cut_off and bool(start) and longer.text.startswith(start)
 
 
 def _same_calls(first: Said, second: Said) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import edgeproof
 from edgeproof.data.messages import Message
 from edgeproof.data.tools import read_tools
+from edgeproof.errors import InputError
 from edgeproof.formats.locate import locate
 from edgeproof.text.locations import typed_path
 from edgeproof.text.names import printable
@@ -17,16 +18,27 @@ from edgeproof.workspace import Workspace
 
 def in_browser(path: Path, system: str | None) -> None:
     traits, file = locate(typed_path(path))
-    traits.serve_chat(file, Workspace.open().folder("tools"), system)
+    if traits.name != "onnx":
+        raise InputError(
+            f"--browser is for ONNX folders, and {file.parent} is {traits.name}. "
+            "Convert with onnx-q4."
+        )
+    traits.check_installed()
+    from edgeproof.formats.onnx.running.page import serve_chat
+
+    serve_chat(traits.folder_of(file), file, Workspace.open().folder("tools"), system)
 
 
 def in_terminal(
     path: Path, system: str | None, prompt: str | None, tools_file: Path | None, max_tokens: int
 ) -> None:
     """After the model has called tools, each of the next lines is the result of one call."""
-    logging.disable(logging.WARNING)  # Importing torchao warns of its own deprecations.
     tools = read_tools(typed_path(tools_file)) if tools_file else None
-    model = edgeproof.load(path)
+    logging.disable(logging.WARNING)  # Importing torchao warns of its own deprecations.
+    try:
+        model = edgeproof.load(path)
+    finally:
+        logging.disable(logging.NOTSET)
     opening = [{"role": "system", "content": system}] if system else []
     turns: list[Message] = []
     calls: list[dict[str, Any]] = []

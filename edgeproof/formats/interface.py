@@ -6,10 +6,12 @@ from typing import Any, Protocol
 
 from transformers import PreTrainedModel
 
+from edgeproof.checkpoint.load import window_of
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.runner import Runner
 from edgeproof.config.recipe import Recipe
 from edgeproof.config.rows import RowFile
+from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.graph.nodes import Graph
 from edgeproof.quantize.graph_network import GraphNetwork
@@ -57,6 +59,13 @@ class Export:
         return self.traced
 
     @property
+    def window(self) -> int | None:
+        """The smallest sliding window that the context goes past, if there is one."""
+        if self.is_direct:
+            return min(self.graph.windows(self.context), default=None)
+        return window_of(self.model.config, self.context)
+
+    @property
     def scheme(self) -> Scheme:
         route: Route = DIRECT if self.is_direct else FALLBACK
         return FORMATS[self.recipe.format].scheme(self.recipe, route)
@@ -92,6 +101,9 @@ class Format(Protocol):
     def load(self, file: Path, context: int) -> Runner:
         """Open an artifact in its runtime. `context` is for files that do not declare one."""
 
+    def load_tokenizer(self, file: Path) -> Tokenizer:
+        """The tokenizer and template that an app would use with this model file."""
+
     def check_runtime(self, subject: Subject) -> Evidence:
         """Run the artifact as its users will."""
 
@@ -99,3 +111,11 @@ class Format(Protocol):
 def graph_network(export: Export) -> Network:
     """Every format's `network` on the direct route."""
     return GraphNetwork(export.graph, export.weights, export.scheme)
+
+
+def tokenizer_beside(file: Path, folder: Path | None = None) -> Tokenizer:
+    """The `load_tokenizer` of a format whose model file has none. `folder` has its config."""
+    folder = folder or file.parent
+    if not (folder / "tokenizer.json").is_file():
+        raise InputError(f"{folder} has no tokenizer.json. Copy the model's beside {file.name}.")
+    return Tokenizer(folder)

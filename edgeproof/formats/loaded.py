@@ -27,11 +27,10 @@ def open_artifact(path: Path) -> tuple[Runner, Tokenizer]:
     traits, file = locate(path)
     traits.check_installed()
     folder = traits.folder_of(file)
-    held = traits.held_tokenizer(file)
-    if not held and not (folder / "tokenizer.json").is_file():
-        raise InputError(f"{folder} has no tokenizer.json. Copy the model's beside {file.name}.")
+    target = formats.get(traits.name)
+    tokenizer = target.load_tokenizer(file)
     context = read_manifest(folder).context if (folder / MANIFEST).is_file() else DEFAULT_CONTEXT
-    return formats.get(traits.name).load(file, context), held or Tokenizer(folder)
+    return target.load(file, context), tokenizer
 
 
 class LoadedModel:

@@ -3,16 +3,13 @@
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.programs import Program
 from edgeproof.quantize.layout import Scheme
 from edgeproof.records.manifest import Manifest, Route
-
-if TYPE_CHECKING:
-    from edgeproof.checkpoint.tokenizer import Tokenizer
 
 SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "additional_chat_templates/*")
 
@@ -56,15 +53,8 @@ class Traits:
         """What is allowed in a recipe of this format, and may keep its file from running."""
         return []
 
-    def check_window(self, source: "Tokenizer", window: int) -> None:
-        """Raise an InputError if its runtime would ignore a window that the context goes past."""
-
     def known_fault(self, manifest: Manifest) -> str | None:
         """What is wrong with a file that passed, by what was learnt after its checks."""
-        return None
-
-    def held_tokenizer(self, file: Path) -> "Tokenizer | None":
-        """The tokenizer inside a model file, if the format keeps it there."""
         return None
 
     def missing_runtimes(self) -> set[str]:
@@ -124,9 +114,3 @@ class Traits:
     def merge_config(self, published: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         """The config.json of a folder that variants share."""
         return published
-
-    def serve_chat(self, file: Path, tools: Path, system: str | None) -> None:
-        raise InputError(
-            f"--browser is for ONNX folders, and {file.parent} is {self.name}. "
-            "Convert with onnx-q4."
-        )

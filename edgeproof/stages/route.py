@@ -6,10 +6,7 @@ from edgeproof.config.recipe import ExecutorchRecipe, Pt2Recipe, Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.records.manifest import DIRECT, FALLBACK, Route
-
-GRAPH = "graph.json"
-TRACE_ERROR = "trace_error.txt"
-"""What the export stage writes in place of a graph: why the model has none."""
+from edgeproof.stages.records import TRACE_ERROR
 
 
 def trace_error_in(folder: Path) -> str | None:

@@ -218,3 +218,10 @@ def test_calls_in_each_familys_own_syntax(tmp_path, template, call, several, too
     assert scored(several.format(call)) == 0
     assert scored(call.replace("Oslo", "oslo")) == 0
     assert scored(call[:-1]) == 0
+
+
+def test_a_shorter_context_does_not_make_another_answer(said):
+    long = said("The Nile is a river").but(cut_off=True)
+    assert agree("whole", said("The Nile").but(cut_off=True), long)
+    assert not agree("whole", said("The Seine").but(cut_off=True), long)
+    assert not agree("whole", said("The Nile"), long)

@@ -59,7 +59,6 @@ def test_a_stream_does_not_go_on_from_anothers_cache(tiny):
 
 
 def test_chat_takes_a_system_prompt(tiny, capsys, monkeypatch):
-    monkeypatch.setattr("logging.disable", lambda level: None)
     monkeypatch.setattr("edgeproof.cli.chat.printable", str)
     in_terminal(lowered(tiny()), "Be brief.", "Name a river.", None, 12)
     assert capsys.readouterr().out == original_answer(Tokenizer(tiny()), 12) + "\n"

@@ -21,7 +21,7 @@ from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.awq import packing
 from edgeproof.formats.awq.half import check_fp16_range
 from edgeproof.formats.awq.traits import quant_method
-from edgeproof.formats.interface import Export, Subject, graph_network
+from edgeproof.formats.interface import Export, Subject, graph_network, tokenizer_beside
 from edgeproof.quantize.graph_inventory import inventory_of
 from edgeproof.records.evidence import Evidence, Measurement, confirm
 
@@ -95,6 +95,9 @@ def _from_pretrained(folder: Path, **options: Any) -> PreTrainedModel:
     if keys:
         raise RunnerError(f"transformers finds {min(keys)} missing or unexpected")
     return model.eval()
+
+
+load_tokenizer = tokenizer_beside
 
 
 def load(file: Path, context: int) -> TransformersRunner:

@@ -12,7 +12,7 @@ from edgeproof.formats.executorch.running.runner import PteRunner
 from edgeproof.formats.executorch.writing.lower import write_model
 from edgeproof.formats.executorch.writing.tokenizer import for_runner, write_for_runner
 from edgeproof.formats.fallback.network import ModuleNetwork
-from edgeproof.formats.interface import Export, Subject, graph_network
+from edgeproof.formats.interface import Export, Subject, graph_network, tokenizer_beside
 from edgeproof.quantize.network import Network
 from edgeproof.records.evidence import Evidence
 
@@ -59,3 +59,4 @@ def check_runtime(subject: Subject) -> Evidence:
 
 
 load = PteRunner
+load_tokenizer = tokenizer_beside

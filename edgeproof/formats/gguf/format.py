@@ -6,8 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from edgeproof.formats.gguf import fallback, runtime
-from edgeproof.formats.gguf.refusals import refuse_unfit
+from edgeproof.formats.gguf.refusals import refuse_lost_window, refuse_unfit
 from edgeproof.formats.gguf.runner import GgufRunner
+from edgeproof.formats.gguf.tokenizer import HeldTokenizer
 from edgeproof.formats.gguf.writer import Stored, write_file
 from edgeproof.formats.interface import Export, graph_network
 from edgeproof.quantize.network import Network
@@ -16,6 +17,8 @@ from edgeproof.quantize.store import EMBEDDING, Weights
 
 def accept(export: Export) -> None:
     refuse_unfit(export.tokenizer)
+    if export.window:
+        refuse_lost_window(export.tokenizer, export.window)
     if not export.is_direct:
         fallback.accept(export)
 
@@ -57,4 +60,5 @@ def _as_saved(weights: Weights, name: str, transposed: bool) -> Tensor:
 
 
 load = GgufRunner
+load_tokenizer = HeldTokenizer
 check_runtime = runtime.check_runtime

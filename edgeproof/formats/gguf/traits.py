@@ -4,16 +4,13 @@ import sys
 from collections.abc import Mapping
 from glob import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from edgeproof.config.recipe import GgufRecipe, Recipe
 from edgeproof.formats.programs import Program
 from edgeproof.formats.traits import Traits
 from edgeproof.quantize.layout import Scheme
 from edgeproof.records.manifest import Route
-
-if TYPE_CHECKING:
-    from edgeproof.checkpoint.tokenizer import Tokenizer
 
 MODELFILE = "Modelfile"
 TYPES = {4: "Q4_0", 8: "Q8_0", 16: "F16"}
@@ -45,18 +42,8 @@ class Gguf(Traits):
     named_files = True
     variant_files = (MODELFILE,)
 
-    def check_window(self, source: "Tokenizer", window: int) -> None:
-        from edgeproof.formats.gguf.refusals import refuse_lost_window
-
-        refuse_lost_window(source, window)
-
     def missing_runtimes(self) -> set[str]:
         return set() if find_ollama() else {OLLAMA.name}
-
-    def held_tokenizer(self, file: Path) -> "Tokenizer":
-        from edgeproof.formats.gguf.tokenizer import HeldTokenizer
-
-        return HeldTokenizer(file)
 
     def loaded_bytes(self, bits: int) -> float:
         return 2 if bits == 16 else 1.3  # Layers are repacked, beside the mapped file.

@@ -6,11 +6,12 @@ import onnx
 from onnx import helper
 
 from edgeproof.checkpoint.files import read_json, write_json
+from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import OnnxRecipe
 from edgeproof.errors import InputError
-from edgeproof.formats.interface import Export, graph_network
+from edgeproof.formats.interface import Export, graph_network, tokenizer_beside
 from edgeproof.formats.onnx.checking import runtime
-from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of
+from edgeproof.formats.onnx.folder import DATA_FILES, FILES, SECTION, dtype_of, folder_of
 from edgeproof.formats.onnx.running.runner import OnnxRunner
 from edgeproof.formats.onnx.writing import wasm
 from edgeproof.formats.onnx.writing.builder import Builder
@@ -68,6 +69,10 @@ def write(export: Export, folder: Path) -> list[str]:
     # Any section that the source has is about its maker's own ONNX files.
     write_json(folder / "config.json", config | ours)
     return []
+
+
+def load_tokenizer(file: Path) -> Tokenizer:
+    return tokenizer_beside(file, folder_of(file))
 
 
 network = graph_network

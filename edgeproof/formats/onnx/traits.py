@@ -42,9 +42,3 @@ class Onnx(Traits):
 
     def merge_config(self, published: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         return folder.merge_config(published, new)
-
-    def serve_chat(self, file: Path, tools: Path, system: str | None) -> None:
-        self.check_installed()
-        from edgeproof.formats.onnx.running.page import serve_chat
-
-        serve_chat(self.folder_of(file), file, tools, system)

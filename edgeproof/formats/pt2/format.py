@@ -14,7 +14,7 @@ from edgeproof.checks.example import answered_example
 from edgeproof.checks.probes import passage
 from edgeproof.config.recipe import Pt2Recipe
 from edgeproof.errors import RunnerError
-from edgeproof.formats.interface import Export, Subject
+from edgeproof.formats.interface import Export, Subject, tokenizer_beside
 from edgeproof.formats.pt2.fallback import exported_program
 from edgeproof.formats.pt2.program import Program
 from edgeproof.process.subprocesses import PYTHON, run
@@ -106,6 +106,7 @@ def _refuse_pickles(file: Path) -> None:
 
 
 load = Pt2Runner
+load_tokenizer = tokenizer_beside
 
 
 def check_runtime(subject: Subject) -> Evidence:

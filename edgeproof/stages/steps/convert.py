@@ -7,7 +7,6 @@ from pathlib import Path
 
 from edgeproof import formats
 from edgeproof.checkpoint.device import on_device
-from edgeproof.checkpoint.load import window_of
 from edgeproof.checkpoint.stop_strings import refuse_stop_strings
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.data.task import task_tools
@@ -21,8 +20,8 @@ from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.store import Weights
 from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import DIRECT
-from edgeproof.stages.records import LOWERING_EVIDENCE, QUANTIZATION, SIDECARS, StageInput
-from edgeproof.stages.route import GRAPH, choose_route, trace_error_in
+from edgeproof.stages.records import GRAPH, LOWERING_EVIDENCE, QUANTIZATION, SIDECARS, StageInput
+from edgeproof.stages.route import choose_route, trace_error_in
 from edgeproof.stages.steps.calibrate import read_calibration
 from edgeproof.stages.steps.source import load
 
@@ -39,9 +38,6 @@ def accept(given: StageInput, folder: Path) -> None:
         target.accept(export)
     if recipe.quantized:
         SizeModel(target.network(export).inventory, export.scheme).check(recipe)
-    window = _smallest_window(export)
-    if window:
-        traits.check_window(export.tokenizer, window)
 
 
 def quantize(given: StageInput, folder: Path) -> None:
@@ -78,13 +74,6 @@ def _export(given: StageInput, sidecars: Path, integers: Path) -> Export:
         name=plan.job.name,
         about=About(plan.credits, task_tools(plan.job.task_file)),
     )
-
-
-def _smallest_window(export: Export) -> int | None:
-    """The smallest sliding window that the context goes past, if there is one."""
-    if export.is_direct:
-        return min(export.graph.windows(export.context), default=None)
-    return window_of(export.model.config, export.context)
 
 
 @contextmanager

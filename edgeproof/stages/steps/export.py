@@ -7,8 +7,7 @@ from transformers import PreTrainedModel
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checkpoint.stand_in import stand_in
 from edgeproof.graph.trace import Inexpressible, trace
-from edgeproof.stages.records import SIDECARS, JobPlan, StageInput
-from edgeproof.stages.route import GRAPH, TRACE_ERROR
+from edgeproof.stages.records import GRAPH, SIDECARS, TRACE_ERROR, JobPlan, StageInput
 from edgeproof.stages.steps.source import checkpoint_of, load_checked
 
 

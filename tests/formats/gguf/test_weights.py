@@ -11,9 +11,9 @@ from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
-from edgeproof.formats import FORMATS
 from edgeproof.formats.gguf import format as target
 from edgeproof.formats.gguf.blocks import pack
+from edgeproof.formats.gguf.refusals import refuse_lost_window
 from edgeproof.formats.gguf.reorder import reordered
 from edgeproof.formats.gguf.runner import GgufRunner
 from edgeproof.formats.gguf.scheme import Q4_0, Q5_0, Q6_K, Q8_0, TYPE_NAMES, q4_k_m_mb
@@ -170,10 +170,10 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(tiny, tmp_path):
     export = exported(tiny("gemma3"), tmp_path / "gemma")
     with pytest.raises(InputError, match="query_pre_attn_scalar is 24"):
         target.accept(export)
-    FORMATS["gguf"].check_window(export.tokenizer, WINDOW)
+    refuse_lost_window(export.tokenizer, WINDOW)
     mistral = exported(tiny("mistral"), tmp_path / "mistral")
     with pytest.raises(InputError, match=f"without its sliding window of {WINDOW}"):
-        FORMATS["gguf"].check_window(mistral.tokenizer, WINDOW)
+        target.accept(mistral)
 
 
 @pytest.mark.parametrize(
