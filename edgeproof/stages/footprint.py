@@ -68,7 +68,7 @@ def _quantizer_bytes(shape: Shape, tokens: int, route: Route) -> int:
         return 4 * tokens * floats_per_token + hessians
     # A waiting pass holds all of a block's variables, and experts are joined in a copy.
     joined = shape.block_weights if shape.experts > 1 else 0
-    return 4 * tokens * (floats_per_token + 6 * shape.width) + hessians + 2 * joined
+    return 4 * tokens * (floats_per_token + 8 * shape.width) + hessians + 2 * joined
 
 
 def file_mb(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> float:

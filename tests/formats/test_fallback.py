@@ -74,6 +74,12 @@ def test_steps_give_transformers_logits_with_attention_fused_where_it_is_plain(k
     torch.testing.assert_close(logits, small(kind)(tokens).logits[:, -1:], atol=2e-4, rtol=0)
 
 
+def test_attention_stays_fused_in_the_export_of_a_model_that_shares_a_module():
+    make_plain(model := small("mistral"))
+    model.model.norm = model.model.layers[0].input_layernorm
+    assert "custom_sdpa" in str(FusedModel(model, 128).export(1).graph)
+
+
 def test_a_recurrent_pte_is_exact_for_any_split_and_any_return(tmp_path):
     (warning,) = executorch.write(source(small("mamba2"), tmp_path), tmp_path)
     assert "one token at a time" in warning
@@ -101,6 +107,7 @@ def test_quantised_experts_run_in_chunks_as_the_quantiser_simulated(tmp_path):
     assert sum("experts" in layer.name for layer in record.layers) == 2
     assert "rotate" in record.layers[-1].method  # The head, which is the embedding too.
     assert executorch.write(source(small("granitemoe"), tmp_path, recipe), tmp_path) == []
+    assert b"custom_sdpa" in (tmp_path / "model.pte").read_bytes()
     assert (tmp_path / "model.pte").stat().st_size / 1e6 <= sum(record.sizes_mb.values())
 
     runner = PteRunner(tmp_path / "model.pte", 0)

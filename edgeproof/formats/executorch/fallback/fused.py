@@ -26,7 +26,8 @@ class FusedModel(CachedModel):
         import_module("executorch.extension.llm.custom_ops.custom_ops")
         self.position = 0
         self.measuring = True
-        self.kinds: dict[nn.Module, Kind] = {}
+        self.kinds: dict[int, Kind] = {}
+        """How each attention is computed, by `_identity` of its module."""
         super().__init__(model, context)
         generator = torch.Generator().manual_seed(0)
         for kept in self.buffers(recurse=False):
@@ -59,13 +60,14 @@ class FusedModel(CachedModel):
         given: list[Any] = [*call.values(), None, None, None, None]
         q, k, v, mask = given[1:5]
         fused = partial(self._fused, q, k, v, call.get("scaling"))
-        if self.measuring and module not in self.kinds and self._fits(k, v, mask):
-            self.kinds[module] = "masked" if mask.any() else "causal"
-        if self.kinds.setdefault(module, "stock") != "stock":
-            y = fused(mask if self.kinds[module] == "masked" else None)
+        layer = _identity(module)
+        if self.measuring and layer not in self.kinds and self._fits(k, v, mask):
+            self.kinds[layer] = "masked" if mask.any() else "causal"
+        if self.kinds.setdefault(layer, "stock") != "stock":
+            y = fused(mask if self.kinds[layer] == "masked" else None)
             if not self.measuring or _same(y, stock(module, *args, **kwargs)[0]):
                 return y, None
-            self.kinds[module] = "stock"
+            self.kinds[layer] = "stock"
         return stock(module, *args, **kwargs)
 
     def _fits(self, k: Any, v: Any, mask: Any) -> bool:
@@ -84,6 +86,11 @@ class FusedModel(CachedModel):
         seen = (self.position, None) if mask is None else (0, mask[0, 0].contiguous())
         y: Tensor = torch.ops.llama.custom_sdpa(q, k, v, *seen, 0.0, mask is None, scale)
         return y.transpose(0, 1).contiguous().view(1, count, heads, size)
+
+
+def _identity(module: nn.Module) -> int:
+    """If a model shares any module, torch.export calls proxies, which share only the attributes."""
+    return id(vars(module))
 
 
 def _same(actual: Tensor, expected: Tensor) -> bool:

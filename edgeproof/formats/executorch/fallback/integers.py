@@ -54,8 +54,11 @@ def give_integers(model: PreTrainedModel, weights: Weights) -> None:
         gain = weights.gain(matrix.name)
         rotation = None
         if gain is not None:
-            rotation = rotations.setdefault(gain.numpy().tobytes(), Rotation(gain))
-            module.add_module("rotation", rotation)
+            key = gain.numpy().tobytes()
+            if key not in rotations:  # The first layer that needs it owns it.
+                rotations[key] = Rotation(gain)
+                module.add_module("rotation", rotations[key])
+            rotation = rotations[key]
         if isinstance(module, nn.Embedding):
             _give_to_table(module, integers, rotation)
         else:
