@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 # Loaded before the fork, since every model's own module starts by importing what this one does.
 from transformers.models.llama import modeling_llama  # noqa: F401
@@ -19,6 +20,7 @@ FUNCTIONS = {name: resolve_name(stage.path) for name, stage in STAGES.items()}
 for _kind in KINDS.values():  # These too are loaded once, and not in each child.
     for _function in (_kind.load, *_kind.functions.values()):
         resolve_name(_function)
+get_checkpoint_conversion_mapping("llama")  # The first call compiles a thousand patterns.
 
 
 def perform(argument: str, folder: Path) -> None:
