@@ -1,13 +1,43 @@
 """Every test talks only to servers that the tests start, and writes only to scratch folders."""
 
+import gc
 import os
 import sys
 import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 
+TESTS = Path(__file__).parent
+LONGEST_FIRST = (
+    "flows/test_service.py",
+    "formats/test_onnx_web.py",
+    "flows/test_cluster.py",
+    "cli/test_commands.py",
+    "checks/test_gates.py",
+    "flows/test_interrupted.py",
+    "formats/test_fallback.py",
+    "formats/test_old_executorch.py",
+    "flows/test_local.py",
+    "stages/test_task.py",
+    "quantize/test_quantizer.py",
+    "formats/test_usage.py",
+    "formats/test_awq.py",
+    "formats/test_pt2.py",
+    "process/test_stages.py",
+    "formats/test_onnx_page.py",
+    "formats/test_executorch.py",
+    "formats/gguf/test_gates.py",
+    "formats/gguf/test_servers.py",
+    "tracking/test_server.py",
+)
+"""The other files follow, so that no worker is left alone with one of these at the end."""
+
+gc.set_threshold(50_000)  # The default spends a quarter of the imports' time on collections.
 SCRATCH = tempfile.TemporaryDirectory(prefix="edgeproof-tests-", ignore_cleanup_errors=True)
+# Workers inherit this from the process that starts them, and so share each stage.
+WORKSPACE = os.environ.setdefault("EDGEPROOF_TEST_WORKSPACE", f"{SCRATCH.name}/workspace")
 for inherited in (
     "PREFECT_API_URL",
     "MLFLOW_TRACKING_URI",
@@ -17,7 +47,7 @@ for inherited in (
 ):
     os.environ.pop(inherited, None)
 os.environ.update(
-    EDGEPROOF_HOME=f"{SCRATCH.name}/workspace",
+    EDGEPROOF_HOME=WORKSPACE,
     PREFECT_HOME=f"{SCRATCH.name}/prefect",
     OMP_NUM_THREADS="1",  # Tiny models gain nothing from threads, and tests run side by side.
     AWS_EC2_METADATA_DISABLED="true",
@@ -25,6 +55,23 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test-secret",
     AWS_DEFAULT_REGION="us-east-1",
 )
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {TESTS / name: rank for rank, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
+    gc.freeze()  # So that a stage's own `gc.collect()` does not walk through every import.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A hook, since a test's fixtures of every scope may run stages too."""
+    if not item.get_closest_marker("in_process") or item.get_closest_marker("in_children"):
+        return (yield)
+    from tests.in_process import stages_in_process
+
+    with stages_in_process():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -196,6 +196,7 @@ def test_an_adapter_gives_the_logits_of_training(tmp_path, kind):
         assert model.config.tie_word_embeddings
 
 
+@pytest.mark.in_process
 def test_added_tokens_reach_the_artifacts(tmp_path):
     tuned = train(tmp_path, rows=VOCABULARY + 2, modules_to_save=TABLES)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")

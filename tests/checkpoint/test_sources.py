@@ -27,6 +27,7 @@ from tests.models import (
 )
 from tests.vocabularies import checkpoint_of
 
+pytestmark = pytest.mark.in_process
 AWQ_AT_8_BITS = {"base": "awq", "methods": [], "bits_per_weight": 9, "calibration_tokens": 512}
 BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 

@@ -30,6 +30,7 @@ from edgeproof.records.evidence import Measurement
 from tests.jobs import build, random_tokens
 from tests.models import END_OF_TURN, EOS, FAMILIES, WINDOW, save, tiny_model
 
+pytestmark = pytest.mark.in_process
 STOPS = [EOS, END_OF_TURN]
 
 
@@ -55,20 +56,51 @@ def failures(evidence, budget="4bit"):
     return {check.name: check for check in checks if check.status == "failed"}
 
 
-@pytest.mark.parametrize(("seed", "family"), list(enumerate(FAMILIES)))
-def test_good_artifacts_pass(tmp_path, family, seed):
-    model = tiny_model(family, seed)
-    # Gemma 4 does not scale its scores. With random norms they are 4 to 6 times the others'.
-    for layer in model.model.layers if family == "gemma4" else ():
-        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
-    manifest = build(
-        save(model, tmp_path / "tiny"), "xnnpack-8da8w", context=128 + 37 * (seed % 8)
-    ).manifest
+def good_artifacts():
+    for seed, family in enumerate(FAMILIES):
+        marks = [pytest.mark.in_children] if family in ("gemma3", "qwen3_5") else []
+        recipe = "xnnpack-fp32" if family == "gemma4" else "xnnpack-8da8w"  # See the next test.
+        yield pytest.param(seed, family, recipe, marks=marks)
+
+
+@pytest.mark.parametrize(("seed", "family", "recipe"), list(good_artifacts()))
+def test_good_artifacts_pass(tmp_path, seed, family, recipe):
+    source = save(tiny_model(family, seed), tmp_path / "tiny")
+    manifest = build(source, recipe, context=128 + 37 * (seed % 8)).manifest
     assert manifest.status == "passed", manifest.reason
     assert manifest.kl_by_position[-1][0] == manifest.context - 1
     statuses = {check.name: check.status for check in manifest.checks}
     windowed = "sliding_window" in FAMILIES[family][1]
     assert statuses["KL after the window"] == ("passed" if windowed else "not applicable")
+
+
+def rounded_to_8_bits(model):
+    """In stock transformers: each row of a matrix, and each token of its input."""
+
+    def rounded(values):
+        step = values.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 127
+        return (values / step).round() * step
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = rounded(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]),))
+    return model
+
+
+def test_gemma_4_loses_to_8_bits_what_plain_rounding_loses(tiny, reference):
+    """It does not scale its scores, so random weights give it ten times the others' KL.
+
+    Its best two logits are close too, which puts any 8-bit copy's top-1 at about 0.86.
+    """
+    manifest = build(tiny("gemma4"), "xnnpack-8da8w").manifest
+    plain = TransformersRunner(rounded_to_8_bits(tiny_model("gemma4")), 128, STOPS)
+    original = reference(tiny_model("gemma4"), context=128)
+    expected = check_parity(plain, original, Tokenizer(tiny())).metrics
+    assert manifest.metrics["kl"] == pytest.approx(expected["kl"], rel=0.3)
+    assert manifest.metrics["top1"] == pytest.approx(expected["top1"], abs=0.05)
+    failed = [check.key for check in manifest.checks if check.status == "failed"]
+    assert failed == (["min_top1"] if manifest.metrics["top1"] < 0.88 else [])
 
 
 def test_a_bare_file_is_checked_over_the_context_that_it_declares(tiny, tmp_path):
@@ -124,6 +156,7 @@ def test_nan_logits(tiny, tmp_path):
     assert (result.metrics["kl"], result.metrics["first_bad_position"]) == (None, 0)
 
 
+@pytest.mark.in_children
 @pytest.mark.parametrize("kept", [0.001, 0.6])
 def test_truncated_file(tiny, tmp_path, kept):
     file = bare(tmp_path, tiny_model())

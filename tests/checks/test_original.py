@@ -209,6 +209,7 @@ def test_tokens_to_keep_are_judged_inside_the_turn_and_a_chat_opens_its_own(mode
         torch.testing.assert_close(logits, model(torch.tensor([fed])).logits[0, start:])
 
 
+@pytest.mark.in_process
 def test_the_card_says_that_it_needs_its_turn(model, tokenizer):
     outcome = build(tokenizer.path.parent)
     assert outcome.status == "passed", outcome.manifest.reason

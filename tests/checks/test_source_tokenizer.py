@@ -28,6 +28,7 @@ from tests.vocabularies import (
     with_sentencepiece,
 )
 
+pytestmark = pytest.mark.in_process
 SETTINGS = "tokenizer_config.json"
 TOOL_USE = "{{ tools | tojson }}" + TEMPLATE
 

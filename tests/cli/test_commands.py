@@ -1,14 +1,18 @@
 """The installed command, as users run it."""
 
 import json
+import logging
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 
+from edgeproof import cli
 from edgeproof.records.base import sha256
 from edgeproof.records.manifest import read_manifest
 
@@ -69,10 +73,24 @@ def test_recipes_are_listed():
         (["convert", "./\x1b[2Jcleared"], "\\x1b[2J"),
     ],
 )
-def test_bad_input_is_one_message_and_exit_2(tmp_path, args, message):
-    done = edgeproof(*args, cwd=tmp_path)
+@pytest.mark.in_process
+def test_bad_input_is_one_message_and_exit_2(tmp_path, monkeypatch, capfd, args, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["edgeproof", *args])
+    logger = logging.getLogger("edgeproof")
+    for setting in ("handlers", "propagate"):  # So that what the command sets is undone.
+        monkeypatch.setattr(logger, setting, getattr(logger, setting))
+    with pytest.raises(SystemExit) as ended:
+        cli.main()
+    output, errors = capfd.readouterr()
+    assert (ended.value.code, output, errors.count("\n")) == (2, "", 1)
+    assert message in errors
+
+
+def test_a_new_process_adds_nothing_to_that_message(tmp_path):
+    done = edgeproof("convert", "./absent", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert message in done.stderr
+    assert "is not a folder" in done.stderr
 
 
 def test_a_warning_is_one_line_on_stderr(tiny, tmp_path):
@@ -135,23 +153,49 @@ def install(requirement, folder):
     """Only edgeproof is installed anew. It comes before the editable copy on the path."""
     command = ["uv", "pip", "install", "-q", "--no-deps", "--python", sys.executable, "--target"]
     subprocess.run([*command, folder, requirement], check=True)
-    return {
-        name: sha256(folder / name)
-        for name in map(str, (p.relative_to(folder) for p in folder.glob("edgeproof/**/*.*")))
-    }
 
 
-def test_a_wheel_converts_a_real_model_that_answers(clone, tmp_path):
-    subprocess.run(["uv", "build", "-q", "--wheel", "--out-dir", tmp_path, clone], check=True)
-    site = tmp_path / "site"
-    from_wheel = install(next(tmp_path.glob("*.whl")), site)
-    assert from_wheel == install(f"git+{clone.as_uri()}", tmp_path / "from-git")
+def installed_files(site):
+    paths = (path for path in site.glob("edgeproof/**/*.*") if path.suffix != ".pyc")
+    return {path.relative_to(site).as_posix(): sha256(path) for path in paths}
+
+
+@pytest.fixture(scope="module")
+def site(clone, tmp_path_factory):
+    """A folder into which the wheel of `make dist` is installed."""
+    command = ["make", "--silent", "dist-edgeproof", f"UV={shutil.which('uv')}"]
+    subprocess.run(command, cwd=clone, env=os.environ | {"MAKEFLAGS": ""}, check=True)
+    (wheel,) = (clone / "dist").glob("edgeproof*")
+    folder = tmp_path_factory.mktemp("site")
+    install(wheel, folder)
+    return folder
+
+
+def llama_requirement(site):
+    (installed,) = distributions(name="edgeproof", path=[str(site)])
+    (found,) = (each for each in installed.requires if each.startswith("edgeproof-llama"))
+    return found.partition(";")[0].strip()
+
+
+def test_the_wheel_pins_a_llama_that_no_index_can_have(site):
+    version = tomllib.loads((ROOT / "infra/llama/pyproject.toml").read_text())["project"]["version"]
+    assert llama_requirement(site) == f"edgeproof-llama=={version}"
+    assert version.endswith("+edgeproof")
+
+
+def test_the_wheel_and_a_git_url_install_every_source_file(clone, site, tmp_path):
+    install(f"git+{clone.as_uri()}", tmp_path)
+    from_wheel = installed_files(site)
+    assert from_wheel == installed_files(tmp_path)
+    assert llama_requirement(tmp_path).endswith("/infra/llama")
     assert {path.name.partition("-")[0] for path in site.iterdir()} <= {"edgeproof", "bin", ".lock"}
     sources = {
         p.relative_to(clone).as_posix() for p in clone.glob("edgeproof/**/*.*") if p.is_file()
     }
     assert sources <= set(from_wheel)
 
+
+def test_the_wheel_converts_a_real_model_that_answers(site, tmp_path):
     options = {
         "program": [site / "bin/edgeproof"],
         "cwd": tmp_path,

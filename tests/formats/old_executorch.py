@@ -6,11 +6,15 @@ Arguments: a JSON list of [file, tokenizer, prompt, steps], and the file for the
 import ctypes
 import json
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from executorch.extension.pybindings import portable_lib
 
+# The Python module around the bindings would first import all of ExecuTorch's compiler.
+BINDINGS = [f"executorch.extension.pybindings.{name}" for name in ("_portable_lib", "_C")]
+portable_lib = import_module(next(filter(find_spec, BINDINGS)))
 WHEEL = Path(portable_lib.__file__).parents[2]
 
 
@@ -21,7 +25,7 @@ class Span(ctypes.Structure):
 def turn_weights_cache_on():
     """Before 1.6, Python has no call for it. An option is a 64-byte key and a variant."""
     split = next(WHEEL.glob("lib/libexecutorch.*"), None)
-    native = ctypes.CDLL(str(split or sys.modules[BINDINGS].__file__))
+    native = ctypes.CDLL(str(split or portable_lib.__file__))
     find = native["_ZN10executorch7runtime17get_backend_classEPKc"]
     find.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
     backend = find(b"XnnpackBackend")
@@ -37,7 +41,6 @@ def turn_weights_cache_on():
     assert call(SET_OPTION + 1, b"\0") == 1
 
 
-BINDINGS = "executorch.extension.pybindings._portable_lib"
 SET_OPTION = 5
 """In a backend's virtual table, after two destructors, is_available, init and execute."""
 

@@ -24,6 +24,7 @@ from tests.jobs import build, largest_kl, lowered, planned, random_tokens
 from tests.models import FAMILIES, save, tiny_model
 from tests.quantize.networks import scheme
 
+pytestmark = pytest.mark.in_process
 QUICK = {"calibration_tokens": 1024}
 
 
@@ -85,6 +86,7 @@ def test_transformers_computes_what_the_quantiser_stored(tmp_path, family, recip
     ) != model.config.tie_word_embeddings
 
 
+@pytest.mark.in_children
 @pytest.mark.parametrize("recipe", ["awq", "awq-gemm"])
 def test_passes_its_gates(tmp_path, recipe):
     outcome = build(save(wide_enough("gemma3"), tmp_path), {"base": recipe} | QUICK)

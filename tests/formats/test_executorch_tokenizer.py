@@ -40,6 +40,7 @@ from tests.vocabularies import (
     with_sentencepiece,
 )
 
+pytestmark = pytest.mark.in_process
 START = "text that starts with neither a space nor a special token"
 BYTES = pre.ByteLevel(add_prefix_space=False, use_regex=False)
 
@@ -172,6 +173,7 @@ def test_a_token_that_no_merge_makes_is_stated(tmp_path):
     assert_runner_agrees(Tokenizer(tmp_path), [], ["['zqz'] for ['z', 'q', 'z']"])
 
 
+@pytest.mark.in_children
 def test_the_check_fails_on_files_that_were_not_mended(spaced, byte_level):
     accents, metaspace = byte_level(normalizer=normalizers.NFC()), spaced()
     assert "for ['Ã', '©'" in check_native(accents, accents).detail
@@ -199,11 +201,13 @@ def test_the_runtime_gate_reads_the_tokenizer_beside_the_file(tiny, tmp_path):
         ),
     ],
 )
+@pytest.mark.in_children
 def test_what_cannot_be_mended_is_refused(byte_level, rules, cause):
     with pytest.raises(InputError, match=cause):
         refuse_unreadable(byte_level(**rules))
 
 
+@pytest.mark.in_children
 def test_the_refusal_comes_before_quantising(tiny, tmp_path):
     folder = shutil.copytree(tiny("llama"), tmp_path / "model")
     plan = planned(with_rules(folder, normalizer=normalizers.Lowercase()), "xnnpack-8da4w")

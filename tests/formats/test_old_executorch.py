@@ -18,10 +18,11 @@ from edgeproof.formats.executorch.writing.lower import write_pte
 from edgeproof.formats.executorch.writing.xnnpack import Subgraph
 from edgeproof.graph.trace import trace
 from edgeproof.quantize.store import Weights
-from tests.formats.test_second_route import small
+from tests.formats.test_fallback import small
 from tests.jobs import lowered, random_tokens
 from tests.models import save, tiny_model
 
+pytestmark = pytest.mark.in_process
 OLDEST, LAST_THAT_FREES = FORMATS["executorch"].oldest["executorch"], "1.5.1"
 RECIPES = [name for name, keys in built_in().items() if keys["format"] == "executorch"]
 PROMPT = "<bos>The sea was calm"
@@ -83,7 +84,7 @@ def test_every_recipe_and_layer_gives_the_logits_that_were_checked(tiny, wheels,
     assert_same_in(wheels[version], files, folders[0])
 
 
-def test_a_file_of_the_second_route_runs_in_the_oldest_runtime(wheels, tmp_path):
+def test_a_file_of_the_fallback_route_runs_in_the_oldest_runtime(wheels, tmp_path):
     recipe = {"base": "xnnpack-8da8w", "methods": []}
     folder = lowered(save(small("granitemoe"), tmp_path), recipe)
     assert_same_in(wheels[OLDEST], [folder / "model.pte"], folder)

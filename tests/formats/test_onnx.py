@@ -36,7 +36,7 @@ from edgeproof.formats.onnx.writing import attention, data, decoder, matrix, was
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
-from edgeproof.quantize.rounding import round_to
+from edgeproof.quantize.rounding import round_activations, round_to
 from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.store import EMBEDDING, Weights
 from edgeproof.stages.machine import Machine
@@ -45,6 +45,7 @@ from edgeproof.workspace import Workspace
 from tests import models
 from tests.jobs import largest_kl, random_tokens
 
+pytestmark = pytest.mark.in_process
 TOOLS = Path(__file__).parents[2] / ".tools"
 CONTEXT = 128
 
@@ -81,7 +82,20 @@ def exported(root, model, dtype="q4", context=CONTEXT, **settings):
     ), export
 
 
-def dequantized_logits(export, tokens):
+class RoundingInputs(Evaluator):
+    """As MatMulNBits does: to 8 bits, in the blocks of the matrix."""
+
+    def __init__(self, graph, weight, matrices):
+        super().__init__(graph, weight)
+        self.matrices = matrices
+
+    def linear(self, node, x):
+        if stored := self.matrices.get(node.weight):
+            x = round_activations(x, matrix.block_of(stored))
+        return super().linear(node, x)
+
+
+def dequantized_logits(export, tokens, int8_inputs=False):
     graph, weights = export.graph, export.weights
     stored = {node.weight: weights.matrix(node.name) for node in graph.linears + graph.tables[1:]}
     stored.setdefault(graph.embedding.weight, weights.matrix(EMBEDDING))
@@ -89,7 +103,33 @@ def dequantized_logits(export, tokens):
     def weight(name):
         return stored[name].dequantize() if stored.get(name) else weights.tensor(name)
 
-    return Evaluator(graph, weight).run(torch.tensor([tokens]))[0]
+    evaluator = RoundingInputs(graph, weight, stored if int8_inputs else {})
+    return evaluator.run(torch.tensor([tokens]))[0]
+
+
+def assert_computes_with_its_integers(file, export, tokens, first_step):
+    """What rounding the activations costs differs thirtyfold between the tiny families.
+
+    So the file is held to that cost as torch finds it, and must be exact without the rounding.
+    """
+    exact = dequantized_logits(export, tokens)
+
+    def kl():
+        runner = fmt.load(file, 0)
+        first = runner.feed(tokens[:first_step], first_step)
+        return kl_between(exact, torch.cat([first, runner.feed(tokens[first_step:])]))
+
+    def keep_activations(graph):
+        for attribute in messages(graph, onnx.AttributeProto):
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+
+    as_shipped = kl()
+    rewrite(file, keep_activations)
+    unrounded = kl()
+    of_rounding = kl_between(exact, dequantized_logits(export, tokens, int8_inputs=True))
+    assert as_shipped < 1.5 * of_rounding
+    assert unrounded < (5e-5 if export.recipe.half else 1e-6)
 
 
 def rewrite(file, change):
@@ -164,11 +204,7 @@ def test_fp32_matches_transformers_in_any_steps_and_in_a_padded_batch(tmp_path, 
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_quantised_files_compute_with_the_quantisers_integers(tmp_path, family, dtype):
     subject, export = exported(tmp_path, models.tiny_model(family), dtype)
-    tokens, runner = random_tokens(40), fmt.load(subject.file, 0)
-    actual = torch.cat([runner.feed(tokens[:39], 39), runner.feed(tokens[39:])])
-    # The runtime rounds activations to 8 bits. These two tiny models are at 0.0047 and 0.0041.
-    limit = 0.006 if family in ("qwen3_5", "phi3") else 0.004
-    assert kl_between(dequantized_logits(export, tokens), actual) < limit
+    assert_computes_with_its_integers(subject.file, export, random_tokens(40), 39)
 
 
 @pytest.mark.parametrize(
@@ -257,9 +293,7 @@ def test_quantised_files_in_chunks_keep_their_integers_and_predicted_size(
     monkeypatch.setattr(matrix, "PIECE_WEIGHTS", 20_000)
     model = models.tiny_model("llama", intermediate_size=256, num_hidden_layers=6)
     subject, export = exported(tmp_path, model, dtype)
-    tokens = random_tokens(CONTEXT)
-    actual = fmt.load(subject.file, 0).feed(tokens, CONTEXT)
-    assert kl_between(dequantized_logits(export, tokens), actual) < 0.02
+    assert_computes_with_its_integers(subject.file, export, random_tokens(CONTEXT), CONTEXT - 1)
     sizes = SizeModel(fmt.network(export).inventory, export.scheme)
     choice = {name: each[-1 if "down" in name else 0] for name, each in sizes.layouts.items()}
     size = FORMATS["onnx"].model_bytes(subject.file) / 1e6
@@ -427,6 +461,7 @@ def test_weight_files_are_found_wherever_the_graph_names_them_and_without_torch(
     subprocess.run([sys.executable, "-c", script, file], check=True)
 
 
+@pytest.mark.in_children
 def test_zeroed_weights_under_any_name_end_a_cached_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGEPROOF_NODE", "none")
     file = exported(tmp_path, models.tiny_model("llama"), "fp32")[0].file

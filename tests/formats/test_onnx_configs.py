@@ -14,6 +14,7 @@ from tests import models
 from tests.formats.test_onnx import TOOLS
 from tests.jobs import lowered, random_tokens
 
+pytestmark = pytest.mark.in_process
 TOKENS = {"vocab_size": models.VOCABULARY, "bos_token_id": models.BOS, "eos_token_id": models.EOS}
 COMMON = TOKENS | {
     "hidden_size": 64,

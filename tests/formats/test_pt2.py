@@ -17,6 +17,8 @@ from tests.jobs import (
 )
 from tests.models import FAMILIES, tiny_model
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_transformers_in_steps_of_any_size(tiny, family):
@@ -39,6 +41,7 @@ def test_another_answer_in_plain_torch_fails(tiny, tmp_path, monkeypatch):
     assert (check.status, check.detail.partition(", not ")[2]) == ("failed", str([0] * 16))
 
 
+@pytest.mark.in_children
 def test_passes_in_plain_torch_and_names_no_path(tiny):
     outcome = build(tiny(), "pt2")
     assert outcome.status == "passed", outcome.manifest.reason

@@ -24,6 +24,7 @@ from tests.formats.test_onnx import TOOLS
 from tests.jobs import lowered
 from tests.models import END_OF_TURN, EOS, TEMPLATE, TOOL_TEMPLATE, save, save_tokenizer, tiny_model
 
+pytestmark = pytest.mark.in_process
 MANUAL = Path(__file__).parents[2] / "docs/runtimes.md"
 RECIPES = ("xnnpack-8da8w", "pt2", "awq", "awq-gemm")
 CONTEXT = 256

@@ -16,7 +16,7 @@ def test_all_that_the_tests_install_has_a_wheel_for_apple_silicon():
     command += [f"--python={sys.executable}", "--python-version=3.13"]
     command += ["--python-platform=aarch64-apple-darwin", "--only-binary=:all:"]
     command += ["--no-binary=antlr4-python3-runtime"]  # Pure Python, which has only a source.
-    command += ["--no-binary=edgeproof-llama"]  # It is compiled for the machine.
+    command += ["--no-binary=edgeproof", "--no-binary=edgeproof-llama"]  # This clone's own.
     environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
     done = subprocess.run(
         command, input="-e .[all]", cwd=ROOT, env=environment, capture_output=True, text=True

@@ -15,7 +15,6 @@ import pytest
 from edgeproof.errors import PublishError
 from edgeproof.publish import folder as folder_module
 from edgeproof.publish.release import publish, rollback
-from edgeproof.workspace import Workspace
 from tests.artifacts import contents, holds
 from tests.servers import Reply
 
@@ -27,7 +26,7 @@ def writes(request, part):
 
 
 @pytest.mark.parametrize("step", ["upload", "switch"])
-def test_a_kill_during_upload(remote, make, step):
+def test_a_kill_during_upload(remote, make, step, workspace):
     location = publish(old := make(), remote.target).location
     new = make(weights=1, size=9_000_000)  # Large enough for S3's upload in parts.
 
@@ -47,7 +46,7 @@ def test_a_kill_during_upload(remote, make, step):
     assert holds(remote.files(location), new)
     sent_again = any(writes(request, remote.upload) for request in remote.traffic.requests)
     assert sent_again == (step == "upload")
-    assert not list(Workspace.open().folder("uploads").iterdir())
+    assert not list(workspace.folder("uploads").iterdir())
 
 
 def test_a_kill_while_a_folder_is_copied(folder, make):

@@ -34,6 +34,7 @@ from tests.jobs import build, planned
 from tests.vocabularies import checkpoint_of, edit, with_sentencepiece
 from tests.vocabulary.kinds import SIZE, TEXT, model_for, save
 
+pytestmark = pytest.mark.in_process
 KEPT = 416
 
 
