@@ -63,6 +63,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # So that a stage's own `gc.collect()` does not walk through every import.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report each frozen object as a leak.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """A hook, since a test's fixtures of every scope may run stages too."""

@@ -1,6 +1,5 @@
 """The `edgeproof` command. Each command imports what it needs, so that `--help` is instant."""
 
-import atexit
 import gc
 import logging
 import sys
@@ -18,7 +17,6 @@ class _Warnings(logging.Handler):
 def main() -> None:
     # Prefect, MLflow and torch make a great many objects as they load, and no garbage.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     logger = logging.getLogger("edgeproof")
     logger.handlers = [_Warnings(logging.WARNING)]
     logger.propagate = False
