@@ -18,10 +18,10 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.probes import passage
 from edgeproof.checks.token_ids import CHATS
 from edgeproof.errors import InputError
-from edgeproof.formats.executorch.checking.tokenizer import check_native, refuse_unreadable
+from edgeproof.formats.executorch.checking.tokenizer import NAME, check_native, refuse_unreadable
 from edgeproof.formats.executorch.format import check_runtime
 from edgeproof.formats.executorch.running.native_tokenizer import run_native
-from edgeproof.formats.executorch.writing.tokenizer import NAME, for_runner, write_for_runner
+from edgeproof.formats.executorch.writing.tokenizer import for_runner, write_for_runner
 from edgeproof.formats.interface import Subject
 from edgeproof.formats.onnx.running import javascript
 from edgeproof.formats.onnx.running.programs import find_node
