@@ -79,7 +79,7 @@ def test_transformers_computes_what_the_quantiser_stored(tmp_path, family, recip
     weights = Weights(model.get_parameter, workspace.place("quantize", plan.stage_keys["quantize"]))
     graph, tokens = trace("tiny", model.requires_grad_(False), 128), random_tokens(64)
     stored = Simulation(graph, weights, scheme(plan.job.recipe)).run(torch.tensor([tokens]))[0]
-    # All that is left is the rounding of products and of unquantised tensors to 16 bits.
+    # All that is left is the rounding of products to 16 bits.
     assert (runner.feed(tokens, keep=64) - stored).norm() < 0.03 * stored.norm()
     assert (
         "lm_head.weight" in load_file(folder / "model.safetensors")

@@ -20,7 +20,7 @@ from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.network import Kernels
 from edgeproof.quantize.simulate import QuantizedKernels
 from edgeproof.quantize.store import Weights
-from edgeproof.stages.execute import run_stage, with_route
+from edgeproof.stages.execute import needs_of, run_stage, with_route
 from edgeproof.stages.records import StageInput
 from edgeproof.stages.steps.convert import lower
 from edgeproof.workspace import Usage
@@ -142,7 +142,7 @@ def test_a_mixture_passes_its_gates_and_a_writers_warning_reaches_the_manifest(
             lower(StageInput(stage="lower", plan=plan, inputs=inputs, tools=tmp_path), folder)
         return Usage()
 
-    workspace.make("lower", plan.stage_keys["lower"], lower_here)
+    workspace.make("lower", plan.stage_keys["lower"], lower_here, needs_of("lower", plan))
     outcome = build(model, "pt2")
     manifest = outcome.manifest
     assert (manifest.status, manifest.reason, manifest.route) == ("passed", None, "second")
