@@ -12,6 +12,8 @@ from tests.models import BOS, _trained_tokenizer, tiny_model
 LENGTH = 32
 STEPS = 150
 BATCH = 8
+RATE = 3e-3
+"""Low enough for every CPU to reach the same weights. At 1e-2, their roundings grow apart."""
 MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SETTINGS = {"llama": {}, "qwen3_moe": MIXTURE | {"norm_topk_prob": True}}
 
@@ -34,7 +36,7 @@ def text_rows(count, seed):
 @torch.enable_grad()
 def _train(family, seed):
     model = tiny_model(family, seed, initializer_range=0.05, **SETTINGS[family])
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, STEPS)
     for batch in text_rows(STEPS * BATCH, seed).split(BATCH):
         model(batch, labels=batch, use_cache=False).loss.backward()

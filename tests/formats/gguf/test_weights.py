@@ -262,7 +262,7 @@ def test_a_mixture_of_experts_is_calibrated(mixture, tmp_path):
         actual = logits_in(file)
         kls.append(kl_between(original, actual))
         assert kl_between(simulated, actual) < 0.3 * kls[-1]
-    assert kls[1] < min(0.6 * kls[0], 0.002)
+    assert kls == pytest.approx([0.0048, 0.0017], rel=0.3)
     experts = [layer for layer in record.layers if "experts" in layer.name]
     assert [layer.method for layer in experts] == 4 * ["search+gptq"]
 
