@@ -65,7 +65,7 @@ def test_recipes_are_listed():
         (["convert", ".", "--recipe", "xnpack-8da8w"], "Did you mean xnnpack-8da8w?"),
         (["convert", ".", "--context", "5"], "context"),
         (["convert", ".", "--max-kl", "0.1"], "for 4-bit recipes"),
-        (["convert", ".", "--recipe=pt2", "--calibration=own.txt"], "no methods or calibration"),
+        (["convert", ".", "--recipe=pt2", "--calibration=own.txt"], "so it reads no text"),
         (["run", "absent.yaml"], "Cannot read absent.yaml"),
         (["verify", "absent.pte", "--reference", "."], "does not exist"),
         (["chat", "."], "is not a .pte"),

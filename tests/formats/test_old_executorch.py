@@ -30,6 +30,12 @@ TOKENS = random_tokens(60)
 STEPS = [(0, TOKENS[:9]), (9, TOKENS[9:40]), (40, TOKENS[40:41]), (25, TOKENS[41:]), (44, [7])]
 
 
+def quick(name):
+    if name == "xnnpack-fp32":
+        return name
+    return {"base": name, "calibration_tokens": 1024}
+
+
 def run_in(wheel, files, tokenizer):
     jobs = [[str(file), str(tokenizer), PROMPT, STEPS] for file in files]
     script, result = Path(__file__).with_name("old_executorch.py"), wheel / "result.json"
@@ -79,7 +85,7 @@ def assert_same_in(installed, files, folder):
 
 @pytest.mark.parametrize("version", [OLDEST, LAST_THAT_FREES])
 def test_every_recipe_and_layer_gives_the_logits_that_were_checked(tiny, wheels, layers, version):
-    folders = [lowered(tiny(), {"base": name, "calibration_tokens": 1024}) for name in RECIPES]
+    folders = [lowered(tiny(), quick(name)) for name in RECIPES]
     files = [*(folder / "model.pte" for folder in folders), *layers]
     assert_same_in(wheels[version], files, folders[0])
 
