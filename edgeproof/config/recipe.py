@@ -1,7 +1,6 @@
 """A recipe says which format to write, and how to quantise for it. Each format has its own keys."""
 
 import os
-from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -144,9 +143,7 @@ class Recipe(Settings):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _of_its_format(
-        cls, value: Any, validate: Callable[[Any], "Recipe"], info: ValidationInfo
-    ) -> "Recipe":
+    def _of_its_format(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
         """Accept a built-in's name, a file, or keys, which may stand on top of a `base`."""
         if cls is not Recipe:
             return validate(value)
