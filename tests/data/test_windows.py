@@ -14,6 +14,8 @@ from tests.data.test_rows import ASK, SAY, SYSTEM, TOOL, call, write
 from tests.jobs import build, planned
 from tests.models import BOS, save_tokenizer
 
+pytestmark = pytest.mark.in_process
+
 STRICT = (
     "{{ bos_token }}{{ tools | tojson }}{% for m in messages %}"
     "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"

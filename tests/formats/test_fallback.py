@@ -28,6 +28,8 @@ from tests.jobs import build, largest_kl, largest_kl_with_returns, planned, rand
 from tests.models import HYBRID, save, save_tokenizer, tiny_model
 from tests.quantize.networks import network_of
 
+pytestmark = pytest.mark.in_process
+
 ONE_LAYER = {"num_hidden_layers": 1}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
 SETTINGS = {

@@ -7,6 +7,8 @@ from edgeproof.cli.chat import in_terminal
 from tests.jobs import lowered
 from tests.models import END_OF_TURN, EOS, tiny_model
 
+pytestmark = pytest.mark.in_process
+
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a river."}]
 
 

@@ -34,6 +34,8 @@ from tests.models import BOS, FAMILIES, tiny_model
 from tests.quantize.networks import network_of, quantized, scheme
 from tests.trained import text_rows, trained_model
 
+pytestmark = pytest.mark.in_process
+
 FOUR = Layout(bits=4, groups=(32,), scale_type="bfloat16")
 ROWS = torch.tensor(random_tokens(2048)).view(16, 128)
 FEW = ROWS[:8, :32]

@@ -16,6 +16,8 @@ from edgeproof.workspace import Usage
 from tests.jobs import build, lowered, planned
 from tests.models import tiny_model
 
+pytestmark = pytest.mark.in_process
+
 
 def test_what_a_change_reuses(tiny, tmp_path, workspace):
     folder = shutil.copytree(tiny(), tmp_path / "model")

@@ -16,6 +16,8 @@ from tests.models import save, tiny_model
 from tests.quantize.networks import quantized
 from tests.vocabularies import checkpoint_of
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):

@@ -21,6 +21,8 @@ from edgeproof.workspace import Workspace
 from tests.artifacts import artifact, manifest
 from tests.jobs import build, planned
 
+pytestmark = pytest.mark.in_process
+
 ONNX = "onnx-fp32"
 
 

@@ -5,6 +5,8 @@ from edgeproof.stages.execute import run_stage
 from tests.jobs import build, planned
 from tests.models import save, tiny_model
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.mark.parametrize(
     ("changes", "recipe", "message"),

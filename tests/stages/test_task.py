@@ -22,6 +22,8 @@ from tests.artifacts import contents
 from tests.jobs import build, lowered, planned
 from tests.models import TEMPLATE, save, save_tokenizer, tiny_model
 
+pytestmark = pytest.mark.in_process
+
 SYSTEM = {"role": "system", "content": "Call."}
 ROOMS = ["attic<b>", "porch", "cellar", "hall"]
 CALLS = TEMPLATE.replace(

@@ -12,6 +12,8 @@ from edgeproof.workspace import Workspace
 from tests.flows.adapters import adapter_without_its_base
 from tests.jobs import build
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):

@@ -11,6 +11,8 @@ from tests.formats.gguf.files import changed, exported, written
 from tests.jobs import build
 from tests.models import TEMPLATE, save, tiny_model
 
+pytestmark = pytest.mark.in_process
+
 DONE = TEMPLATE.replace("<end_of_turn>", "<pad>")
 """It ends a turn with a token that llama.cpp does not know by its text."""
 

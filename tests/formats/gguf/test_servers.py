@@ -33,6 +33,8 @@ from tests.formats.gguf.files import changed, exported, released, written
 from tests.jobs import lowered
 from tests.vocabularies import edit
 
+pytestmark = pytest.mark.in_process
+
 CONTEXT = 512
 QUESTION = SHORT_EXCHANGES[0][0]
 WITH_TOOLS = (
