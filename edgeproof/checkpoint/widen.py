@@ -12,9 +12,18 @@ from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.matmul import widened_matmul
 
+READ_DIRECTLY = ("dt_proj",)
+"""Linear layers whose weight their parent multiplies by itself, as Mamba's mixer does."""
+CASTING_FAMILIES = ("ergo", "falcon_mamba", "mamba", "mamba2")
+"""These cast activations to a weight's type, so they are exact only with all weights in fp32."""
+
 
 def widen_on_use(model: PreTrainedModel) -> None:
-    for module in model.modules():
+    if model.config.model_type in CASTING_FAMILIES:
+        model.float()
+    for name, module in model.named_modules():
+        if name.endswith(READ_DIRECTLY):
+            module.float()
         if hasattr(module, "scalar_embed_scale"):  # Gemma's must not keep a 16-bit rounding.
             module.embed_scale = torch.tensor(module.scalar_embed_scale)
         if type(module) is nn.Linear:
