@@ -106,8 +106,6 @@ class Recipe(Settings):
                 idle[key] = f"{self.name} has no methods, so it is not calibrated"
         if "tune" not in self.methods:
             idle["tune_minutes"] = f"{self.name} has no tune among its methods"
-        if not self.vocabulary:
-            idle["languages"] = "they only choose the tokens to keep, and vocabulary is not set"
         return idle
 
     @field_validator("format")
@@ -136,6 +134,8 @@ class Recipe(Settings):
                 raise ValueError("group_size: row is for ExecuTorch recipes.")
             if "rotate" in self.methods:
                 raise ValueError("methods: rotate is for ExecuTorch recipes.")
+        if self.languages and not self.vocabulary:
+            raise ValueError("languages: they only choose the tokens to keep. Set vocabulary too.")
         for key, why in self.idle_keys().items():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key}: {why}. Remove the key.")

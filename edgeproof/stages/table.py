@@ -10,8 +10,8 @@ from edgeproof.formats import FORMATS
 from edgeproof.kinds import KINDS
 from edgeproof.stages.records import JobPlan
 
-NOT_IN_THE_FILE = {"name", "description", "gates", "calibration"}
-"""Keys of a recipe that change no byte. The calibration file counts by its contents."""
+NOT_IN_THE_FILE = {"name", "description", "gates", "calibration", "vocabulary", "languages"}
+"""Keys of a recipe that change no byte, or that do so only through an earlier stage."""
 
 
 @dataclass(frozen=True)

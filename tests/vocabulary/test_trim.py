@@ -25,9 +25,11 @@ from edgeproof.formats.executorch.writing.tokenizer import for_runner
 from edgeproof.kinds import KINDS, TEXT_GENERATION
 from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import MANIFEST
+from edgeproof.stages.execute import run_stage, stages_to_run
 from edgeproof.stages.footprint import file_mb
 from edgeproof.stages.records import StageInput
 from edgeproof.stages.steps import trim as stages
+from edgeproof.stages.steps.source import checkpoint_of as checkpoint_of_stage
 from edgeproof.vocabulary import choice
 from edgeproof.vocabulary.shipped import trimmed_size
 from tests.jobs import build, planned
@@ -106,7 +108,7 @@ def test_a_sentencepiece_file_does_not_ship_and_a_token_past_the_table_does(tiny
     assert read_json(folder / "config.json")["vocab_size"] == 360
     assert Tokenizer(folder).encode("<extra383><extra384>") == [359, 360]
     assert not failures(given)
-    checkpoint = stages.with_trimmed(given.but(stage="runtime")).plan.checkpoint
+    checkpoint = checkpoint_of_stage(given)
     for reference, status in ((checkpoint, "passed"), (given.plan.checkpoint, "failed")):
         assert check_tokenizer(folder, reference).measurements[0].status == status
 
@@ -173,11 +175,17 @@ def test_a_row_that_no_longer_fits_is_refused_before_the_export(source, tmp_path
         evidence_of(given)
 
 
-def test_a_stage_that_is_made_again_keeps_the_same_tokens(source, tmp_path, monkeypatch):
-    first = (trimmed(source, tmp_path)[1] / "tokenizer.json").read_bytes()
-    shutil.rmtree(tmp_path / "trimmed")
+def test_another_choice_of_tokens_outdates_what_was_made_from_the_first(
+    source, workspace, monkeypatch
+):
+    plan = planned(source, {"base": "pt2", "vocabulary": KEPT})
+    for stage in ("trim", "export"):
+        run_stage(stage, plan, workspace)
+    assert "export" not in stages_to_run(plan, workspace)
+    workspace.discard("trim", plan.stage_keys["trim"])
     monkeypatch.setattr(stages, "ranked", lambda *_: range(SIZE))
-    assert (trimmed(source, tmp_path)[1] / "tokenizer.json").read_bytes() == first
+    run_stage("trim", plan, workspace)
+    assert "export" in stages_to_run(plan, workspace)
 
 
 def roll_the_head(folder):
