@@ -46,10 +46,10 @@ TABLE = re.compile(r"(?<=<!-- support -->\n).*(?=<!-- /support -->)", re.DOTALL)
 LAYER = re.compile(r"^\S+ (\(\w+\) )?")
 """The layer's path and class, with which a refusal starts."""
 Kind = Literal[
-    "direct", "second route", "refused", "wrong logits", "crashed", "not built", "not measured"
+    "direct", "fallback", "refused", "wrong logits", "crashed", "not built", "not measured"
 ]
-PASSED: tuple[Kind, ...] = ("direct", "second route")
-LABELS = {"second route": "fallback", "not built": "could not be built tiny"}
+PASSED: tuple[Kind, ...] = ("direct", "fallback")
+LABELS = {"not built": "could not be built tiny"}
 
 
 class Result(Record):
@@ -69,10 +69,10 @@ def convert(model_type: str, earlier: Result | None) -> Result:
             given = _saved(model, folder / model_type)
             export(given, given.inputs["export"])
             route = choose_route(given.plan.job.recipe, trace_error_in(given.inputs["export"]))
-            kind: Kind = "direct" if route == "direct" else "second route"
-            if earlier and earlier.kind == kind == "second route":
+            kind: Kind = "direct" if route == "direct" else "fallback"
+            if earlier and earlier.kind == kind == "fallback":
                 return earlier
-            if kind == "second route":  # What it falls back to, in half the time of a chunk.
+            if kind == "fallback":  # What it falls back to, in half the time of a chunk.
                 job = given.plan.job.but(recipe=given.plan.job.recipe.but(prefill_chunk=1))
                 given = given.but(plan=given.plan.but(job=job))
             lower(given, folder / "lower")

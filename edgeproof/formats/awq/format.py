@@ -25,7 +25,8 @@ from edgeproof.formats.interface import Export, Subject, graph_network, tokenize
 from edgeproof.quantize.graph_inventory import inventory_of
 from edgeproof.records.evidence import Evidence, Measurement, confirm
 
-PROMPT_TOKENS, NEW_TOKENS = 40, 8
+PROMPT_TOKENS = 40
+NEW_TOKENS = 8
 GEMM_OUTPUTS = 32
 """On a CPU with AVX-512, gptqmodel refuses a layer whose outputs are not a multiple of this."""
 

@@ -16,18 +16,21 @@ GPU_GROUPS = (32, 64, 128)
 
 def quant_method(folder: Path) -> str:
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    if method := (config.get("quantization_config") or {}).get("quant_method"):
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    if method:
         return str(method)
     raise InputError(f"{folder} is an unquantised checkpoint. Run `edgeproof convert` on it.")
 
 
 class Awq(Traits):
     name = package = "awq"
-    pattern, library = "model*.safetensors", "transformers"
+    pattern = "model*.safetensors"
+    library = "transformers"
     needs = ("compressed-tensors",)
 
     def warnings(self, recipe: Mapping[str, Any]) -> list[str]:
-        if (group := recipe.get("group_size")) in (None, *GPU_GROUPS):
+        group = recipe.get("group_size")
+        if group in (None, *GPU_GROUPS):
             return []
         return [
             f"{recipe['name']} has group_size {group}, which vLLM's Marlin and Triton kernels do "

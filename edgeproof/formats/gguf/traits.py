@@ -63,7 +63,8 @@ class Gguf(Traits):
         return models or files  # A model's own name may hold those words.
 
     def weight_files(self, file: Path) -> list[Path]:
-        if not (shard := SHARD.search(file.name)):
+        shard = SHARD.search(file.name)
+        if not shard:
             return [file]
         return sorted(file.parent.glob(f"{escape(file.name[: shard.start()])}-?????{shard[1]}"))
 

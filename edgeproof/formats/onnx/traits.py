@@ -13,7 +13,8 @@ from edgeproof.records.manifest import Route
 
 class Onnx(Traits):
     name = package = "onnx"
-    pattern, library = "**/*.onnx", "transformers.js"
+    pattern = "**/*.onnx"
+    library = "transformers.js"
     needs = ("onnx", "onnxruntime")
     programs = (NODE, BROWSER)
 

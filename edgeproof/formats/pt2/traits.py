@@ -3,6 +3,7 @@ from edgeproof.formats.traits import Traits
 
 class Pt2(Traits):
     name = package = "pt2"
-    pattern, library = "*.pt2", "pytorch"
+    pattern = "*.pt2"
+    library = "pytorch"
     declares_context = True
     has_fallback = True

@@ -8,7 +8,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from edgeproof.checks.probes import passage
 
-Step = dict[str, Any]
+Rule = dict[str, Any]
 PARTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
 MARK = "\ufdd0"
 """Unicode keeps this code point for a program's own use."""
@@ -19,7 +19,7 @@ r"""The runner's first regex engine finds `\A` again after every match. This pic
 def restated(file: dict[str, Any], chats: bool) -> dict[str, Any]:
     """`chats` says whether prompts come from a template. What cannot be restated is left."""
     old = {part: list(_steps(file[part], key)) for part, key in PARTS.items()}
-    new: dict[str, list[Step]] = {
+    new: dict[str, list[Rule]] = {
         "normalizer": [each for step in old["normalizer"] for each in _normalizer(step)],
         "pre_tokenizer": [],
         "decoder": [each for step in old["decoder"] for each in _decoder(step)],
@@ -48,7 +48,7 @@ def restated(file: dict[str, Any], chats: bool) -> dict[str, Any]:
     return file | changes
 
 
-def _steps(step: Step | None, key: str) -> Iterator[Step]:
+def _steps(step: Rule | None, key: str) -> Iterator[Rule]:
     if step and step["type"] == "Sequence":
         for each in step[key]:
             yield from _steps(each, key)
@@ -56,13 +56,13 @@ def _steps(step: Step | None, key: str) -> Iterator[Step]:
         yield step
 
 
-def _merged_from_spaces(token: Step, model: Step) -> bool:
+def _merged_from_spaces(token: Rule, model: Rule) -> bool:
     """Gemma lists its runs of spaces as added tokens too, and the runner never merges into one."""
     unmatched = "▁" in token["content"] and not (token["special"] or token["normalized"])
     return unmatched and token["content"] in model["vocab"]
 
 
-def _normalizer(step: Step) -> list[Step]:
+def _normalizer(step: Rule) -> list[Rule]:
     match step:
         case {"type": "NFC" | "NFKC"}:  # Its NFC strips accents. Typed text is composed already.
             return []
@@ -75,7 +75,7 @@ def _normalizer(step: Step) -> list[Step]:
     return [step]
 
 
-def _split(step: Step) -> Step:
+def _split(step: Rule) -> Rule:
     match step:
         case {"behavior": "MergedWithNext", "invert": False, "pattern": {"String": text}} if (
             len(text) == 1
@@ -89,21 +89,21 @@ def _split(step: Step) -> Step:
     return step
 
 
-def _decoder(step: Step) -> list[Step]:
+def _decoder(step: Rule) -> list[Rule]:
     """The runner decodes one token at a time, so it would strip the space from every word."""
     if step["type"] == "Metaspace":
         return [_replace(step["replacement"], " ")]
     return [] if step["type"] == "Strip" else [step]
 
 
-def _replace(old: str, new: str, kind: str = "String") -> Step:
+def _replace(old: str, new: str, kind: str = "String") -> Rule:
     return {"type": "Replace", "pattern": {kind: old}, "content": new}
 
 
-def _isolated(pattern: str) -> Step:
+def _isolated(pattern: str) -> Rule:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-def _words(space: str) -> Step:
+def _words(space: str) -> Rule:
     space = re.escape(space)
     return _isolated(f"{space}[^{space}]*|[^{space}]+")
