@@ -38,8 +38,6 @@ class Traits:
     """Whether its files carry the model's name and licence."""
     serves_chats = False
     """Whether its runtime is a chat server, which takes stop strings and the task's rows."""
-    variant_files: tuple[str, ...] = ()
-    """The files in which variants differ. A folder that they share has the first one's."""
 
     def check_installed(self) -> None:
         for package in self.needs:

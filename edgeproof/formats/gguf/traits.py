@@ -40,7 +40,6 @@ class Gguf(Traits):
     serves_chats = True
     has_fallback = True
     named_files = True
-    variant_files = (MODELFILE,)
 
     def missing_runtimes(self) -> set[str]:
         return set() if find_ollama() else {OLLAMA.name}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgeproof.checkpoint.device import on_device
 from edgeproof.checkpoint.sidecars import write_sidecars
-from edgeproof.stages.records import StageInput
+from edgeproof.stages.records import SIDECARS, StageInput
 from edgeproof.stages.steps.source import checkpoint_of, function_of_kind, load
 
 ROWS = "rows.safetensors"
@@ -19,7 +19,7 @@ def calibrate(given: StageInput, folder: Path) -> None:
     model = load(given, generating=not job.calibration_file)
     calibration_rows = function_of_kind(given)
     with TemporaryDirectory() as sidecars, on_device(model, job.device):
-        tokenizer = write_sidecars(checkpoint_of(given), model, Path(sidecars) / "source")
+        tokenizer = write_sidecars(checkpoint_of(given), model, Path(sidecars) / SIDECARS)
         rows = calibration_rows(
             model, tokenizer, job.calibration_file, job.recipe.calibration_tokens, job.recipe.seed
         )
