@@ -6,7 +6,7 @@ from typing import Literal
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import InputError, describe
 from edgeproof.records.base import Record
-from edgeproof.records.manifest import Manifest
+from edgeproof.records.manifest import Attempt, Manifest
 from edgeproof.records.task import Pair, Scoring
 from edgeproof.text.redact import redact
 from edgeproof.workspace import Usage
@@ -25,6 +25,15 @@ class Publication(Record):
     """Where that release's files are: the place itself, except on S3."""
 
 
+class Advice(Record):
+    """What to do about a job that did not pass."""
+
+    text: str
+    """Whole sentences: whose limit it is, what was published, and the next step."""
+    command: str | None = None
+    """The next command, quoted for a shell."""
+
+
 class Result(Record):
     """One row of `--json`, and what the Python API returns."""
 
@@ -41,6 +50,12 @@ class Result(Record):
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """How it was made, where that is not as usual."""
+    attempts: tuple[Attempt, ...] = ()
+    recipe_file: Path | None = None
+    """The final recipe, if remedies changed it and it passed. `--recipe` takes this file."""
+    advice: Advice | None = None
+    passes_task_budget: bool = False
+    """Whether a file that failed would pass with the budget `task`."""
 
 
 class Outcome(Record):
@@ -58,6 +73,9 @@ class Outcome(Record):
     """The task's rows that its report shows."""
     report: Path | None = None
     publications: tuple[Publication, ...] = ()
+    recipe_file: Path | None = None
+    advice: Advice | None = None
+    passes_task_budget: bool = False
 
     @property
     def published(self) -> tuple[str, ...]:
@@ -93,4 +111,8 @@ class Outcome(Record):
             scoring=self.manifest.task.scoring if self.manifest and self.manifest.task else None,
             warnings=self.manifest.warnings if self.manifest else (),
             notes=self.manifest.notes if self.manifest else (),
+            attempts=self.manifest.attempts if self.manifest else (),
+            recipe_file=self.recipe_file,
+            advice=self.advice,
+            passes_task_budget=self.passes_task_budget,
         )

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from edgeproof.config.programs import ProgramNames
 from edgeproof.config.settings import Settings
 
-Budget = Literal["fp32", "fp16", "8bit", "4bit", "awq-gemm"]
+Budget = Literal["fp32", "fp16", "8bit", "4bit", "awq-gemm", "task"]
 ASSIGNMENT = re.compile(r"(?:\A|[\s,;]+)(?:gates\.)?([\w-]+)\s*[=:]\s*")
 
 
@@ -99,3 +99,5 @@ BUDGETS: dict[str, Gates] = {
     "4bit": _budget(0.20, 0.76, 1.35),
     "awq-gemm": _budget(0.30, 0.70, 1.50),
 }
+"""The budget `task` has no limits of its own: see `Recipe.default_gates`."""
+BUDGET_OF_BITS = {4: "4bit", 8: "8bit", 16: "fp16", 32: "fp32"}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from croniter import croniter
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from edgeproof.config.gates import BUDGETS, Gates
+from edgeproof.config.gates import Gates
 from edgeproof.config.recipe import Recipe
 from edgeproof.config.rows import ColumnName, Columns, RowFile
 from edgeproof.config.scoring import Function, ScoringChoice
@@ -24,6 +24,7 @@ DEFAULT_RECIPE = "xnnpack-8da8w"
 DEFAULT_CONTEXT = 2048
 LEAST_CONTEXT = 128
 MAX_JOBS = 500
+DEFAULT_ATTEMPTS = 3
 
 Context = Annotated[int, Field(ge=LEAST_CONTEXT, le=2**20)]
 
@@ -34,6 +35,8 @@ class Overrides(Settings):
     recipes: Annotated[tuple[SerializeAsAny[Recipe], ...], OneOrMany] = ()
     context: Context | None = None
     gates: Gates = Gates()
+    attempts: int | None = Field(default=None, ge=0, le=10)
+    """How many more files a job may make to mend a failed gate."""
     targets: Annotated[tuple[Target, ...] | None, OneOrMany] = None
     device: Annotated[str | None, AnyCase] = Field(
         default=None, pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,3})?)$"
@@ -108,6 +111,7 @@ class Job(Record):
     targets: tuple[Target, ...]
     evaluation: Path | None
     timeout_minutes: float
+    attempts: int = DEFAULT_ATTEMPTS
     task: Path | None = None
     scoring: BuiltInScoring | Function | None = None
     columns: Columns = Columns()
@@ -193,6 +197,7 @@ class Pipeline(Overrides):
                 targets=(self.targets if model.targets is None else model.targets) or (),
                 evaluation=model.evaluation or self.evaluation,
                 timeout_minutes=self.timeout_minutes,
+                attempts=_first_set(model.attempts, self.attempts, DEFAULT_ATTEMPTS),
                 task=model.task or self.task,
                 scoring=model.scoring or self.scoring,
                 columns=Columns(
@@ -218,6 +223,10 @@ class Pipeline(Overrides):
         ]
 
 
+def _first_set(*counts: int | None) -> int:
+    return next(count for count in counts if count is not None)
+
+
 def gates_of(recipe: Recipe) -> Gates:
     """Every limit that the recipe sets, by itself or through its budget."""
-    return recipe.gates.over(Gates(max_kl=recipe.max_kl).over(BUDGETS[recipe.budget]))
+    return recipe.gates.over(Gates(max_kl=recipe.max_kl).over(recipe.default_gates))

@@ -11,7 +11,7 @@ from pydantic_core import PydanticCustomError
 from ruamel.yaml import YAML
 
 from edgeproof.config import document
-from edgeproof.config.gates import Budget, Gates
+from edgeproof.config.gates import BUDGET_OF_BITS, BUDGETS, Budget, Gates
 from edgeproof.config.languages import Languages
 from edgeproof.config.settings import (
     AnyCase,
@@ -85,6 +85,13 @@ class Recipe(Settings):
     @property
     def reads_text(self) -> bool:
         return self.calibrated or bool(self.vocabulary)
+
+    @property
+    def default_gates(self) -> Gates:
+        """Its budget's limits. The budget `task` holds the user's rows to the usual ones."""
+        if self.budget != "task":
+            return BUDGETS[self.budget]
+        return BUDGETS.get(self.format, BUDGETS[BUDGET_OF_BITS[self.bits]])
 
     def of(self, kind: type[R]) -> R:
         """This recipe, for code that knows its format and reads that format's keys."""

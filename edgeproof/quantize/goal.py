@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from edgeproof.config.gates import BUDGETS
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 
@@ -28,7 +27,7 @@ class Goal:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Goal":
-        gates = BUDGETS[recipe.budget]
+        gates = recipe.default_gates
         return cls(recipe.max_kl or gates.max_kl or 0, gates.min_top1 or 0)
 
     def allowed_share(self, found: Distance) -> float:

@@ -79,6 +79,20 @@ class Quantization(Record):
     """What a user should be told, such as that the source's own grid was kept."""
 
 
+class Attempt(Record):
+    """One file that a job made on its way to the verdict."""
+
+    remedy: str | None
+    """What was tried, in words. None for the recipe as it was given."""
+    changes: dict[str, Any]
+    """The keys in which its recipe differs from the one that was given."""
+    status: Literal["passed", "failed", "error"]
+    reason: str | None
+    metrics: dict[str, float | int | None]
+    final: bool = False
+    """Whether the job's verdict is on this one."""
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     name: str
@@ -115,6 +129,8 @@ class Manifest(Record):
     example: Example | None = None
     serving: Serving | None = None
     quantization: Quantization | None
+    attempts: tuple[Attempt, ...] = ()
+    """In order, the first included. Empty if no remedy was tried."""
     files: dict[str, File]
     """Every file of the folder but this one and, unless it is to be published, the report."""
 

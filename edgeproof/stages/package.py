@@ -10,7 +10,7 @@ from edgeproof.checkpoint.licence import stated_licence
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checks.task import Paired
 from edgeproof.checks.verdict import explain, first_bad_position, judge, unapplied
-from edgeproof.config.gates import BUDGETS, Gates
+from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.formats import FORMATS
@@ -125,7 +125,7 @@ def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Ma
     """The verdict on the evidence. It lists no files yet."""
     job = plan.job
     recipe = job.recipe
-    budget = BUDGETS[recipe.budget]
+    budget = recipe.default_gates
     checks = [judge(measurement, job.gates) for measurement in evidence.measurements]
     checks += unapplied(checks, _limits_to_apply(job), budget)
     reason = explain(checks, list(unexcused(checks, needed(job))))

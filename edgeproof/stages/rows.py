@@ -4,7 +4,6 @@ from pathlib import Path
 
 from edgeproof.checks.baseline import check_task_can_tell
 from edgeproof.checks.scorer import Scorer
-from edgeproof.config.gates import BUDGETS
 from edgeproof.config.pipeline import Job, Overrides
 from edgeproof.config.rows import Columns, RowFile
 from edgeproof.data.columns import listed
@@ -18,7 +17,7 @@ from edgeproof.records.task import ANSWERS, Answers
 def check_has_files(job: Job) -> None:
     """Refuse a key that is about a file which the job lacks."""
     drop = job.gates.max_task_drop or 0
-    is_tightened = drop < (BUDGETS[job.recipe.budget].max_task_drop or 0)
+    is_tightened = drop < (job.recipe.default_gates.max_task_drop or 0)
     needs = {
         "gates.max_evaluation_kl": (job.gates.max_evaluation_kl, "evaluation"),
         "gates.min_task_score": (job.gates.min_task_score, "task"),
