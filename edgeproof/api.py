@@ -1,13 +1,14 @@
 """The Python API. Each function does what the command of the same name does."""
 
+import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 from uuid import uuid4
 
 from edgeproof.checks.function import stored
 from edgeproof.config import document
+from edgeproof.config.options import Assignments, Models, Options, Recipes, pipeline_of
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline
-from edgeproof.config.recipe import Recipe
 from edgeproof.config.target import Target
 from edgeproof.errors import InputError
 from edgeproof.outcome import Outcome, Result
@@ -22,6 +23,7 @@ from edgeproof.stages.footprint import check_size, device_mb, file_mb
 from edgeproof.stages.machine import Machine, Progress, warn
 from edgeproof.stages.matrix import Matrix
 from edgeproof.stages.plan import preflight
+from edgeproof.stages.programs import waiving
 from edgeproof.stages.records import JobPlan
 from edgeproof.stages.releases import publish, roll_back
 from edgeproof.stages.rows import check_has_task
@@ -34,8 +36,6 @@ if TYPE_CHECKING:
 
 Scoring = str | Callable[..., object]
 """A built-in scoring's name, FILE.py:NAME, or a function."""
-Limits = dict[str, Any] | str | Sequence[str]
-"""The keys of `gates`, as a dict or as KEY=VALUE."""
 
 
 class Planned(Record):
@@ -55,24 +55,27 @@ class Planned(Record):
 
 
 def convert(
-    models: Location | Sequence[Location],
-    recipes: Location | dict[str, Any] | Sequence[Location | dict[str, Any]] = DEFAULT_RECIPE,
+    models: Models,
+    recipes: Recipes = DEFAULT_RECIPE,
     *,
     context: int | None = None,
     to: Location | Sequence[Location] = (),
+    budget: str | None = None,
     max_kl: float | None = None,
     max_size: float | None = None,
     calibration: Location | None = None,
     tune_minutes: float | None = None,
-    vocabulary: int | None = None,
+    vocabulary: int | str | None = None,
     languages: str | Sequence[str] | None = None,
+    settings: Assignments | None = None,
+    attempts: int | None = None,
     evaluation: Location | None = None,
     name: str | None = None,
     task: Location | None = None,
     scoring: Scoring | None = None,
     prompt_column: str | Sequence[str] = (),
     answer_column: str | None = None,
-    gates: Limits | None = None,
+    gates: Assignments | None = None,
     base: Location | None = None,
     chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
@@ -81,24 +84,31 @@ def convert(
     progress: Progress | None = None,
 ) -> list[Result]:
     """Convert and check each model with each recipe, and publish what passes."""
-    settings: dict[str, Any] = {
-        "models": models,
-        "recipes": recipes,
-        "context": context,
-        "targets": to,
-        "chat_template_kwargs": chat_template_kwargs,
-    }
-    settings |= {"evaluation": evaluation, "gates": gates, "device": device}
-    settings |= _task_keys(task, scoring, prompt_column, answer_column)
-    pipeline = _tuned_for(document.validate(Pipeline, settings), tune_minutes)
-    budget = {"max_kl": max_kl, "max_size": max_size}
-    pipeline = _changed(pipeline, budget, lambda recipe: recipe.bits == 4)
-    pipeline = _changed(pipeline, {"vocabulary": vocabulary}, lambda recipe: True)
-    pipeline = _changed(pipeline, {"languages": languages}, lambda recipe: bool(recipe.vocabulary))
-    pipeline = _changed(pipeline, {"calibration": calibration}, lambda recipe: recipe.reads_text)
-    own = {"base": base and typed(base), "name": name}
-    named = [document.validate(Model, own | {"model": each.model}) for each in pipeline.models]
-    pipeline = pipeline.but(models=tuple(named))
+    pipeline = _pipeline(
+        models,
+        recipes,
+        context=context,
+        to=to,
+        budget=budget,
+        max_kl=max_kl,
+        max_size=max_size,
+        calibration=calibration,
+        tune_minutes=tune_minutes,
+        vocabulary=vocabulary,
+        languages=languages,
+        settings=settings,
+        attempts=attempts,
+        evaluation=evaluation,
+        name=name,
+        task=task,
+        scoring=scoring,
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        gates=gates,
+        base=base,
+        chat_template_kwargs=chat_template_kwargs,
+        device=device,
+    )
     return _run(Matrix(pipeline, progress, force, waive))
 
 
@@ -118,15 +128,42 @@ def run(
     return _run(Matrix(read, progress, force, waive))
 
 
-def plan(pipeline: Location) -> list[Planned]:
-    """Validate a pipeline file and list its jobs, without downloading weights."""
-    read = document.read(typed_path(pipeline), Pipeline)
+def plan(
+    pipeline: Models,
+    recipes: Recipes | None = None,
+    *,
+    waive: str | Sequence[str] = (),
+    **options: Unpack[Options],
+) -> list[Planned]:
+    """List the jobs of a pipeline file, or of models with `convert`'s keywords.
+
+    No weights are downloaded.
+    """
+    given = [pipeline] if isinstance(pipeline, str | os.PathLike) else list(pipeline)
+    files = [each for each in given if _is_pipeline_file(each)]
+    if not files:
+        read = _pipeline(given, recipes or DEFAULT_RECIPE, **options)
+    elif len(given) > 1 or recipes or options:
+        raise InputError(
+            f"{typed(files[0])} is a pipeline file, which sets its own models and options. "
+            "Give it alone, or give models in its place."
+        )
+    else:
+        read = document.read(typed_path(files[0]), Pipeline)
     workspace = Workspace.open()
-    jobs = read.jobs()
+    jobs = [waiving(job, waive) for job in read.jobs()]
     release.check_places(jobs)
     planned = preflight(jobs, workspace, here=not read.ray)
     warn(planned)
     return [_described(each, workspace) for each in planned]
+
+
+def _is_pipeline_file(location: Location) -> bool:
+    """A model is a folder or a Hub id, so any other file that exists is taken for a pipeline."""
+    path = typed_path(location)
+    if os.path.isdir(path):
+        return False
+    return os.path.exists(path) or path.suffix.lower() in (".yaml", ".yml")
 
 
 def _described(plan: JobPlan | Outcome, workspace: Workspace) -> Planned:
@@ -162,7 +199,7 @@ def verify(
     scoring: Scoring | None = None,
     prompt_column: str | Sequence[str] = (),
     answer_column: str | None = None,
-    gates: Limits | None = None,
+    gates: Assignments | None = None,
     base: Location | None = None,
     chat_template_kwargs: dict[str, Any] | str | None = None,
     device: str | None = None,
@@ -253,27 +290,12 @@ def _task_keys(
     }
 
 
-def _changed(pipeline: Pipeline, keys: dict[str, Any], takes: Callable[[Recipe], bool]) -> Pipeline:
-    """Keys go to the recipes that take them. If none does, the first says why not."""
-    given = {key: value for key, value in keys.items() if value is not None}
-    recipes = pipeline.recipes or (Recipe.model_validate(DEFAULT_RECIPE),)
-    takers = list(filter(takes, recipes)) or recipes
-    changed = (
-        document.validate(Recipe, each.model_dump() | given) if given and each in takers else each
-        for each in recipes
-    )
-    return pipeline.but(recipes=tuple(changed))
-
-
-def _tuned_for(pipeline: Pipeline, minutes: float | None) -> Pipeline:
-    if minutes != 0:
-        return _changed(pipeline, {"tune_minutes": minutes}, lambda each: "tune" in each.methods)
-    untuned = []
-    for recipe in pipeline.recipes:
-        keys = recipe.model_dump(exclude={"tune_minutes"})
-        keys["methods"] = [method for method in recipe.methods if method != "tune"]
-        untuned.append(document.validate(Recipe, keys))
-    return pipeline.but(recipes=tuple(untuned))
+def _pipeline(models: Models, recipes: Recipes, **options: Unpack[Options]) -> Pipeline:
+    """The pipeline of `convert`'s keywords, whose `scoring` may be a function."""
+    scoring = options.get("scoring")
+    if callable(scoring):
+        options["scoring"] = stored(scoring)
+    return pipeline_of(models, recipes, **options)
 
 
 def _run(matrix: Matrix) -> list[Result]:

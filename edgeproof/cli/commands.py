@@ -1,13 +1,30 @@
 """Commands and their options."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import edgeproof
 from edgeproof.cli import display
+from edgeproof.cli.options import (
+    TARGET_HELP,
+    AnswerColumn,
+    Base,
+    Device,
+    Force,
+    Gate,
+    Json,
+    Models,
+    PipelineFile,
+    PromptColumn,
+    Scoring,
+    Task,
+    TemplateKwargs,
+    Waive,
+    with_job_options,
+)
 from edgeproof.cli.progress import shown_progress
 
 app = typer.Typer(
@@ -17,47 +34,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Json = Annotated[bool, Option("--json", help="Print one JSON list, and no progress.")]
-PipelineFile = Annotated[Path, Argument(metavar="PIPELINE.yaml")]
-Force = Annotated[
-    bool, Option("--force", help="Make cached stages again, and publish what was rolled back.")
-]
-Base = Annotated[
-    str | None, Option(metavar="MODEL", help="An adapter's full-precision base: Hub id or folder.")
-]
-TemplateKwargs = Annotated[
-    str | None,
-    Option(metavar="JSON", help='As in training, such as {"enable_thinking": false}.'),
-]
-Device = Annotated[
-    str | None,
-    Option(
-        help="Where to calibrate, tune and run the original: auto, cpu, mps, cuda or cuda:N. "
-        "Files are checked in their own runtime. [default: auto]"
-    ),
-]
-Waive = Annotated[
-    list[str] | None,
-    Option(metavar="PROGRAM", help="Pass a file that could not be run in this: node or browser."),
-]
-DATA_HELP = "A JSONL, JSON, CSV, Parquet or text file"
-Task = Annotated[Path | None, Option(help=f"{DATA_HELP} of rows to answer.")]
-Scoring = Annotated[
-    str | None,
-    Option(help="whole, exact, json, contains, chrf, or your own FILE.py:NAME. [default: whole]"),
-]
-PromptColumn = Annotated[
-    list[str] | None, Option(metavar="NAME", help="A column of the rows' prompt; repeatable.")
-]
-AnswerColumn = Annotated[
-    str | None, Option(metavar="NAME", help="The column of their right answers, or none.")
-]
-Gate = Annotated[
-    list[str] | None,
-    Option(metavar="KEY=VALUE", help="Set a limit, such as min_task_score=0.9; repeatable."),
-]
-TARGET_HELP = "A folder, s3://bucket/prefix or hf://owner/repo."
 
 
 def _print_version(asked: bool) -> None:
@@ -78,72 +54,18 @@ def _options(
 
 
 @app.command()
+@with_job_options
 def convert(
-    models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="Hub id[@revision], or folder.")
-    ],
-    recipe: Annotated[
-        list[str] | None, Option(help="A name or a file; repeatable. [default: xnnpack-8da8w]")
-    ] = None,
-    context: Annotated[int | None, Option(help="Tokens that it can hold. [default: 2048]")] = None,
-    to: Annotated[list[str] | None, Option(metavar="TARGET", help=TARGET_HELP)] = None,
-    max_kl: Annotated[float | None, Option(help="4-bit: the smallest file within this KL.")] = None,
-    max_size: Annotated[
-        float | None, Option(metavar="MB", help="4-bit: the lowest KL within this size.")
-    ] = None,
-    calibration: Annotated[Path | None, Option(help=f"{DATA_HELP} to calibrate on.")] = None,
-    tune_minutes: Annotated[
-        float | None,
-        Option(metavar="M", help="The most time for tuning; 0 for none. [default: 10]"),
-    ] = None,
-    vocabulary: Annotated[
-        int | None, Option(metavar="N", help="Keep this many tokens. Their ids change.")
-    ] = None,
-    languages: Annotated[
-        list[str] | None, Option(metavar="en,fr", help="Whose tokens to keep. [default: en]")
-    ] = None,
-    evaluation: Annotated[Path | None, Option(help=f"{DATA_HELP} to report KL on.")] = None,
-    name: Annotated[str | None, Option(help="The model's name in targets and MLflow.")] = None,
-    task: Task = None,
-    scoring: Scoring = None,
-    prompt_column: PromptColumn = None,
-    answer_column: AnswerColumn = None,
-    gate: Gate = None,
-    base: Base = None,
-    chat_template_kwargs: TemplateKwargs = None,
-    device: Device = None,
+    models: Models,
+    options: dict[str, Any],
     waive: Waive = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Convert models, check them, and publish what passes."""
-    from edgeproof.config.pipeline import DEFAULT_RECIPE
-
     with shown_progress(quiet=json) as progress:
         results = edgeproof.convert(
-            models,
-            recipe or DEFAULT_RECIPE,
-            context=context,
-            to=to or (),
-            max_kl=max_kl,
-            max_size=max_size,
-            calibration=calibration,
-            tune_minutes=tune_minutes,
-            vocabulary=vocabulary,
-            languages=languages or None,
-            evaluation=evaluation,
-            name=name,
-            task=task,
-            scoring=scoring,
-            prompt_column=prompt_column or (),
-            answer_column=answer_column,
-            gates=gate,
-            base=base,
-            chat_template_kwargs=chat_template_kwargs,
-            device=device,
-            waive=waive or (),
-            force=force,
-            progress=progress,
+            models, **options, waive=waive or (), force=force, progress=progress
         )
     raise typer.Exit(display.results(results, json))
 
@@ -165,9 +87,19 @@ def run(
 
 
 @app.command()
-def plan(pipeline: PipelineFile, json: Json = False) -> None:
-    """Validate a pipeline file, and list its jobs."""
-    raise typer.Exit(display.planned(edgeproof.plan(pipeline), json))
+@with_job_options
+def plan(
+    pipeline: Annotated[
+        list[str],
+        Argument(metavar="MODEL...|PIPELINE.yaml", help="As for convert, or as for run."),
+    ],
+    options: dict[str, Any],
+    waive: Waive = None,
+    json: Json = False,
+) -> None:
+    """List the jobs of models or of a pipeline file, with their sizes. No weights are read."""
+    planned = edgeproof.plan(pipeline, **options, waive=waive or ())
+    raise typer.Exit(display.planned(planned, json))
 
 
 @app.command()

@@ -25,6 +25,7 @@ from edgeproof.text.locations import typed_path
 from edgeproof.text.names import safe_name
 
 DEFAULT_BITS_PER_WEIGHT = 5.25
+FEWEST_TOKENS = 256
 Method = Literal["search", "awq", "rotate", "gptq", "tune"]
 R = TypeVar("R", bound="Recipe")
 
@@ -69,8 +70,8 @@ class Recipe(Settings):
     route: Annotated[Literal["auto", "direct", "second"], AnyCase] = "auto"
     """`auto` takes the fallback route only if the direct writers cannot express the model."""
     seed: int = Field(0, ge=0, lt=2**32)
-    vocabulary: int | None = Field(default=None, ge=256)
-    """How many tokens to keep. Their ids change."""
+    vocabulary: int | Literal["auto"] | None = None
+    """How many tokens to keep. Their ids change. `auto` measures how many pay for their bytes."""
     languages: Languages = ()
     """Whose tokens are kept, after those of the user's text. By default, English."""
 
@@ -85,6 +86,11 @@ class Recipe(Settings):
     @property
     def reads_text(self) -> bool:
         return self.calibrated or bool(self.vocabulary)
+
+    @property
+    def kept_tokens(self) -> int | None:
+        """Its `vocabulary`, if that is a number."""
+        return None if self.vocabulary == "auto" else self.vocabulary
 
     @property
     def default_gates(self) -> Gates:
@@ -130,6 +136,16 @@ class Recipe(Settings):
         word = str(size).strip().lower().removesuffix(".0")
         if word != "row" and not (word.isdecimal() and int(word) and int(word) % 32 == 0):
             raise ValueError(f"give a multiple of 32, or row, not {size}.")
+        return word
+
+    @field_validator("vocabulary", mode="before")
+    @classmethod
+    def _count(cls, count: Any) -> Any:
+        if isinstance(count, bool):  # It has its own refusal.
+            return count
+        word = str(count).strip().lower().removesuffix(".0").replace("_", "")
+        if word != "auto" and not (word.isdecimal() and int(word) >= FEWEST_TOKENS):
+            raise ValueError(f"give a number of tokens from {FEWEST_TOKENS}, or auto, not {count}.")
         return word
 
     @model_validator(mode="after")

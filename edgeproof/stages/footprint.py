@@ -75,14 +75,14 @@ def file_mb(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> float:
     """With the bits that the quantiser starts from. It adds more if the KL needs it."""
     if recipe.quantized:
         return _size_model(checkpoint, recipe, route).expected_mb(recipe)
-    inventory = Shape(checkpoint, recipe.vocabulary).inventory(route)
+    inventory = Shape(checkpoint, recipe.kept_tokens).inventory(route)
     weights = sum(matrix.size for matrix in (*inventory.blocks, *inventory.tables))
     return recipe.bits * (weights + inventory.floats) / BITS_PER_MB
 
 
 def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> float:
     """The file, a full cache, a packed copy of the head and the tokenizer, as in ExecuTorch."""
-    shape = Shape(checkpoint, recipe.vocabulary)
+    shape = Shape(checkpoint, recipe.kept_tokens)
     window = context
     if isinstance(recipe, ExecutorchRecipe | Pt2Recipe) and recipe.ring_cache:
         window = min(checkpoint.text_config().get("sliding_window") or context, context)
@@ -121,5 +121,5 @@ def disk_bytes(checkpoint: Checkpoint, recipe: Recipe) -> int:
 
 
 def _size_model(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> SizeModel:
-    inventory = Shape(checkpoint, recipe.vocabulary).inventory(route)
+    inventory = Shape(checkpoint, recipe.kept_tokens).inventory(route)
     return SizeModel(inventory, FORMATS[recipe.format].scheme(recipe, route))

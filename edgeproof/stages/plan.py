@@ -123,9 +123,9 @@ def _warnings(plan: JobPlan) -> list[str]:
             "prompts differ a little from transformers'."
         )
     warnings += FORMATS[recipe.format].warnings(dict(recipe))
-    if recipe.vocabulary and not trims(plan):
+    if recipe.kept_tokens and not trims(plan):
         name = plan.checkpoint.name
-        warnings.append(f"{name} has no more than {recipe.vocabulary:,} tokens, so all are kept.")
+        warnings.append(f"{name} has no more than {recipe.kept_tokens:,} tokens, so all are kept.")
     return warnings
 
 

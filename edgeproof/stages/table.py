@@ -37,7 +37,7 @@ class Stage:
 
 
 def trims(plan: JobPlan) -> bool:
-    kept = plan.job.recipe.vocabulary
+    kept = plan.job.recipe.kept_tokens
     rows = plan.checkpoint.text_config().get("vocab_size") or math.inf
     return kept is not None and kept < rows
 

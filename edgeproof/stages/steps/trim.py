@@ -62,14 +62,14 @@ def _required(whole: Side, pieces: Pieces, sidecars: Path) -> set[int]:
 
 def _chosen(job: Job, whole: Side, pieces: Pieces, required: set[int]) -> list[int]:
     """The ids to keep. The task and the evaluation text play no part, since they judge it."""
-    assert job.recipe.vocabulary
+    assert job.recipe.kept_tokens
     own = []
     if job.calibration_file:
         rows = read_rows(job.calibration_file)
         texts = sampled_texts(rows, whole.tokenizer, CHOSEN_FROM // 4, SPAN)
         own.append(_first(texts, CHOSEN_FROM))
     wanted = ranked(whole, pieces, own, job.recipe.languages or DEFAULT_LANGUAGES)
-    return choose(pieces, required, wanted, job.recipe.vocabulary, whole.model.config.vocab_size)
+    return choose(pieces, required, wanted, job.recipe.kept_tokens, whole.model.config.vocab_size)
 
 
 def judge_vocabulary(given: StageInput, folder: Path) -> None:
