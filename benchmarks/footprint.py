@@ -4,8 +4,7 @@ import argparse
 
 from benchmarks.building import build, plan_of
 from benchmarks.quality import print_head, print_row
-from edgeproof.stages.package import package
-from edgeproof.workspace import Workspace
+from edgeproof.stages.package import verdict_on
 
 
 def main() -> None:
@@ -22,7 +21,7 @@ def main() -> None:
         print_row("seconds", *(f"{each.seconds:.0f}" for each in usage), "")
         peaks = [*(each.peak_mb / 1e3 for each in usage), plan.memory_bytes / 1e9]
         print_row("GB", *(f"{peak:.1f}" for peak in peaks))
-        result = package(plan, Workspace.open(), list(entries.values())).result()
+        result = verdict_on(plan, list(entries.values())).result()
         print(f"\n{result.status}, KL {result.metrics.get('kl')}. {result.reason or ''}\n")
 
 

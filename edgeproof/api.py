@@ -18,10 +18,11 @@ from edgeproof.records.base import Record
 from edgeproof.records.manifest import DIRECT
 from edgeproof.service.embedded import run_here
 from edgeproof.stages.compare import Comparison, compare_artifacts
-from edgeproof.stages.execute import stages_to_run, with_route
+from edgeproof.stages.execute import with_route
 from edgeproof.stages.footprint import check_size, device_mb, file_mb
 from edgeproof.stages.machine import Machine, Progress, warn
 from edgeproof.stages.matrix import Matrix
+from edgeproof.stages.mending.search import left_to_run
 from edgeproof.stages.plan import preflight
 from edgeproof.stages.programs import waiving
 from edgeproof.stages.records import JobPlan
@@ -177,7 +178,7 @@ def _described(plan: JobPlan | Outcome, workspace: Workspace) -> Planned:
         check_size(plan.checkpoint, recipe, route)
     except InputError as error:
         return row.but(reason=str(error))
-    to_run = stages_to_run(plan, workspace)
+    to_run = left_to_run(plan, workspace)
     return row.but(
         route=plan.route,
         context=plan.context,

@@ -35,6 +35,8 @@ TEXT_GENERATION = Kind(
         "reference": "edgeproof.checks.reference:write_reference",
         "calibrate": "edgeproof.quantize.calibration:calibration_rows",
         "parity": "edgeproof.checks.text_generation:parity",
+        "longer-probes": "edgeproof.checks.text_generation:longer_probes",
+        "kept-apart": "edgeproof.checks.text_generation:kept_apart",
         "long-context": "edgeproof.checks.text_generation:long_context",
         "generation": "edgeproof.checks.text_generation:generation",
     },

@@ -12,6 +12,7 @@ from edgeproof.text.redact import redact
 from edgeproof.workspace import Usage
 
 Status = Literal["passed", "failed", "error"]
+NOT_PUBLISHED = "Nothing was published."
 
 
 class Publication(Record):
@@ -94,6 +95,12 @@ class Outcome(Record):
         both = earlier if message in earlier else f"{earlier} {message}".strip()
         return self.but(error=both, refused=refused)
 
+    def _unpublished(self) -> Advice | None:
+        """For an error, whose own message says what to do."""
+        if self.status == "passed" or not self.job.targets or self.publications:
+            return None
+        return Advice(text=NOT_PUBLISHED)
+
     def result(self) -> Result:
         metrics = dict(self.manifest.metrics) if self.manifest else {}
         for stage, usage in self.usage.items():
@@ -113,6 +120,6 @@ class Outcome(Record):
             notes=self.manifest.notes if self.manifest else (),
             attempts=self.manifest.attempts if self.manifest else (),
             recipe_file=self.recipe_file,
-            advice=self.advice,
+            advice=self.advice or self._unpublished(),
             passes_task_budget=self.passes_task_budget,
         )

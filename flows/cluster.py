@@ -17,7 +17,7 @@ from edgeproof.outcome import Outcome
 from edgeproof.records.base import Record, fingerprint
 from edgeproof.records.manifest import REPORT
 from edgeproof.stages.exchange import Digests, Exchange, Inputs
-from edgeproof.stages.execute import stages_to_run, with_likely_route
+from edgeproof.stages.execute import with_likely_route
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.keys import code
 from edgeproof.stages.machine import Machine
@@ -48,10 +48,10 @@ def convert_on_node(inputs: Inputs, location: str, forced: str | None) -> Return
         check_programs(inputs.job, f"the Ray node {socket.gethostname()}")
         with workspace.in_use():
             job, checkpoint = exchange.receive_inputs(inputs)
-            plan = plan_job(job, checkpoint, workspace).but(warnings=inputs.warnings)
-            cached = not (forced or stages_to_run(plan, workspace))
+            plan = plan_job(job, checkpoint, workspace)
+            plan = plan.but(as_given=inputs.job, warnings=inputs.warnings)
             # Ray has counted the cores. Admission still guards against runs that are not Ray's.
-            outcome = convert(plan, Machine(workspace, forced=forced), cached)
+            outcome = convert(plan, Machine(workspace, forced=forced))
             folder = exchange.send(files_in(outcome.folder)) if outcome.folder else {}
     except Exception as error:
         outcome = Outcome(job=inputs.job).failed(error)
@@ -97,7 +97,13 @@ class Cluster:
             return Outcome(job=plan.job).failed(error)
         folder = entry.folder / ARTIFACT
         cached = entry.cached or outcome.cached
-        return outcome.but(job=plan.job, folder=folder, report=folder / REPORT, cached=cached)
+        return outcome.but(
+            job=plan.job,
+            folder=folder,
+            report=folder / REPORT,
+            recipe_file=outcome.recipe_file and folder / outcome.recipe_file.name,
+            cached=cached,
+        )
 
     def _run(self, plan: JobPlan) -> Returned:
         if self.runner is None:
@@ -114,7 +120,9 @@ class Cluster:
                 "Add a larger node, or lower ray.cpus or the context."
             )
         self.machine.begin(plan.job, "ray")
-        inputs = self.exchange.send_inputs(plan.job, plan.checkpoint).but(warnings=plan.warnings)
+        inputs = self.exchange.send_inputs(plan.as_given, plan.checkpoint).but(
+            warnings=plan.warnings
+        )
         with remote_options(num_cpus=cpus, memory=memory):
             location = self.settings.exchange
             forced = self.machine.forced

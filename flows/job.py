@@ -1,20 +1,23 @@
 """One job: download → export → quantize → lower → checks → publish, if passed → track."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from edgeproof.config.pipeline import Job
 from edgeproof.errors import EdgeproofError
 from edgeproof.outcome import Outcome
-from edgeproof.process.admission import admitted
+from edgeproof.process.admission import admitted, check_fits
 from edgeproof.publish.places import place_of
 from edgeproof.stages.execute import with_likely_route
 from edgeproof.stages.machine import Machine
 from edgeproof.stages.matrix import Matrix
+from edgeproof.stages.mending.search import Made, Search, recalled
 from edgeproof.stages.plan import check_disk
 from edgeproof.stages.records import JobPlan
 from edgeproof.tasks import task
-from edgeproof.tasks.convert import STAGE_TASKS, download, package
+from edgeproof.tasks.convert import STAGE_TASKS, attempt, download, package
 from edgeproof.tasks.publish import publish
 from edgeproof.tasks.track import track
 from edgeproof.text.redact import redact
@@ -60,7 +63,7 @@ def run_job(run: Run, index: int, job: Job) -> None:
     elif run.on_cluster and index in run.matrix.uncached:
         outcome = run.on_cluster(plan)
     else:
-        outcome = convert(plan, machine, cached=index not in run.matrix.uncached)
+        outcome = convert(plan, machine)
 
     if outage:  # The conversion is kept, but nothing goes out without a record.
         outcome = outcome.failed(outage)
@@ -74,18 +77,43 @@ def run_job(run: Run, index: int, job: Job) -> None:
         raise EdgeproofError(outcome.result().reason)
 
 
-def convert(plan: JobPlan, machine: Machine, cached: bool) -> Outcome:
+def convert(plan: JobPlan, machine: Machine) -> Outcome:
+    """Make the job's file, mend it if it fails, and package the one that the verdict is on."""
     entries: list[Entry] = []
     try:
-        if not cached:
-            plan = with_likely_route(plan, machine.workspace)
-            with admitted(plan.memory_bytes, machine.capacity, machine.workspace, machine.stopping):
-                check_disk(plan, machine.workspace)
-                download(plan, machine)
-                entries += machine.run_stages(plan, lambda stage: STAGE_TASKS[stage](plan, machine))
-        return package(plan, machine, entries)
+        made = None if machine.forced else recalled(plan, machine.workspace)
+        return package(plan, machine, made or _search(plan, machine, entries))
     except Exception as error:
         return Outcome(job=plan.job, usage={e.stage: e.usage for e in entries}).failed(error)
+
+
+def _search(first: JobPlan, machine: Machine, entries: list[Entry]) -> Made:
+    """`entries` gets each stage that ends, for the record of a job that then does not."""
+    workspace = machine.workspace
+    held_bytes = 0
+
+    def run_stages(plan: JobPlan, stages: list[str]) -> Iterator[Entry]:
+        nonlocal held_bytes
+        if "lower" in stages:  # A remedy may take more memory than the job was admitted with.
+            needed = with_likely_route(plan, workspace).memory_bytes
+            if needed > held_bytes:
+                check_fits(needed, machine.capacity)
+                room.close()
+                room.enter_context(admitted(needed, machine.capacity, workspace, machine.stopping))
+                held_bytes = needed
+            check_disk(plan, workspace)
+        if not entries:
+            download(plan, machine)
+        for entry in machine.run_stages(plan, stages, partial(_run_stage, plan, machine)):
+            entries.append(entry)
+            yield entry
+
+    with ExitStack() as room:
+        return Search(first, workspace, run_stages, partial(attempt, first, machine)).result()
+
+
+def _run_stage(plan: JobPlan, machine: Machine, stage: str) -> Entry:
+    return STAGE_TASKS[stage](plan, machine)
 
 
 def _attempt(action: Callable[..., Outcome], outcome: Outcome, *more: object) -> Outcome:

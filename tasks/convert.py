@@ -4,6 +4,7 @@ from edgeproof.checkpoint import source
 from edgeproof.outcome import Outcome
 from edgeproof.stages import package as packaging
 from edgeproof.stages.machine import Machine
+from edgeproof.stages.mending.search import Made
 from edgeproof.stages.records import JobPlan
 from edgeproof.stages.rows import check_original
 from edgeproof.stages.table import STAGES
@@ -33,7 +34,13 @@ def _task_for(stage: str) -> JobTask[[JobPlan, Machine], Entry]:
 STAGE_TASKS = {stage: _task_for(stage) for stage in STAGES}
 
 
+@task(f"attempt {{number}} · {JOB} · {{remedy}}")
+def attempt(plan: JobPlan, machine: Machine, number: int, remedy: str) -> None:
+    """Marks where a remedy's stages start."""
+    machine.begin(plan.job, f"attempt {number}, with {remedy}")
+
+
 @task(f"package · {JOB}")
-def package(plan: JobPlan, machine: Machine, entries: list[Entry]) -> Outcome:
+def package(plan: JobPlan, machine: Machine, made: Made) -> Outcome:
     machine.begin(plan.job, "package")
-    return packaging.package(plan, machine.workspace, entries)
+    return packaging.package(made.plan, made.outcome.but(job=plan.job), machine.workspace)

@@ -9,7 +9,7 @@ from edgeproof.config import document
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import RunnerError
 from edgeproof.stages.execute import run_stage
-from edgeproof.stages.package import package
+from edgeproof.stages.package import package, verdict_on
 from edgeproof.stages.plan import preflight
 from edgeproof.workspace import Workspace
 from tests.models import WINDOW
@@ -23,7 +23,8 @@ def planned(model, recipe="xnnpack-fp32", **settings):
 
 def build(model, recipe="xnnpack-fp32", **settings):
     plan, workspace = planned(model, recipe, **settings), Workspace.open()
-    return package(plan, workspace, [run_stage(stage, plan, workspace) for stage in plan.stages])
+    entries = [run_stage(stage, plan, workspace) for stage in plan.stages]
+    return package(plan, verdict_on(plan, entries), workspace)
 
 
 def lowered(model, recipe="xnnpack-fp32", **settings):

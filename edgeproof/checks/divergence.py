@@ -47,15 +47,21 @@ def kl_between(expected: Tensor, actual: Tensor) -> float:
 
 def summary(scores: list[Score]) -> dict[str, float]:
     kl = np.array([score.kl for score in scores])
+    same_top = np.array([score.same_top for score in scores])
+    loss_gaps = np.array([score.loss_gap for score in scores])
+    root = math.sqrt(len(scores))
     with np.errstate(all="ignore"):
+        ratio = float(np.exp(loss_gaps.mean()))
         return {
             "kl": float(kl.mean()),
-            "kl_error": float(kl.std() / math.sqrt(len(kl))),
+            "kl_error": float(kl.std() / root),
             "kl_median": float(np.median(kl)),
             "kl_p99": float(np.percentile(kl, 99)),
             "kl_max": float(kl.max()),
-            "top1": float(np.mean([score.same_top for score in scores])),
-            "perplexity_ratio": float(np.exp(np.mean([score.loss_gap for score in scores]))),
+            "top1": float(same_top.mean()),
+            "top1_error": float(same_top.std() / root),
+            "perplexity_ratio": ratio,
+            "perplexity_ratio_error": float(ratio * loss_gaps.std() / root),
         }
 
 

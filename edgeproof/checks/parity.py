@@ -5,7 +5,7 @@ from os.path import commonprefix
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.decoding import greedy
-from edgeproof.checks.divergence import kl_measurement, mean_kl, summary
+from edgeproof.checks.divergence import Score, kl_measurement, mean_kl, summary
 from edgeproof.checks.reference import ANSWER_TOKENS, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, score
@@ -20,9 +20,7 @@ def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> 
     for name, tokens in probes.passages.items():
         scores = score(everywhere(runner, tokens), partial(reference.logits, name), tokens)
         by_kind[name] = scores[probes.starts[name] :]
-    by_kind["prose"] += by_kind.pop("essay")
-    scores = [each for kind in by_kind.values() for each in kind]
-    metrics = summary(scores) | {f"kl_{name}": mean_kl(kind) for name, kind in by_kind.items()}
+    close = closeness_by_kind(by_kind)
 
     samples = []
     departures = []
@@ -37,17 +35,10 @@ def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> 
             shared = commonprefix([tokens, answer.tokens])
             departures.append(len(answer.prompt) + len(shared) - 1)
 
-    measured = partial(Measurement, gate="parity")
-    return Evidence(
+    return close + Evidence(
         measurements=(
-            kl_measurement("parity", "mean KL", scores),
-            measured(name="top-1 agreement", value=metrics["top1"], limit="min_top1"),
-            measured(
-                name="perplexity ratio",
-                value=metrics["perplexity_ratio"],
-                limit="max_perplexity_ratio",
-            ),
-            measured(
+            Measurement(
+                gate="parity",
                 name="greedy answers that differ",
                 value=len(departures),
                 limit="identical_greedy",
@@ -57,7 +48,32 @@ def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> 
             if silent
             else not_applicable("parity", ANSWERS, "the original stops at once"),
         ),
-        metrics=dict(metrics),
+        metrics={"kl_first": close.metrics["kl"]},  # Longer probes replace `kl`, and not this.
         samples=tuple(samples),
         warnings=tuple(probes.warnings),
+    )
+
+
+def closeness_by_kind(by_kind: dict[str, list[Score]]) -> Evidence:
+    """The checks and figures of all the passages together, and the KL of each kind of text."""
+    kinds = by_kind | {"prose": by_kind["prose"] + by_kind["essay"]}
+    del kinds["essay"]
+    scores = [each for kind in kinds.values() for each in kind]
+    metrics = summary(scores) | {f"kl_{name}": mean_kl(kind) for name, kind in kinds.items()}
+    metrics["parity_tokens"] = len(scores)
+    return Evidence(measurements=closeness(scores), metrics=dict(metrics))
+
+
+def closeness(scores: list[Score], where: str = "") -> tuple[Measurement, ...]:
+    """KL, top-1 and perplexity. `where` ends each check's name."""
+    figures = summary(scores)
+    measured = partial(Measurement, gate="parity")
+    return (
+        kl_measurement("parity", f"mean KL{where}", scores),
+        measured(name=f"top-1 agreement{where}", value=figures["top1"], limit="min_top1"),
+        measured(
+            name=f"perplexity ratio{where}",
+            value=figures["perplexity_ratio"],
+            limit="max_perplexity_ratio",
+        ),
     )

@@ -66,7 +66,7 @@ def write_reference(
     model: PreTrainedModel, tokenizer: Tokenizer, context: int, window: int | None, folder: Path
 ) -> None:
     lead = choose_lead(model, tokenizer)
-    passages, starts = _passages(tokenizer, lead, context)
+    passages, starts = passages_of(probes.first_round(), tokenizer, lead, context)
 
     # The lead takes its room from all parts alike.
     start = first_scored(lead.tokens)
@@ -112,20 +112,20 @@ def write_reference(
     save_file(states, folder / "states.safetensors")
 
 
-def _passages(
-    tokenizer: Tokenizer, lead: Lead, context: int
+def passages_of(
+    written: probes.Round, tokenizer: Tokenizer, lead: Lead, context: int
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
     """Each passage's tokens, and its first scored position. A lead makes none of them shorter."""
     start = first_scored(lead.tokens)
     limit = min(PASSAGE_TOKENS, context - start)
-    texts = {name: tokenizer.encode(probes.passage(name)) for name in ("prose", "essay", "code")}
-    lines = probes.passage("languages").splitlines(keepends=True)
+    texts = {name: tokenizer.encode(written[name]) for name in ("prose", "essay", "code")}
+    lines = written["languages"].splitlines(keepends=True)
     shares = (tokenizer.encode(line)[: limit // len(lines) - 1] for line in lines)
     texts["languages"] = [token for share in shares for token in share]
     passages = {name: (lead.tokens + text)[: start + limit] for name, text in texts.items()}
     starts = dict.fromkeys(passages, start)
 
-    question, answer = probes.passage("chat").strip().split("\n")
+    question, answer = written["chat"].strip().split("\n")
     if lead.in_turn:  # What it predicts in the user's turn is noise too.
         prompt = tokenizer.ending(tokenizer.chat([user(question)]), context // 2)
         starts["chat"] = first_scored(prompt)

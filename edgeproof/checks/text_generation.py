@@ -7,10 +7,13 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks import probes
+from edgeproof.checks.closeness import on_probes_kept_apart, score_rounds
+from edgeproof.checks.divergence import Score
 from edgeproof.checks.evaluation import check_evaluation
 from edgeproof.checks.generation import check_generation
 from edgeproof.checks.long_context import check_long_context
-from edgeproof.checks.parity import check_parity
+from edgeproof.checks.parity import check_parity, closeness_by_kind
 from edgeproof.checks.reference import Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.config.rows import RowFile
@@ -39,6 +42,20 @@ def parity(given: GateInput) -> Evidence:
             runner, given.original, given.tokenizer, given.evaluation, given.calibration
         )
     return evidence
+
+
+def longer_probes(given: GateInput) -> Evidence:
+    """Its checks and figures have the names of the first passages', and take their place."""
+    return closeness_by_kind(_scored(given, [probes.first_round(), *probes.rounds("longer")]))
+
+
+def kept_apart(given: GateInput) -> Evidence:
+    return on_probes_kept_apart(_scored(given, probes.rounds("apart")))
+
+
+def _scored(given: GateInput, rounds: list[probes.Round]) -> dict[str, list[Score]]:
+    context = given.reference().probes.context
+    return score_rounds(given.load(), given.original, given.tokenizer, rounds, context)
 
 
 def long_context(given: GateInput) -> Evidence:

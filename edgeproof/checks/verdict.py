@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from edgeproof.config.gates import Gates
-from edgeproof.records.evidence import Figure, Gate, Measurement
+from edgeproof.records.evidence import ON_TASK_ROWS, Figure, Gate, Measurement
 from edgeproof.records.manifest import Check
 
 MAY_NOT_APPLY: dict[str, tuple[Gate, str]] = {
@@ -13,6 +13,25 @@ MAY_NOT_APPLY: dict[str, tuple[Gate, str]] = {
     "min_stop_ratio": ("generation", "the original ends too few turns to compare with"),
 }
 """The limits whose figure a model or a file of rows may not give, each with its gate and why."""
+CLOSENESS = ("max_kl", "min_top1", "max_perplexity_ratio")
+"""The limits on the distance between two models' next tokens."""
+FOLLOW_CLOSENESS = (
+    "max_evaluation_kl",
+    "min_recall_ratio",
+    "min_stop_ratio",
+    "max_task_drop",
+    "min_task_score",
+)
+
+
+def is_closeness(check: Check) -> bool:
+    """Whether a file that is closer to the original would do better in it."""
+    return check.value is not None and check.key in (*CLOSENESS, *FOLLOW_CLOSENESS)
+
+
+def is_on_users_rows(check: Check) -> bool:
+    is_evaluation = check.key == "max_evaluation_kl"
+    return check.gate == "task" or is_evaluation or check.name.endswith(ON_TASK_ROWS)
 
 
 def judge(measurement: Measurement, gates: Gates) -> Check:
@@ -83,13 +102,22 @@ def _onset(series: tuple[tuple[int, Figure], ...], limit: float) -> int:
 
 
 def explain(checks: list[Check], owed: Collection[Check] = ()) -> str | None:
-    """The first failure of each gate, with its figure, limit and start. None if there is none.
+    """Each cause once: a gate's first failure, with its figure, limit and start. Or None.
 
     `owed` are the checks that were not run and had to be, which fail their gates too.
     """
-    failures = [*(check for check in checks if check.status == "failed"), *owed]
-    firsts = {check.gate: check for check in reversed(failures)}
-    return "; ".join(map(_sentence, reversed(firsts.values()))) or None
+    firsts: dict[str, Check] = {}
+    for check in (*(check for check in checks if check.status == "failed"), *owed):
+        firsts.setdefault(check.gate, check)
+    by_cause: dict[object, list[Check]] = {}
+    for check in firsts.values():
+        cause = CLOSENESS if check.key in CLOSENESS else (check.name, check.detail)
+        by_cause.setdefault(cause, []).append(check)
+    sentences = []
+    for first, *others in by_cause.values():
+        gates = " and ".join(check.gate for check in others)
+        sentences.append(_sentence(first) + (f", which fails {gates} too" if others else ""))
+    return "; ".join(sentences) or None
 
 
 def _sentence(check: Check) -> str:

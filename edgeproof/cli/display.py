@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from edgeproof.publish.listing import Listed
     from edgeproof.publish.release import Published
     from edgeproof.records.base import Record
+    from edgeproof.records.manifest import Attempt
     from edgeproof.stages.compare import Comparison
 
 COLOURS = {"passed": "green", "failed": "red", "error": "red"}
@@ -31,6 +32,7 @@ FIGURES = {
     "task": ("task_score", ".1%"),
     "MB": ("size_mb", ".4g"),
     "KL": ("kl", ".2g"),
+    "task KL": ("kl_task", ".2g"),
     "trim loss": ("vocabulary_loss", "+.1%"),
     "top-1": ("top1", ".1%"),
     "tok/s": ("decode_tok_s", ".0f"),
@@ -90,16 +92,30 @@ def _status(row: "Result") -> str:
 
 def _notes(row: "Result") -> Iterator[str | None]:
     yield row.reason
+    if row.advice:
+        yield row.advice.text
+        yield row.advice.command and f"  {row.advice.command}"
+    yield from (_attempt(number, each) for number, each in enumerate(row.attempts, 1))
     if row.scoring:
         yield _task(row.metrics, row.scoring)
     if row.metrics.get("vocabulary"):
         yield _vocabulary(row.metrics)
     yield from row.notes
     yield from (f"warning: {warning}" for warning in row.warnings)
-    paths = {"artifact": row.path, "report": row.report}
+    paths = {"artifact": row.path, "report": row.report, "final recipe": row.recipe_file}
     yield from (f"{name}: {path}" for name, path in paths.items() if path)
     for each in row.published:
         yield PUBLICATIONS[each.state].format(release=each.release, files=each.files)
+
+
+def _attempt(number: int, attempt: "Attempt") -> str:
+    from edgeproof.publish.figures import changes
+
+    what = f"{attempt.remedy} ({changes(attempt.changes)})" if attempt.remedy else "as given"
+    shown = _measured([attempt.metrics])
+    figures = map(" ".join, zip(shown, _figures(attempt.metrics, shown), strict=True))
+    ending = f". {attempt.reason}" if attempt.reason and not attempt.final else ""
+    return f"attempt {number}, {what}: {', '.join([attempt.status, *figures])}{ending}"
 
 
 def _task(metrics: Metrics, scoring: str) -> str:

@@ -64,7 +64,11 @@ class Recipe(Settings):
     max_kl: float | None = Field(default=None, gt=0)
     max_size: float | None = Field(default=None, gt=0)
     """In MB."""
+    min_size: float | None = Field(default=None, gt=0)
+    """The MB of model file that the allocation fills, whatever the KL."""
     calibration: LocalPath | None = None
+    own_samples: bool = False
+    """The model writes half of the calibration rows, though there is a file."""
     calibration_tokens: int | None = Field(default=None, ge=512, le=2**20)
     """Unset, a job's plan chooses by the model's size."""
     route: Annotated[Literal["auto", "direct", "second"], AnyCase] = "auto"
@@ -117,6 +121,10 @@ class Recipe(Settings):
         if not self.calibrated:
             for key in ("calibration_tokens", "seed"):
                 idle[key] = f"{self.name} has no methods, so it is not calibrated"
+        if self.bits != 4:
+            idle["min_size"] = f"it is for 4-bit recipes, not {self.name}"
+        if not self.calibrated:
+            idle["own_samples"] = f"{self.name} has no methods, so it is not calibrated"
         if "tune" not in self.methods:
             idle["tune_minutes"] = f"{self.name} has no tune among its methods"
         return idle

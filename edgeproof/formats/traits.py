@@ -8,6 +8,13 @@ from typing import Any
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.programs import Program
+from edgeproof.formats.remedies import (
+    Remedies,
+    fitted_weights,
+    more_bits,
+    more_calibration,
+    wider_calibration,
+)
 from edgeproof.quantize.layout import Scheme
 from edgeproof.records.manifest import Manifest, Route
 
@@ -30,6 +37,8 @@ class Traits:
     """The programs that its checks run in. One that is missing leaves its checks `not run`."""
     oldest: Mapping[str, str] = {}
     """The oldest runtime that the tests run its files in."""
+    remedies: Remedies = (fitted_weights, wider_calibration, more_bits, more_calibration)
+    """What may bring a quantised file that fails closer to the original."""
     has_fallback = False
     """Whether it can write a model that has no graph."""
     declares_context = False

@@ -59,17 +59,21 @@ def machine_memory() -> int:
     return int(min(limits))
 
 
-@contextmanager
-def admitted(
-    memory_bytes: int, capacity: Capacity, workspace: Workspace, stopping: Event
-) -> Iterator[None]:
-    """Wait for room, and hold it until the block ends or this process dies."""
+def check_fits(memory_bytes: int, capacity: Capacity) -> None:
     if memory_bytes > capacity.memory_bytes:
         raise InputError(
             f"This job needs about {memory_bytes / 1e9:.3g} GB of memory, and the limit is "
             f"{capacity.memory_bytes / 1e9:.3g} GB. Use a shorter context or a larger machine, "
             "or raise memory_gb in the pipeline file."
         )
+
+
+@contextmanager
+def admitted(
+    memory_bytes: int, capacity: Capacity, workspace: Workspace, stopping: Event
+) -> Iterator[None]:
+    """Wait for room, and hold it until the block ends or this process dies."""
+    check_fits(memory_bytes, capacity)
     queue = workspace.folder("admission")
     with workspace.lock("admission"):
         number = max((ticket.number for ticket in _tickets(queue)), default=0) + 1

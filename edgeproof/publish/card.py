@@ -15,7 +15,7 @@ from markupsafe import Markup
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.formats import FORMATS
 from edgeproof.kinds import kind_of
-from edgeproof.publish.figures import figures, number, percent, setting, trimming_costs
+from edgeproof.publish.figures import changes, figures, number, percent, setting, trimming_costs
 from edgeproof.publish.places import variant_of
 from edgeproof.publish.proof import is_least
 from edgeproof.records.base import Record
@@ -57,7 +57,7 @@ TEMPLATES = Environment(
 TEMPLATES.filters.update(number=number, percent=percent, setting=setting, variant=variant_of)
 # For a fenced block: exact, and with its texts' line ends escaped, so that none closes the fence.
 TEMPLATES.filters.update(json=lambda value, indent=None: Markup(json.dumps(value, indent=indent)))
-TEMPLATES.filters.update(shell=_shell_words, trimming_costs=trimming_costs)
+TEMPLATES.filters.update(shell=_shell_words, changes=changes, trimming_costs=trimming_costs)
 TEMPLATES.tests.update(least=is_least)
 TEMPLATES.globals.update(formats=FORMATS)
 

@@ -12,6 +12,10 @@ LABELS = {
     "task_agreement": "Agreement with the original's answers",
     "vocabulary_loss": "Loss that the smaller vocabulary adds, at worst",
     "kl": "Mean KL from the original, nats",
+    "kl_task": "Mean KL on the task's rows",
+    "top1_task": "Same next token on the task's rows",
+    "kl_apart": "Mean KL on the probes kept apart",
+    "top1_apart": "Same next token on the probes kept apart",
     "kl_median": "Median KL",
     "kl_p99": "99th percentile KL",
     "kl_max": "Highest KL",
@@ -95,6 +99,11 @@ def setting(value: object) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(value) or "none"
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+def changes(keys: Mapping[str, object]) -> str:
+    """Keys of a recipe, as `--set` takes them."""
+    return ", ".join(f"{key}={setting(value).replace(', ', ',')}" for key, value in keys.items())
 
 
 def figures(metrics: Mapping[str, float | None]) -> dict[str, str]:

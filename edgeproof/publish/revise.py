@@ -130,10 +130,16 @@ def _hold_back(place: Snapshot, artifact: Artifact, undone: list[Withdrawn]) -> 
         )
 
 
+def _comparable_kl(artifact: Artifact) -> float | None:
+    """On the probes that every file reads. `kl` may be on longer ones."""
+    metrics = artifact.manifest.metrics
+    return metrics.get("kl_first", metrics.get("kl"))
+
+
 def _refuse_regression(place: Snapshot, new: Artifact, allowed: float) -> None:
     old = place.last_published(new.slot)
-    before = old.manifest.metrics.get("kl") if old else None
-    after = new.manifest.metrics.get("kl")
+    before = _comparable_kl(old) if old else None
+    after = _comparable_kl(new)
     if before is None:
         return
     if after is not None and after <= before * (1 + allowed) + KL_NOISE:

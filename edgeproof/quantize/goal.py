@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from edgeproof.config.gates import Gates
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 
@@ -26,9 +27,18 @@ class Goal:
     min_top1: float
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Goal":
-        gates = recipe.default_gates
-        return cls(recipe.max_kl or gates.max_kl or 0, gates.min_top1 or 0)
+    def of(cls, recipe: Recipe, gates: Gates | None = None) -> "Goal":
+        """The recipe's own, or the job's `gates` where those are stricter and bits can be added."""
+        defaults = recipe.default_gates
+        max_kl = recipe.max_kl or defaults.max_kl or 0
+        min_top1 = defaults.min_top1 or 0
+        if not gates or recipe.bits != 4:
+            return cls(max_kl, min_top1)
+        limits = [max_kl, gates.max_kl, gates.max_evaluation_kl]
+        if gates.max_perplexity_ratio != defaults.max_perplexity_ratio:
+            limits.append(math.log(gates.max_perplexity_ratio or math.e))  # It is about the KL.
+        strictest = min(limit for limit in limits if limit is not None)
+        return cls(strictest, max(min_top1, gates.min_top1 or 0))
 
     def allowed_share(self, found: Distance) -> float:
         """The share of the KL found that would be safely within both limits. From 1, it is met."""

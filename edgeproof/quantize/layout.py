@@ -82,6 +82,10 @@ class Scheme(Record):
     """A cheaper layout for the head. A remainder serves its top logits and a tied embedding."""
     half_head: bool = False
     """The head stays in fp16, and with it a tied embedding."""
+    head_mend: Literal["fp16", "columns"] | None = None
+    """What the runtime allows against outliers in the head's input, short of a rotation."""
+    head_columns: tuple[int, ...] = ()
+    """The head's inputs that go around its integers, and meet their columns in floating point."""
     rotated: bool = False
     """The runtime multiplies each layer's input by a gain and a Hadamard matrix."""
     rotated_head: bool = False
@@ -97,8 +101,8 @@ class Scheme(Record):
     """Room for the graph itself, and for the padding between its tensors."""
     bytes_per_token: int = 0
     """Room for what the file holds for each token beside its weights, such as a tokenizer."""
-    default_mb: Callable[[Inventory], float] | None = None
-    """The size to fill when a recipe sets no limit. Unset, blocks take 5.25 bits a weight."""
+    default_mb: Callable[[Inventory, bool], float] | None = None
+    """The size to fill when a recipe sets no limit, given `half_head`. Unset, 5.25 bits a weight."""
 
     @property
     def remainder(self) -> Layout | None:

@@ -1,5 +1,7 @@
 """Quantise a whole model within a recipe's limits: measure, allocate, fit, and check."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,7 @@ def quantize_model(
     recipe: Recipe,
     tokens: Tensor | None,
     count: OnCount = lambda done, total: None,
+    goal: Goal | None = None,
 ) -> Quantization:
     """Fill `network.weights` with integers, and return the record of what was chosen.
 
@@ -53,7 +56,8 @@ def quantize_model(
     if rows and recipe.bits == 4:
         costs, couplings = _measure(sizes, bases, rows.training[:SENSITIVITY_ROWS], recipe.seed)
     sequential = Sequential(sizes, bases, couplings, rows, count)
-    choice, methods, kl = _search(sequential, costs, recipe, Goal.of(recipe))
+    choice, methods, kl = _search(sequential, costs, recipe, goal or Goal.of(recipe))
+    network.weights.put_head_columns(network.scheme.head_columns)
 
     tuning = None
     tunable = [unit for unit in sizes.units if unit.first.observed and unit.first.name not in kept]
@@ -65,12 +69,15 @@ def quantize_model(
         check_kl(recipe, kl, sizes.total_mb(choice))
 
     source = recipe.calibration.name if recipe.calibration else "the model's own samples"
+    if recipe.calibration and recipe.own_samples:
+        source += " and the model's own samples"
     return Quantization(
         bits_per_weight=sizes.bits_per_weight(choice),
         layers=_layers(sizes, choice, methods),
         sizes_mb=sizes.sizes_mb(choice),
         calibration=None if tokens is None else f"{tokens.numel()} tokens of {source}",
         held_out_kl=kl,
+        half_head=network.scheme.half_head,
         tuning=tuning,
         note=note,
     )
@@ -105,6 +112,9 @@ def _search(
     choice = sizes.narrowest
     if not recipe.max_kl:  # That asks for the fewest bits. Otherwise, take all that fit.
         choice = allocate(sizes, costs, choice, sizes.first_limit(recipe))
+    if recipe.min_size:
+        hard = sizes.hard_limit(recipe)
+        choice = allocate(sizes, costs, choice, replace(hard, mb=min(hard.mb, recipe.min_size)))
     while True:
         methods = sequential.quantize(choice)
         if not sequential.rows:

@@ -74,8 +74,13 @@ def multiply(x: Tensor, matrix: Quantized) -> Tensor:
 
 def measure_distance(network: Network, weights: Weights, rows: Tensor) -> Distance:
     """From the original to the model in `weights`, over every position of `rows`."""
-    original = network.logits_by_row(rows, Kernels(weights))
-    quantized = network.logits_by_row(rows, QuantizedKernels(weights, network.scheme))
+    quantized = QuantizedKernels(weights, network.scheme)
+    return distance_between(network, Kernels(weights), quantized, rows)
+
+
+def distance_between(network: Network, first: Kernels, second: Kernels, rows: Tensor) -> Distance:
+    original = network.logits_by_row(rows, first)
+    quantized = network.logits_by_row(rows, second)
     scores = []
     for expected, actual in zip(original, quantized, strict=True):
         positions = zip(expected.cpu(), actual.cpu(), strict=True)

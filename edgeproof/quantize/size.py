@@ -100,7 +100,7 @@ class SizeModel:
         if recipe.bits != 4 or recipe.bits_per_weight or recipe.max_size:
             return self.hard_limit(recipe)
         if self.scheme.default_mb:
-            return SizeLimit(mb=self.scheme.default_mb(self.inventory))
+            return SizeLimit(mb=self.scheme.default_mb(self.inventory, self.scheme.half_head))
         return SizeLimit(block_bits=DEFAULT_BITS_PER_WEIGHT * self.block_weights)
 
     def expected_mb(self, recipe: Recipe) -> float:
@@ -171,6 +171,7 @@ class SizeModel:
         scheme = self.scheme
         unfit = [matrix for matrix in inventory.blocks if matrix.name not in self.matrices]
         floats = inventory.floats + self._rotation_floats()
+        floats += len(scheme.head_columns) * inventory.vocabulary
         floats += sum(matrix.size for matrix in (*inventory.unquantized, *unfit))
         overhead_bytes = scheme.bytes_per_node * inventory.nodes
         overhead_bytes += scheme.bytes_per_token * inventory.vocabulary

@@ -57,6 +57,15 @@ class Weights:
     def put_gain(self, name: str, gain: Tensor) -> None:
         self._save(f"{name}.gain", {"gain": gain})
 
+    def head_columns(self) -> list[int]:
+        """The head's inputs that go around its integers."""
+        path = self.folder / "head.columns.safetensors"
+        return _load(path)["columns"].tolist() if path.exists() else []
+
+    def put_head_columns(self, columns: Collection[int]) -> None:
+        if columns:
+            self._save("head.columns", {"columns": torch.tensor(list(columns))})
+
     def clear(self, but: Collection[str] = ()) -> None:
         """Remove all that is stored, but for the matrices that are named."""
         for path in self.folder.glob("*.safetensors"):

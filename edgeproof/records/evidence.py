@@ -13,6 +13,8 @@ Figure = Annotated[
 """None stands for NaN and infinity, which JSON lacks. It fails every limit."""
 Gate = Literal["parity", "long-context", "generation", "runtime", "task", "vocabulary"]
 Status = Literal["passed", "failed", "not applicable", "not run"]
+ON_TASK_ROWS = " on the task's rows"
+"""Ends the name of each check of closeness that the budget `task` judges by."""
 
 
 class Measurement(Record):
@@ -91,6 +93,12 @@ class Evidence(Record):
             serving=self.serving or other.serving,
             warnings=self.warnings + other.warnings,
         )
+
+    def revised(self, other: "Evidence") -> "Evidence":
+        """The sum, in which the other's measurements take the place of those of their names."""
+        both = self + other
+        by_name = {(each.gate, each.name): each for each in both.measurements}
+        return both.but(measurements=tuple(by_name.values()))
 
 
 def confirm(

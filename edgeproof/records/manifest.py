@@ -74,6 +74,8 @@ class Quantization(Record):
     """What the blocks, the embedding, the head and the rest take."""
     calibration: str | None
     held_out_kl: Figure
+    half_head: bool = False
+    """Whether the head stays in fp16."""
     tuning: Tuning | None = None
     note: str | None = None
     """What a user should be told, such as that the source's own grid was kept."""
@@ -141,6 +143,8 @@ class Manifest(Record):
             notes.append("It took the fallback route, whose files are slower.")
         if self.quantization and self.quantization.note:
             notes.append(self.quantization.note)
+        if self.recipe.get("budget") == "task" and self.status == "passed":
+            notes.append("It is proven for its task alone.")
         return tuple(notes)
 
 

@@ -1,13 +1,12 @@
 """Run one stage of a job, unless the workspace has its output already."""
 
 from pathlib import Path
-from typing import cast
 
 from edgeproof.errors import Crash, EdgeproofError, InputError
 from edgeproof.formats import FORMATS
 from edgeproof.process.children import Children
 from edgeproof.process.count import OnCount
-from edgeproof.records.evidence import Evidence, Gate, confirm
+from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import FALLBACK
 from edgeproof.stages.footprint import peak_memory
 from edgeproof.stages.inputs import unchanged
@@ -31,6 +30,7 @@ def run_stage(
     needs = needs_of(stage, plan)
     given = StageInput(
         stage=stage,
+        gate=STAGES[stage].gate,
         plan=plan,
         inputs={name: workspace.place(name, needs[name]) for name in needs},
         tools=workspace.folder("tools"),
@@ -44,9 +44,9 @@ def run_stage(
             with unchanged(files, workspace):
                 usage = CHILDREN.call(stage, given, folder, log, plan.job.timeout_minutes, on_count)
         except Crash as crash:
-            if not STAGES[stage].is_gate:
+            if not given.gate:
                 raise
-            failure = confirm(cast(Gate, stage), "runs", False, str(crash))
+            failure = confirm(given.gate, "runs", False, str(crash))
             Evidence(measurements=(failure,)).write(folder / EVIDENCE)
             return Usage()
         log.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from edgeproof.kinds import KINDS
 from edgeproof.records.base import fingerprint, sha256
 from edgeproof.stages.context import long_rope_start
 from edgeproof.stages.records import JobPlan
-from edgeproof.stages.table import ROWS, Stage
+from edgeproof.stages.table import ROWS, STAGES, Stage
 
 BASE_LIBRARIES = ("torch", "transformers", "tokenizers", "peft")
 PACKAGE = Path(__file__).parents[1]
@@ -25,6 +25,14 @@ def with_keys(plan: JobPlan) -> JobPlan:
     for stage in ROWS:
         if stage.applies(plan):
             keys[stage.name] = key_of(stage, plan, keys)
+    return plan.but(stage_keys=keys)
+
+
+def with_stages(plan: JobPlan, *names: str) -> JobPlan:
+    """The plan with these stages too, after its own."""
+    keys = dict(plan.stage_keys)
+    for name in names:
+        keys[name] = key_of(STAGES[name], plan, keys)
     return plan.but(stage_keys=keys)
 
 

@@ -51,8 +51,10 @@ class Machine:
         count = partial(self.count, plan.job, stage)
         return run_stage(stage, plan, self.workspace, self.sharers, count)
 
-    def run_stages(self, plan: JobPlan, run: Callable[[str], Entry]) -> Iterator[Entry]:
-        for stage in plan.stages:
+    def run_stages(
+        self, plan: JobPlan, stages: list[str], run: Callable[[str], Entry]
+    ) -> Iterator[Entry]:
+        for stage in stages:
             self.begin(plan.job, stage)
             self.expire(stage, plan.stage_keys[stage])
             yield run(stage)

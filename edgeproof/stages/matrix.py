@@ -5,8 +5,9 @@ from uuid import uuid4
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.process.admission import Capacity
 from edgeproof.publish.release import check_targets
-from edgeproof.stages.execute import CHILDREN, stages_to_run
+from edgeproof.stages.execute import CHILDREN
 from edgeproof.stages.machine import Machine, Progress
+from edgeproof.stages.mending.search import left_to_run
 from edgeproof.stages.plan import preflight
 from edgeproof.stages.programs import Waivers, lacking, waiving
 from edgeproof.stages.records import JobPlan
@@ -31,7 +32,7 @@ class Matrix:
             index: plan
             for index, plan in enumerate(self.planned)
             if isinstance(plan, JobPlan)
-            and (force or stages_to_run(plan, workspace) or lacking(plan.job))
+            and (force or left_to_run(plan, workspace) or lacking(plan.job))
         }
         capacity = Capacity.of(pipeline)
         sharers = capacity.at_once([plan.memory_bytes for plan in self.uncached.values()])

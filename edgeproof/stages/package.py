@@ -9,10 +9,10 @@ from edgeproof.checkpoint.files import read_json
 from edgeproof.checkpoint.licence import stated_licence
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checks.task import Paired
+from edgeproof.checks.task_budget import for_the_task_alone
 from edgeproof.checks.verdict import explain, first_bad_position, judge, unapplied
 from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import Job
-from edgeproof.errors import EdgeproofError
 from edgeproof.formats import FORMATS
 from edgeproof.formats.programs import program_of, unexcused
 from edgeproof.outcome import Outcome
@@ -30,13 +30,14 @@ from edgeproof.records.manifest import (
     read_manifest,
 )
 from edgeproof.records.task import ANSWERS, Answers
-from edgeproof.stages.execute import needs_of
 from edgeproof.stages.keys import code, versions
+from edgeproof.stages.mending.advice import advised
+from edgeproof.stages.mending.saved import RECIPE, mended_recipe
 from edgeproof.stages.programs import needed
 from edgeproof.stages.records import EVIDENCE, LOWERING_EVIDENCE, QUANTIZATION, JobPlan
 from edgeproof.stages.route import choose_route, trace_error_in
 from edgeproof.stages.rows import check_original
-from edgeproof.stages.table import GATES
+from edgeproof.stages.table import GATES, LONGER_PROBES
 from edgeproof.tracking.report import job_report
 from edgeproof.workspace import Entry, Usage, Workspace, files_in
 
@@ -44,17 +45,20 @@ SHARED_FROM_BYTES = 2**26
 """Users edit small files, and the card may add to a notice. Only weights are hard-linked."""
 
 
-def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcome:
-    """The job's outcome, with its folder. With no entries given, the workspace's are used."""
-    entries = entries or [
-        workspace.make(stage, key, _gone, needs_of(stage, plan))
-        for stage, key in plan.stage_keys.items()
-    ]
+def verdict_on(plan: JobPlan, entries: list[Entry]) -> Outcome:
+    """The outcome of the file that these stages made, with no folder yet."""
+    lowered = next(entry.folder for entry in entries if entry.stage == "lower")
+    return judged(plan, entries, FORMATS[plan.job.recipe.format].model_bytes(lowered))
+
+
+def package(plan: JobPlan, outcome: Outcome, workspace: Workspace) -> Outcome:
+    """The outcome with its folder and, if it failed, with advice."""
     lowered = workspace.place("lower", plan.stage_keys["lower"])
-    outcome = judged(plan, entries, FORMATS[plan.job.recipe.format].model_bytes(lowered))
+    outcome = advised(outcome, plan.as_given)
     manifest = outcome.manifest
     assert manifest
     report = job_report(outcome.but(cached=False))
+    recipe = mended_recipe(plan.as_given, manifest)
 
     def build(folder: Path) -> Usage:
         for name, path in files_in(lowered).items():
@@ -71,12 +75,19 @@ def package(plan: JobPlan, workspace: Workspace, entries: list[Entry]) -> Outcom
             if name != REPORT or plan.job.publish_rows
         }
         manifest.but(files=files).write(folder / MANIFEST)
+        if recipe:  # It is not listed, and so not published, since it may hold a path.
+            (folder / RECIPE).write_text(recipe, encoding="utf-8")
         return Usage()
 
     contents = workspace.digests(lowered)
-    key = fingerprint(manifest, report, plan.job.publish_rows, contents, code(__name__))
+    key = fingerprint(manifest, report, recipe, plan.job.publish_rows, contents, code(__name__))
     folder = workspace.make("package", key, build).folder
-    return outcome.but(folder=folder, manifest=read_manifest(folder), report=folder / REPORT)
+    return outcome.but(
+        folder=folder,
+        manifest=read_manifest(folder),
+        report=folder / REPORT,
+        recipe_file=folder / RECIPE if recipe else None,
+    )
 
 
 def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None = None) -> Outcome:
@@ -88,7 +99,10 @@ def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None
         evidence += Evidence.read(folders["lower"] / LOWERING_EVIDENCE)
     for gate in GATES:
         if gate in folders:
-            evidence += Evidence.read(folders[gate] / EVIDENCE)
+            measured = Evidence.read(folders[gate] / EVIDENCE)
+            evidence = evidence.revised(measured) if gate == LONGER_PROBES else evidence + measured
+    if job.recipe.budget == "task":
+        evidence = for_the_task_alone(evidence, job.gates)
     paired = _paired_answers(job, folders)
     if paired:
         warnings = paired.warnings(job.gates.max_task_drop or 0)
@@ -127,7 +141,7 @@ def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Ma
     recipe = job.recipe
     budget = recipe.default_gates
     checks = [judge(measurement, job.gates) for measurement in evidence.measurements]
-    checks += unapplied(checks, _limits_to_apply(job), budget)
+    checks += unapplied(checks, _limits_to_apply(job, folders), budget)
     reason = explain(checks, list(unexcused(checks, needed(job))))
 
     metrics: dict[str, float | int | None] = dict(evidence.metrics)
@@ -173,10 +187,10 @@ def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Ma
     )
 
 
-def _limits_to_apply(job: Job) -> Gates:
-    """Its gates, less those that `verify` took from a manifest without the rows that they need."""
+def _limits_to_apply(job: Job, folders: dict[str, Path]) -> Gates:
+    """Its gates, less those whose rows were not read, as in an attempt or by `verify`."""
     gates = job.gates
-    if not job.task:
+    if "task" not in folders:
         gates = gates.but(min_task_score=None)
     if not job.evaluation:
         gates = gates.but(max_evaluation_kl=None)
@@ -202,10 +216,4 @@ def _source(checkpoint: Checkpoint) -> Source:
         model_type=checkpoint.text_config()["model_type"],
         **stated_licence(checkpoint),
         base=base,
-    )
-
-
-def _gone(folder: Path) -> Usage:
-    raise EdgeproofError(
-        f"The cached {folder.parent.name} stage was removed during the run. Run again."
     )

@@ -48,6 +48,7 @@ def plan_checks(
 
 
 def _without_keys(job: Job, checkpoint: Checkpoint, workspace: Workspace) -> JobPlan:
+    as_given = job
     checkpoint = checkpoint.but(chat_template_kwargs=job.chat_template_kwargs)
     if job.recipe.calibrated:
         tokens = calibration_tokens(checkpoint, job.recipe)
@@ -55,6 +56,7 @@ def _without_keys(job: Job, checkpoint: Checkpoint, workspace: Workspace) -> Job
     context = context_of(job, checkpoint)
     return JobPlan(
         job=job,
+        as_given=as_given,
         checkpoint=checkpoint,
         context=context,
         memory_bytes=peak_memory(checkpoint, job.recipe, context, DIRECT),

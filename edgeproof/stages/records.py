@@ -6,6 +6,7 @@ from typing import Any
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.pipeline import Job
 from edgeproof.records.base import Record
+from edgeproof.records.evidence import Gate
 from edgeproof.records.manifest import DEFAULT_KIND, Route
 
 EVIDENCE = "evidence.json"
@@ -22,6 +23,8 @@ SIDECARS = "source"
 
 class JobPlan(Record):
     job: Job
+    as_given: Job
+    """The job as the user wrote it: before planning and remedies, and with the user's paths."""
     checkpoint: Checkpoint
     context: int
     kind: str = DEFAULT_KIND
@@ -47,6 +50,8 @@ class JobPlan(Record):
 
 class StageInput(Record):
     stage: str
+    gate: Gate | None = None
+    """The gate that it writes evidence for."""
     plan: JobPlan
     inputs: dict[str, Path]
     """The folders of the stages that it needs, and of no other: its key covers only those."""

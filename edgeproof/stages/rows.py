@@ -4,6 +4,7 @@ from pathlib import Path
 
 from edgeproof.checks.baseline import check_task_can_tell
 from edgeproof.checks.scorer import Scorer
+from edgeproof.checks.task_budget import rows_needed
 from edgeproof.config.pipeline import Job, Overrides
 from edgeproof.config.rows import Columns, RowFile
 from edgeproof.data.columns import listed
@@ -58,6 +59,7 @@ class RowChecks:
         """Refuse a bad row, and return warnings. They are published, so they name no path."""
         limits = (job.gates.max_evaluation_kl, job.gates.min_task_score, _task_regression(job))
         key = (*job.row_files.items(), job.scoring, *(limit is None for limit in limits))
+        key += (job.recipe.budget == "task" and rows_needed(job.gates),)
         if key not in self.found:
             self.found[key] = check_rows(job)
         return self.found[key]
@@ -66,6 +68,8 @@ class RowChecks:
 def check_rows(job: Job) -> list[str]:
     """Refuse a bad row in any of the job's files, and return warnings."""
     warnings = []
+    if job.recipe.budget == "task":
+        _check_enough_rows(job)
     if job.task_file:
         warnings += _check_task(job, job.task_file)
     if job.evaluation_file:
@@ -73,6 +77,22 @@ def check_rows(job: Job) -> list[str]:
     if job.calibration_file and not job.task and not job.evaluation:  # Those read it too.
         _count(job.calibration_file)
     return warnings
+
+
+def _check_enough_rows(job: Job) -> None:
+    needed = rows_needed(job.gates)
+    if not job.task_file:
+        raise InputError(
+            f"budget: task judges a file on your own rows, and {job.name} has none. "
+            f"Give {needed} or more with --task, or use another budget."
+        )
+    rows = len(task_rows(job.task_file, job.calibration_file))
+    if rows < needed:
+        raise InputError(
+            f"budget: task needs {needed} rows to tell whether a file has kept its task, and "
+            f"{job.task_file.path} has {rows} that calibration does not use. Add rows, or use "
+            "another budget."
+        )
 
 
 def _check_evaluation(job: Job, file: RowFile) -> list[str]:

@@ -4,13 +4,28 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from edgeproof.data.task import task_tools
 from edgeproof.formats import FORMATS
 from edgeproof.kinds import KINDS
+from edgeproof.quantize.goal import Goal
+from edgeproof.records.evidence import Gate
 from edgeproof.stages.records import JobPlan
 
-NOT_IN_THE_FILE = {"name", "description", "gates", "calibration", "vocabulary", "languages"}
+LONGER_PROBES = "longer-probes"
+KEPT_APART = "kept-apart"
+TASK_PARITY = "task-parity"
+NOT_IN_THE_FILE = {
+    "name",
+    "description",
+    "budget",
+    "gates",
+    "own_samples",
+    "calibration",
+    "vocabulary",
+    "languages",
+}
 """Keys of a recipe that change no byte, or that do so only through an earlier stage."""
 
 
@@ -27,8 +42,8 @@ class Stage:
     """All else that shapes its output, but for the checkpoint and the code."""
     uses_format: bool = False
     """Whether it calls the code of the recipe's format."""
-    is_gate: bool = False
-    """Whether it writes evidence. If its process crashes, the file has failed."""
+    gate: Gate | None = None
+    """The gate that it writes evidence for. If its process crashes, the file has failed."""
     before_download: bool = False
 
     @property
@@ -71,7 +86,7 @@ def _judges_of_tokens(plan: JobPlan) -> object:
 
 def _sample(plan: JobPlan) -> object:
     recipe = plan.job.recipe
-    return _file(plan, "calibration"), recipe.calibration_tokens, recipe.seed
+    return _file(plan, "calibration"), recipe.calibration_tokens, recipe.seed, recipe.own_samples
 
 
 def _recipe(plan: JobPlan) -> dict[str, object]:
@@ -81,7 +96,8 @@ def _recipe(plan: JobPlan) -> dict[str, object]:
 
 def _quantization(plan: JobPlan) -> object:
     lowering_keys = plan.job.recipe.LOWERING_KEYS
-    return {key: value for key, value in _recipe(plan).items() if key not in lowering_keys}
+    keys = {key: value for key, value in _recipe(plan).items() if key not in lowering_keys}
+    return keys, Goal.of(plan.job.recipe, plan.job.gates)
 
 
 def _lowering(plan: JobPlan) -> object:
@@ -111,16 +127,18 @@ def _gate(
     function: str = "gates:compare",
     settings: Callable[[JobPlan], object] = lambda plan: None,
     applies: Callable[[JobPlan], object] | None = None,
+    gate: Gate | None = None,
+    more_needs: tuple[str, ...] = (),
 ) -> Stage:
     """A stage that runs the artifact. By default, a job has it if its kind of model does."""
     return Stage(
         name,
         function,
         applies=applies or (lambda plan: name in KINDS[plan.kind].gates),
-        needs=("trim", "reference", "lower"),
+        needs=("trim", "reference", "lower", *more_needs),
         settings=lambda plan: (plan.artifact_digest, settings(plan)),
         uses_format=True,
-        is_gate=True,
+        gate=gate or cast(Gate, name),
     )
 
 
@@ -152,7 +170,7 @@ ROWS = (
         applies=trims,
         needs=("trim",),
         settings=_judges_of_tokens,
-        is_gate=True,
+        gate="vocabulary",
     ),
     Stage(
         "export",
@@ -206,6 +224,7 @@ ROWS = (
         uses_format=True,
     ),
     _gate("parity", settings=lambda plan: _scored_rows(plan, "evaluation")),
+    _gate(LONGER_PROBES, applies=_on_demand, gate="parity"),
     _gate("long-context"),
     _gate("generation"),
     _gate("runtime", "gates:runtime", _runtimes),
@@ -215,6 +234,15 @@ ROWS = (
         settings=lambda plan: _scored_rows(plan, "task"),
         applies=lambda plan: plan.job.task,
     ),
+    _gate(
+        TASK_PARITY,
+        "gates:task_parity",
+        settings=lambda plan: _scored_rows(plan, "task"),
+        applies=lambda plan: plan.job.recipe.budget == "task",
+        gate="parity",
+        more_needs=("answers",),
+    ),
+    _gate(KEPT_APART, applies=_on_demand, gate="parity"),
 )
 STAGES = {stage.name: stage for stage in ROWS}
-GATES = tuple(stage.name for stage in ROWS if stage.is_gate)
+GATES = tuple(stage.name for stage in ROWS if stage.gate)

@@ -20,6 +20,8 @@ from edgeproof.records.manifest import MANIFEST, REPORT, Manifest, read_manifest
 from edgeproof.stages.execute import CHILDREN, only
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.machine import Machine, warn
+from edgeproof.stages.mending.advice import advised_on_file
+from edgeproof.stages.mending.search import Made, decided
 from edgeproof.stages.package import judged
 from edgeproof.stages.plan import plan_checks
 from edgeproof.stages.programs import Waivers, check_programs, waivers, waiving
@@ -57,6 +59,14 @@ def verify_artifact(
         plan = plan_checks(job, checkpoint, workspace, file, digests)
         return plan.but(warnings=checkpoint.warnings)
 
+    entries: dict[str, Entry] = {}
+
+    def checked(plan: JobPlan) -> Made:
+        new = [stage for stage in plan.stages if stage not in entries]
+        entries.update(zip(new, _run(plan, new, machine), strict=True))
+        intact = _intact(manifest, (manifest_folder, folder), workspace) if manifest else None
+        return Made(plan, judged(plan, list(entries.values()), traits.model_bytes(file), intact))
+
     plan = planned(job)
     warn([plan])
     CHILDREN.warm_up()
@@ -67,10 +77,7 @@ def verify_artifact(
             if job.context is None and traits.declares_context:
                 plan = planned(job.but(context=_declared_context(plan, machine)))
             with unchanged(digests, workspace):  # Even if every stage is cached.
-                entries = _run(plan, machine)
-                folders = (manifest_folder, folder)
-                intact = _intact(manifest, folders, workspace) if manifest else None
-            outcome = judged(plan, entries, traits.model_bytes(file), intact)
+                outcome = advised_on_file(decided(plan, checked).outcome)
             return outcome.but(folder=path, report=_report(outcome, workspace))
     except InputError:
         raise
@@ -129,14 +136,14 @@ def _job(
     return waiving(job, waived)
 
 
-def _run(plan: JobPlan, machine: Machine) -> list[Entry]:
-    return list(machine.run_stages(plan, partial(machine.run_stage, plan=plan)))
+def _run(plan: JobPlan, stages: list[str], machine: Machine) -> list[Entry]:
+    return list(machine.run_stages(plan, stages, partial(machine.run_stage, plan=plan)))
 
 
 def _declared_context(plan: JobPlan, machine: Machine) -> int:
     """What the file says it holds, as far as the original has positions."""
     try:
-        (entry,) = _run(only("inspect", plan), machine)
+        (entry,) = _run(only("inspect", plan), ["inspect"], machine)
     except Crash:
         return plan.context
     declared = int((entry.folder / DECLARED_CONTEXT).read_text())

@@ -56,7 +56,7 @@ def test_the_table_is_whole_and_in_order():
         assert callable(resolve_name(stage.path))
         assert set(stage.needs) <= earlier
         earlier.add(stage.name)
-    assert set(GATES) == set(get_args(Gate))
+    assert {stage.gate for stage in ROWS if stage.name in GATES} == set(get_args(Gate))
     for kind in KINDS.values():
         assert {*kind.gates, *kind.functions} <= earlier
         assert all(callable(resolve_name(each)) for each in (kind.load, *kind.functions.values()))

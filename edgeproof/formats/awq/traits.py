@@ -7,6 +7,7 @@ from typing import Any
 from edgeproof.checkpoint.files import read_json
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
+from edgeproof.formats.remedies import fitted_weights, more_calibration, wider_calibration
 from edgeproof.formats.traits import Traits
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.records.manifest import Route
@@ -52,6 +53,7 @@ class Awq(Traits):
 class AwqGemm(Awq):
     name = "awq-gemm"
     needs = ("gptqmodel",)
+    remedies = (fitted_weights, wider_calibration, more_calibration)  # It has one layout.
 
     def check_installed(self) -> None:
         if sys.platform != "linux" and find_spec("gptqmodel") is None:

@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 
 from edgeproof.config.recipe import ExecutorchRecipe, Recipe
+from edgeproof.formats.remedies import rotation, whole_head
 from edgeproof.formats.traits import Traits
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.records.manifest import FALLBACK, Manifest, Route
@@ -18,6 +19,7 @@ class Executorch(Traits):
     oldest: Mapping[str, str] = {"executorch": "1.4.0"}
     declares_context = True
     has_fallback = True
+    remedies = (rotation, *Traits.remedies, whole_head)
 
     def known_fault(self, manifest: Manifest) -> str | None:
         """That check came with the writer that mended the fault."""

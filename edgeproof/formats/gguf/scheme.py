@@ -1,7 +1,6 @@
 """llama.cpp's block types, and the size of its Q4_K_M, which a 4-bit file may fill by default."""
 
 import re
-from functools import partial
 
 from edgeproof_llama import gguf
 
@@ -21,19 +20,19 @@ TOKEN_BYTES = 66
 
 
 def scheme_of(recipe: GgufRecipe) -> Scheme:
-    half_head = recipe.head_bits == 16
     layouts = (Q4_0, Q5_0, Q6_K, Q8_0) if recipe.bits == 4 else (Q8_0,)
     return Scheme(
         blocks=layouts,
         tables=layouts,
         other_tables=layouts[:1],
         fused=False,
-        half_head=half_head,
+        half_head=recipe.head_bits == 16,
+        head_mend="fp16",
         int8_activations=True,
         activation_group=32,
         bytes_per_node=NODE_BYTES,
         bytes_per_token=TOKEN_BYTES,
-        default_mb=partial(q4_k_m_mb, half_head=half_head),
+        default_mb=q4_k_m_mb,
     )
 
 

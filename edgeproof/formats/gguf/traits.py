@@ -8,6 +8,7 @@ from typing import Any
 
 from edgeproof.config.recipe import GgufRecipe, Recipe
 from edgeproof.formats.programs import Program
+from edgeproof.formats.remedies import half_head
 from edgeproof.formats.traits import Traits
 from edgeproof.quantize.layout import Scheme
 from edgeproof.records.manifest import Route
@@ -40,6 +41,7 @@ class Gguf(Traits):
     serves_chats = True
     has_fallback = True
     named_files = True
+    remedies = (*Traits.remedies, half_head)
 
     def missing_runtimes(self) -> set[str]:
         return set() if find_ollama() else {OLLAMA.name}

@@ -18,7 +18,6 @@ from edgeproof.formats.onnx.writing.builder import Builder
 from edgeproof.formats.onnx.writing.data import DataFiles
 from edgeproof.formats.onnx.writing.decoder import Decoder
 from edgeproof.formats.onnx.writing.model_type import loadable
-from edgeproof.formats.onnx.writing.outliers import head_outliers
 from edgeproof.formats.onnx.writing.precision import half_nodes
 
 OPSETS = {"": 21, "com.microsoft": 1}
@@ -51,8 +50,7 @@ def write(export: Export, folder: Path) -> list[str]:
     file.parent.mkdir(exist_ok=True)
     b = Builder(DataFiles(file))
     half = half_nodes(export) if export.recipe.of(OnnxRecipe).half else set()
-    outliers = head_outliers(export)
-    decoder = Decoder(b, export.graph, export.weights, half, export.context, outliers)
+    decoder = Decoder(b, export.graph, export.weights, half, export.context)
     decoder.build()
     model = helper.make_model(
         helper.make_graph(b.nodes, "decoder", b.inputs, b.outputs, b.initializers),

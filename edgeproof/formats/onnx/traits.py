@@ -25,7 +25,13 @@ class Onnx(Traits):
         eight = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
         four = eight.but(bits=4, groups=(int(recipe.group_size or 32),), signed=True)
         layouts = (four, eight) if recipe.bits == 4 else (eight,)
-        return Scheme(blocks=layouts, tables=(eight,), other_tables=layouts, bytes_per_node=2400)
+        return Scheme(
+            blocks=layouts,
+            tables=(eight,),
+            other_tables=layouts,
+            head_mend="columns",
+            bytes_per_node=2400,
+        )
 
     def folder_of(self, file: Path) -> Path:
         return folder.folder_of(file)

@@ -15,6 +15,8 @@ from edgeproof.formats.fallback.refusal import Unexportable
 from edgeproof.formats.interface import About, Export
 from edgeproof.graph.nodes import Graph
 from edgeproof.process.count import counter
+from edgeproof.quantize.goal import Goal
+from edgeproof.quantize.head import mend_head, sample_tokens
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.store import Weights
@@ -44,9 +46,13 @@ def quantize(given: StageInput, folder: Path) -> None:
     export = _export(given, given.inputs["export"] / SIDECARS, folder)
     network = formats.get(export.recipe.format).network(export)
     rows = read_calibration(given)
+    goal = Goal.of(export.recipe, given.plan.job.gates)
     with on_device(export.model, given.plan.job.device):
-        record = quantize_model(network, export.recipe, rows, counter(folder))
-    record.write(folder / QUANTIZATION)
+        sample = sample_tokens(export.tokenizer, export.context)
+        head_note = mend_head(network, export.recipe, goal, sample)
+        record = quantize_model(network, export.recipe, rows, counter(folder), goal)
+    note = " ".join(filter(None, (head_note, record.note)))
+    record.but(note=note or None).write(folder / QUANTIZATION)
 
 
 def lower(given: StageInput, folder: Path) -> None:

@@ -4,20 +4,20 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
 
 from edgeproof import formats
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.answering import answer
+from edgeproof.checks.closeness import on_task_rows
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.text_generation import GateInput
 from edgeproof.checks.tokenizer import check_tokenizer
-from edgeproof.data.questions import questions
+from edgeproof.data.questions import Question, questions
 from edgeproof.errors import RunnerError
 from edgeproof.formats.interface import Subject
 from edgeproof.process.count import counter
-from edgeproof.records.evidence import Evidence, Gate, confirm
-from edgeproof.records.task import ANSWERS
+from edgeproof.records.evidence import Evidence, confirm
+from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.stages.records import DECLARED_CONTEXT, EVIDENCE, SIDECARS, StageInput
 from edgeproof.stages.steps.source import checkpoint_of, function_of_kind, load
 
@@ -58,16 +58,31 @@ def runtime(given: StageInput, folder: Path) -> None:
 
 def task(given: StageInput, folder: Path) -> None:
     """Write the answers. They are scored with the verdict, so another scoring runs no model."""
-    job = given.plan.job
-    assert job.task_file
     tokenizer = _source_tokenizer(given)
-    asked = list(questions(job.task_file, tokenizer, given.plan.context, job.calibration_file))
+    asked = _questions(given, tokenizer)
 
     def write_answers() -> Evidence:
         answer(_open(given), tokenizer, asked, counter(folder)).write(folder / ANSWERS)
         return Evidence()
 
     _measured(given, write_answers).write(folder / EVIDENCE)
+
+
+def task_parity(given: StageInput, folder: Path) -> None:
+    tokenizer = _source_tokenizer(given)
+    asked = _questions(given, tokenizer)
+    original = Answers.read(given.inputs["answers"] / ANSWERS)
+
+    def measure() -> Evidence:
+        return on_task_rows(_open(given), load(given), tokenizer, asked, original)
+
+    _measured(given, measure).write(folder / EVIDENCE)
+
+
+def _questions(given: StageInput, tokenizer: Tokenizer) -> list[Question]:
+    job = given.plan.job
+    assert job.task_file
+    return list(questions(job.task_file, tokenizer, given.plan.context, job.calibration_file))
 
 
 def inspect(given: StageInput, folder: Path) -> None:
@@ -84,7 +99,8 @@ def _measured(given: StageInput, measure: Callable[[], Evidence]) -> Evidence:
         return measure()
     except RunnerError as error:
         message = str(error).replace(f"{_model_file(given).parent}{os.sep}", "")
-        failure = confirm(cast(Gate, given.stage), "runs", False, message, error.position)
+        assert given.gate
+        failure = confirm(given.gate, "runs", False, message, error.position)
         return Evidence(measurements=(failure,))
 
 

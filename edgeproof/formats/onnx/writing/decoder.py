@@ -34,9 +34,8 @@ class Decoder:
         weights: Weights,
         half: Collection[str],
         context: int,
-        outliers: list[int],
     ) -> None:
-        """The nodes named in `half` compute in fp16. The head's `outliers` are not quantised."""
+        """The nodes named in `half` compute in fp16."""
         self.b = b
         self.graph = graph
         self.weights = weights
@@ -46,7 +45,7 @@ class Decoder:
         self.keep = b.input("num_logits_to_keep", torch.int64)
         self.mask = mask
         self.context = context
-        self.outliers = outliers
+        self.outliers = weights.head_columns()
         head = self.stored(graph.head)
         switched = isinstance(head, Quantized) and not half and wasm.fits(graph)
         self.state = State(b, graph, switched)
