@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks.building import build, plan_of
 from benchmarks.quality import print_head, print_row
-from edgeproof.stages.package import verdict_on
+from edgeproof.stages.judging import verdict_on
 
 
 def main() -> None:

@@ -9,7 +9,8 @@ from edgeproof.config import document
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import RunnerError
 from edgeproof.stages.execute import run_stage
-from edgeproof.stages.package import package, verdict_on
+from edgeproof.stages.judging import verdict_on
+from edgeproof.stages.package import package
 from edgeproof.stages.plan import preflight
 from edgeproof.workspace import Workspace
 from tests.models import WINDOW

@@ -102,7 +102,7 @@ class Scheme(Record):
     bytes_per_token: int = 0
     """Room for what the file holds for each token beside its weights, such as a tokenizer."""
     default_mb: Callable[[Inventory, bool], float] | None = None
-    """The size to fill when a recipe sets no limit, given `half_head`. Unset, 5.25 bits a weight."""
+    """The size to fill if a recipe sets no limit, given `half_head`. Unset, 5.25 bits a weight."""
 
     @property
     def remainder(self) -> Layout | None:

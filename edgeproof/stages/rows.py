@@ -58,8 +58,8 @@ class RowChecks:
     def warnings(self, job: Job) -> list[str]:
         """Refuse a bad row, and return warnings. They are published, so they name no path."""
         limits = (job.gates.max_evaluation_kl, job.gates.min_task_score, _task_regression(job))
-        key = (*job.row_files.items(), job.scoring, *(limit is None for limit in limits))
-        key += (job.recipe.budget == "task" and rows_needed(job.gates),)
+        least = job.recipe.budget == "task" and rows_needed(job.gates)
+        key = (*job.row_files.items(), job.scoring, least, *(limit is None for limit in limits))
         if key not in self.found:
             self.found[key] = check_rows(job)
         return self.found[key]

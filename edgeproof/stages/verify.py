@@ -19,10 +19,10 @@ from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.manifest import MANIFEST, REPORT, Manifest, read_manifest
 from edgeproof.stages.execute import CHILDREN, only
 from edgeproof.stages.inputs import unchanged
+from edgeproof.stages.judging import judged
 from edgeproof.stages.machine import Machine, warn
 from edgeproof.stages.mending.advice import advised_on_file
 from edgeproof.stages.mending.search import Made, decided
-from edgeproof.stages.package import judged
 from edgeproof.stages.plan import plan_checks
 from edgeproof.stages.programs import Waivers, check_programs, waivers, waiving
 from edgeproof.stages.records import DECLARED_CONTEXT, JobPlan

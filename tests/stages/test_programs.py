@@ -16,6 +16,7 @@ from edgeproof.formats.programs import Program, unexcused
 from edgeproof.formats.traits import Traits
 from edgeproof.records.manifest import Check
 from edgeproof.stages.matrix import Matrix
+from edgeproof.stages.mending.search import recalled
 from edgeproof.stages.package import package
 from edgeproof.workspace import Workspace
 from tests.artifacts import artifact, manifest
@@ -115,7 +116,9 @@ def test_a_waived_job_passes_says_so_and_is_published(waived, tmp_path):
 def test_the_same_evidence_fails_without_the_waiver(waived, tiny, tmp_path):
     plan = planned(tiny("llama"), ONNX, gates={"waive": "node"})
     strict = plan.job.but(gates=plan.job.gates.but(waive=()))
-    outcome = package(plan.but(job=strict), Workspace.open(), [])
+    made = recalled(plan.but(job=strict, as_given=strict), Workspace.open())
+    outcome = package(made.plan, made.outcome, Workspace.open())
+    assert outcome.advice.text.startswith("Nothing was published. Install Node.js")
     assert outcome.status == "failed"
     assert outcome.manifest.reason.startswith("runtime: node: loads and runs was not run")
     with pytest.raises(PublishError, match="failed its checks"):

@@ -56,13 +56,8 @@ def advised_on_file(outcome: Outcome) -> Outcome:
         install = _program(failure)
         assert install
         return outcome.but(advice=install.but(command=None))
-    text = (
-        f"{_whose_limit(failure)} Convert its original, to get a file that is checked and mended."
-    )
-    base = nearest_built_in(job.recipe)
-    recipe = base.but(budget="task") if job.recipe.budget == "task" else base
-    gates = job.gates if job.recipe.budget == recipe.budget else gates_of(recipe)
-    command = command_of(job.but(recipe=recipe, gates=gates))
+    text = f"{_whose_limit(failure)} Convert its original, which mends what a setting can."
+    command = _on(job, nearest_built_in(job.recipe).name)
     return outcome.but(advice=Advice(text=text.strip(), command=command))
 
 
@@ -237,13 +232,9 @@ def _on(job: Job, name: str) -> str:
         recipe = recipe.but(calibration=job.recipe.calibration)
     if job.recipe.budget == "task":
         recipe = recipe.but(budget="task")
-    limits = {
-        key: getattr(job.gates, key) for key in job.gates.changed_from(job.recipe.default_gates)
-    }
-    unset = {
-        key: value for key, value in job.gates if getattr(base.default_gates, key) in (None, ())
-    }
-    return command_of(job.but(recipe=recipe, gates=gates_of(recipe).but(**unset | limits)))
+    defaults = job.recipe.default_gates
+    limits = {key: value for key, value in job.gates if value != getattr(defaults, key)}
+    return command_of(job.but(recipe=recipe, gates=gates_of(recipe).but(**limits)))
 
 
 STEPS: tuple[Callable[[Failure], Advice | None], ...] = (

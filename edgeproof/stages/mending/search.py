@@ -18,6 +18,7 @@ from edgeproof.formats.remedies import Remedy
 from edgeproof.outcome import Outcome
 from edgeproof.records.manifest import Attempt, Check, Manifest
 from edgeproof.stages.execute import needs_of, stages_to_run
+from edgeproof.stages.judging import verdict_on
 from edgeproof.stages.keys import with_stages
 from edgeproof.stages.mending.choice import (
     allowed_share,
@@ -26,7 +27,6 @@ from edgeproof.stages.mending.choice import (
     failures,
     next_remedy,
 )
-from edgeproof.stages.package import verdict_on
 from edgeproof.stages.plan import plan_job
 from edgeproof.stages.records import JobPlan
 from edgeproof.stages.table import KEPT_APART, LONGER_PROBES, TASK_PARITY
@@ -179,7 +179,7 @@ class Search:
         return Made(plan, verdict_on(plan, [self.entries[each] for each in stages]))
 
     def _record(self, trial: Trial, final: Made, is_final: bool) -> Attempt:
-        remedy = trial.remedy and trial.remedy.what
+        remedy = trial.remedy.what if trial.remedy else None
         made = final if is_final else trial.made
         if not made:
             assert trial.remedy
