@@ -24,8 +24,6 @@ from edgeproof.quantize.store import Weights
 COLUMNS = 8
 TOLERATED_KL = 0.02
 """From the head alone. Below it, no mend would be worth its bytes."""
-ROOM_FOR_BLOCKS = 2
-"""An fp16 head is large, so it is for one that alone takes half of what the limits allow."""
 SAMPLE_TOKENS = 256
 
 
@@ -68,7 +66,7 @@ def mend_head(network: Network, recipe: Recipe, goal: Goal, sample: Tensor) -> s
     if scheme.head_mend == "columns":
         mended = scheme.but(head_columns=tuple(rounded.energy.topk(COLUMNS).indices.tolist()))
         how = f"{COLUMNS} of its columns stay in floating point"
-    elif goal.allowed_share(distance) < ROOM_FOR_BLOCKS:
+    elif goal.allowed_share(distance) < 1:  # An fp16 head is large, so it is a last resort.
         mended = scheme.but(half_head=True)
         how = "it stays in fp16"
     else:
