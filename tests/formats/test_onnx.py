@@ -36,6 +36,8 @@ from edgeproof.formats.onnx.writing import attention, data, decoder, matrix, was
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.nodes import Graph
 from edgeproof.graph.trace import trace
+from edgeproof.quantize.goal import Goal
+from edgeproof.quantize.head import mend_head, sample_tokens
 from edgeproof.quantize.rounding import round_activations, round_to
 from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.store import EMBEDDING, Weights
@@ -50,7 +52,7 @@ TOOLS = Path(__file__).parents[2] / ".tools"
 CONTEXT = 128
 
 
-def exported(root, model, dtype="q4", context=CONTEXT, **settings):
+def exported(root, model, dtype="q4", context=CONTEXT, mend=False, **settings):
     """A folder, and the graph with its weights. Quantised models mix 4 and 8 bits."""
     recipe, folder = Recipe.model_validate({"base": f"onnx-{dtype}", **settings}), root / "web"
     model.requires_grad_(False)
@@ -73,6 +75,10 @@ def exported(root, model, dtype="q4", context=CONTEXT, **settings):
             table = weights.tensor(graph.embedding.weight)
             weights.put_matrix(EMBEDDING, round_to(table, scheme.tables[0]))
     export = Export(graph, weights, model, Tokenizer(folder), recipe, context)
+    if mend:
+        network = fmt.network(export)
+        mend_head(network, recipe, Goal.of(recipe), sample_tokens(export.tokenizer, context))
+        weights.put_head_columns(network.scheme.head_columns)
     published = read_json(folder / "config.json")
     fmt.write(export, folder)
     merged = merge_config(published, read_json(folder / "config.json"))
@@ -169,7 +175,7 @@ def test_outliers_in_the_heads_input_go_around_its_integers(tmp_path, family, dt
     model, tokens = models.tiny_model(family), random_tokens(40)
 
     def kl_and_size(**settings):
-        file = exported(tmp_path, model, dtype, **settings)[0].file
+        file = exported(tmp_path, model, dtype, mend=True, **settings)[0].file
         size = FORMATS["onnx"].model_bytes(file.parents[1])
         return largest_kl(fmt.load(file, 0), model, tokens, [1, 9]), size
 
@@ -180,7 +186,7 @@ def test_outliers_in_the_heads_input_go_around_its_integers(tmp_path, family, dt
     assert kl < 1.5 * usual_kl
     assert 8 * 2 * models.VOCABULARY < size - usual_size < 8 * 5 * models.VOCABULARY
     if dtype == "q4f16":
-        limited_kl, limited_size = kl_and_size(max_size=1)
+        limited_kl, limited_size = kl_and_size(max_size=0.01)
         assert limited_kl > 1.5 * kl
         assert limited_size < usual_size + 8 * 2 * models.VOCABULARY
 

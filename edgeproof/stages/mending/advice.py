@@ -145,7 +145,8 @@ def _range(failure: Failure) -> Advice | None:
     recipe = failure.job.recipe
     if failure.check.key != "min_fp16_headroom":
         return None
-    name = "onnx-q4" if isinstance(recipe, OnnxRecipe) else _wider(recipe) or DEFAULT_RECIPE
+    is_half = isinstance(recipe, OnnxRecipe) and recipe.half
+    name = "onnx-q4" if is_half else _wider(recipe) or DEFAULT_RECIPE
     return Advice(text=f"Use {name}, which has more range.", command=_on(failure.job, name))
 
 
