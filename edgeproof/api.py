@@ -19,7 +19,8 @@ from edgeproof.records.manifest import DIRECT
 from edgeproof.service.embedded import run_here
 from edgeproof.stages.compare import Comparison, compare_artifacts
 from edgeproof.stages.execute import with_route
-from edgeproof.stages.footprint import check_size, device_mb, file_mb
+from edgeproof.stages.footprint import device_mb, download_mb
+from edgeproof.stages.limits import check_limits
 from edgeproof.stages.machine import Machine, Progress, warn
 from edgeproof.stages.matrix import Matrix
 from edgeproof.stages.mending.search import left_to_run
@@ -49,6 +50,7 @@ class Planned(Record):
     to_run: tuple[str, ...] = ()
     memory_gb: float | None = None
     size_mb: float | None = None
+    """All that an app downloads. With `vocabulary: auto`, the most that it may be."""
     device_mb: float | None = None
     """The RAM that the file takes in an app, at its full context."""
     reason: str | None = None
@@ -175,7 +177,7 @@ def _described(plan: JobPlan | Outcome, workspace: Workspace) -> Planned:
     try:
         plan = with_route(plan, workspace)
         route = plan.route or DIRECT
-        check_size(plan.checkpoint, recipe, route)
+        check_limits(plan, route)
     except InputError as error:
         return row.but(reason=str(error))
     to_run = left_to_run(plan, workspace)
@@ -185,7 +187,7 @@ def _described(plan: JobPlan | Outcome, workspace: Workspace) -> Planned:
         cached=not to_run,
         to_run=to_run,
         memory_gb=round(plan.memory_bytes / 1e9, 1),
-        size_mb=float(f"{file_mb(plan.checkpoint, recipe, route):.3g}"),
+        size_mb=float(f"{download_mb(plan.checkpoint, recipe, route):.3g}"),
         device_mb=float(f"{device_mb(plan.checkpoint, recipe, plan.context, route):.2g}"),
     )
 

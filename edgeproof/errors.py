@@ -21,6 +21,19 @@ class InputError(EdgeproofError):
     """A model, file or argument was refused."""
 
 
+class UnmetLimit(InputError):
+    """A recipe's limit cannot be met. The message leads up to the command that has `changes`."""
+
+    def __init__(
+        self, message: str, changes: dict[str, object], at_fewest_bits: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.changes = changes
+        """The keys of the recipe with which it is met."""
+        self.at_fewest_bits = at_fewest_bits
+        """Whether most layers then have the fewest bits that the format has."""
+
+
 class PublishError(EdgeproofError):
     """A target did not take a release. What it held before is unchanged."""
 

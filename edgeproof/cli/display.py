@@ -98,7 +98,7 @@ def _notes(row: "Result") -> Iterator[str | None]:
     yield from (_attempt(number, each) for number, each in enumerate(row.attempts, 1))
     if row.scoring:
         yield _task(row.metrics, row.scoring)
-    if row.metrics.get("vocabulary"):
+    if row.metrics.get("vocabulary") != row.metrics.get("vocabulary_original"):
         yield _vocabulary(row.metrics)
     yield from row.notes
     yield from (f"warning: {warning}" for warning in row.warnings)
@@ -220,6 +220,6 @@ def planned(rows: Sequence["Planned"], as_json: bool) -> int:
             )
             for row in rows
         ]
-        headings = ("model", "recipe", "route", "context", "memory", "file", "on a device")
+        headings = ("model", "recipe", "route", "context", "memory", "download", "on a device")
         table((*headings, "to run"), cells)
     return 2 if any(row.reason for row in rows) else 0

@@ -107,7 +107,7 @@ def _changed(recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:
     if not keys:
         return recipe
     kept = recipe.model_dump()
-    if keys.get("methods") == [] and recipe.bits != 4:
+    if keys.get("methods") == [] and not recipe.mixes_bits:
         del kept["calibration_tokens"]
     return document.validate(Recipe, kept | dict(keys))
 

@@ -63,7 +63,7 @@ class Recipe(Settings):
     """The most for each block weight, scales included. Unset, 5.25 unless the budget needs more."""
     max_kl: float | None = Field(default=None, gt=0)
     max_size: float | None = Field(default=None, gt=0)
-    """In MB."""
+    """In MB, for all that an app downloads. An 8-bit recipe narrows layers only to meet it."""
     min_size: float | None = Field(default=None, gt=0)
     """The MB of model file that the allocation fills, whatever the KL."""
     calibration: LocalPath | None = None
@@ -84,8 +84,13 @@ class Recipe(Settings):
         return self.bits < 16
 
     @property
+    def mixes_bits(self) -> bool:
+        """Whether its layers may have from 4 to 8 bits."""
+        return self.bits == 4 or (self.quantized and bool(self.max_size))
+
+    @property
     def calibrated(self) -> bool:
-        return self.bits == 4 or bool(self.methods)
+        return self.mixes_bits or bool(self.methods)
 
     @property
     def reads_text(self) -> bool:
@@ -112,10 +117,11 @@ class Recipe(Settings):
         """The keys that would do nothing here, each with why. Setting one is refused."""
         idle = {}
         if self.bits != 4:
-            for key in ("max_kl", "max_size", "bits_per_weight", "group_size"):
+            for key in ("max_kl", "bits_per_weight", "group_size"):
                 idle[key] = f"it is for 4-bit recipes, not {self.name}"
         if not self.quantized:
             idle["methods"] = f"{self.name} does not quantise"
+            idle["max_size"] = f"it is for 4-bit and 8-bit recipes, not {self.name}"
         if not self.reads_text:
             idle["calibration"] = f"{self.name} has no methods, so it reads no text"
         if not self.calibrated:

@@ -49,7 +49,12 @@ def sampled_texts(
 ) -> Iterator[str]:
     """The same sample, with its chats rendered."""
     for row in sampled_rows(accepted(rows, tokenizer), tokens, span, offset):
-        yield from _cut(render(row, tokenizer), PIECE)
+        yield from rendered_pieces(row, tokenizer)
+
+
+def rendered_pieces(row: Row, tokenizer: Tokenizer) -> Iterator[str]:
+    """The row's text or rendered chat, in parts that are small enough to tokenize."""
+    return _cut(render(row, tokenizer), PIECE)
 
 
 def _passages(rows: Iterable[Row], span: int) -> Iterator[Row]:

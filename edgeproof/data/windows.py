@@ -2,8 +2,8 @@
 
 import heapq
 import random
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
 from os.path import commonprefix
 
 from edgeproof.checkpoint.lead import Lead
@@ -11,7 +11,8 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.rows import RowFile
 from edgeproof.data.overlap import held_out
 from edgeproof.data.rows import Row, read_rows
-from edgeproof.data.sampling import sampled_texts, spread_rank
+from edgeproof.data.sampling import rendered_pieces, sampled_rows, sampled_texts, spread_rank
+from edgeproof.data.templates import accepted
 from edgeproof.errors import InputError
 
 LEAST_WINDOWS = 4
@@ -35,17 +36,55 @@ def calibration_windows(
     prefix = lead.tokens if lead else tokenizer.prefix
     chance = random.Random(seed)
     wanted = SURPLUS * count * length
-    passages = _tokenized(read_rows(file), tokenizer, wanted, 4 * length, chance.random())
-    stream = list(islice(chain.from_iterable(passages), wanted))
+    rows = accepted(read_rows(file), tokenizer)
+    stream, chat_starts = _joined(
+        sampled_rows(rows, wanted, 4 * length, chance.random()), tokenizer, wanted
+    )
     if len(stream) < LEAST_TOKENS:
         raise InputError(
             f"{file.path} has {len(stream)} tokens, and calibration needs {LEAST_TOKENS}. "
             "Add text, or leave `calibration` out to let the model write its own."
         )
     step = min(length - len(prefix), len(stream) // LEAST_WINDOWS)
-    starts = [min(start, len(stream) - step) for start in range(0, len(stream), step)]
+    starts = list(_window_starts(len(stream), step, chat_starts))
     chance.shuffle(starts)
-    return [prefix + stream[start : start + step] for start in starts[:count]]
+    windows = [prefix + stream[start : start + step] for start in starts]
+    return _new_ones_first(windows)[:count]
+
+
+def _joined(rows: Iterable[Row], tokenizer: Tokenizer, most: int) -> tuple[list[int], list[int]]:
+    """Up to `most` of the rows' tokens, without BOS, and the place where each chat starts."""
+    stream: list[int] = []
+    chat_starts = []
+    for row in rows:
+        if row.text is None:
+            chat_starts.append(len(stream))
+        for text in rendered_pieces(row, tokenizer):
+            stream += tokenizer.opening(text)[len(tokenizer.prefix) :]
+            if len(stream) >= most:
+                return stream[:most], chat_starts
+    return stream, chat_starts
+
+
+def _window_starts(total: int, step: int, chat_starts: list[int]) -> Iterator[int]:
+    """A chat that one window cuts off starts the next, since an app never starts within one."""
+    start = 0
+    while start + step < total:
+        yield start
+        within = chat_starts[: bisect_right(chat_starts, start + step)]
+        start = within[-1] if within and within[-1] > start else start + step
+    yield total - step
+
+
+def _new_ones_first(windows: list[list[int]]) -> list[list[int]]:
+    """Repeats go last. They are parts of a long system prompt, which would fill most windows."""
+    seen = set()
+    new: list[list[int]] = []
+    repeats: list[list[int]] = []
+    for window in windows:
+        (repeats if tuple(window) in seen else new).append(window)
+        seen.add(tuple(window))
+    return new + repeats
 
 
 def evaluation_windows(

@@ -68,7 +68,11 @@ class Export:
     @property
     def scheme(self) -> Scheme:
         route: Route = DIRECT if self.is_direct else FALLBACK
-        return FORMATS[self.recipe.format].scheme(self.recipe, route)
+        traits = FORMATS[self.recipe.format]
+        scheme = traits.scheme(self.recipe, route)
+        if not self.recipe.max_size:
+            return scheme
+        return scheme.but(side_bytes=traits.room_beside(self.tokenizer.path.parent))
 
 
 @dataclass(frozen=True)

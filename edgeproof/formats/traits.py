@@ -19,6 +19,7 @@ from edgeproof.quantize.layout import Scheme
 from edgeproof.records.manifest import Manifest, Route
 
 SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "additional_chat_templates/*")
+ADDED_BYTES = 2048
 
 
 class Traits:
@@ -33,6 +34,16 @@ class Traits:
     """What the Hub calls the library that loads it."""
     needs: tuple[str, ...] = ()
     """The packages that write and run it. Their versions are part of its stages' keys."""
+    side_files: tuple[str, ...] = (
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "additional_chat_templates/*",
+        "model.safetensors.index.json",
+    )
+    """What an app downloads beside the model's file, where the folder has it."""
     programs: tuple[Program, ...] = ()
     """The programs that its checks run in. One that is missing leaves its checks `not run`."""
     oldest: Mapping[str, str] = {}
@@ -108,6 +119,24 @@ class Traits:
         """Of a model file, or of the one model in a folder."""
         file = self.model_files(path)[0] if path.is_dir() else path
         return sum(each.stat().st_size for each in self.weight_files(file))
+
+    def download_bytes(self, path: Path) -> int:
+        """The same, with all that an app downloads beside it."""
+        folder = path if path.is_dir() else self.folder_of(path)
+        return self.model_bytes(path) + sum(self._side_sizes(folder).values())
+
+    def room_beside(self, sidecars: Path) -> int:
+        """The most bytes that a source's side files take once they are written for this format."""
+        sizes = self._side_sizes(sidecars)
+        if not sizes:
+            return 0
+        # Writers add keys to the configs, and may put one template inside another.
+        rewritten = sum(size for name, size in sizes.items() if name != "tokenizer.json")
+        return sum(sizes.values()) + rewritten + ADDED_BYTES
+
+    def _side_sizes(self, folder: Path) -> dict[str, int]:
+        paths = (path for pattern in self.side_files for path in folder.glob(pattern))
+        return {path.name: path.stat().st_size for path in paths}
 
     def files_read(self, file: Path) -> list[Path]:
         """Everything that a runtime may read when it is given this model."""

@@ -107,7 +107,8 @@ def _unobserved_costs(sizes: SizeModel, measured: Costs) -> Costs:
     typical = fmean(at_zero_bits or [1.0])
     costs: Costs = {}
     for name, matrix in sizes.matrices.items():
-        if not matrix.observed:
+        is_only_read = matrix.part == Part.OTHER_TABLES and len(sizes.layouts[name]) > 1
+        if is_only_read or not matrix.observed:
             count = 1 if matrix.part == Part.BLOCKS else TABLE_SHARE * len(sizes.matrices)
             costs[name] = {each: count * typical / 4**each.bits for each in sizes.layouts[name]}
     return costs

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from edgeproof.config.gates import Gates
 from edgeproof.config.recipe import Recipe
-from edgeproof.errors import InputError
+from edgeproof.errors import UnmetLimit
 
 MARGIN = 0.7
 """The search aims this far below a limit, since the gates use other text than calibration does."""
@@ -53,7 +53,9 @@ class Goal:
 def check_kl(recipe: Recipe, kl: float, size_mb: float) -> None:
     """Refuse a `max_kl` that the closest file, which has these figures, is over."""
     if recipe.max_kl and not kl <= recipe.max_kl:
-        raise InputError(
+        allowed = float(f"{kl / MARGIN:.2g}")
+        raise UnmetLimit(
             f"max_kl: {recipe.max_kl:g} cannot be met. This recipe's lowest KL is {kl:.2g}, "
-            f"at {size_mb:.4g} MB. Allow about {kl / MARGIN:.2g}, or use more bits."
+            f"at {size_mb:.4g} MB. Allow about {allowed:g}:",
+            {"max_kl": allowed},
         )

@@ -48,7 +48,7 @@ def keep_grids(sizes: SizeModel, weights: Weights, limit: SizeLimit) -> tuple[Ch
     grid = f"the source's own {bits} grid in {len(kept)} of {len(sizes.matrices)} matrices"
     choice = sizes.narrowest | kept
     if choice != sizes.narrowest and min(sizes.spare_bits(choice, limit)) < 0:
-        size = sizes.total_mb(choice)
+        size = sizes.download_mb(choice)
         return {}, f"Did not keep {grid}: that needs max_size: {size * 1.001:.4g} or more."
     sizes.pin(kept)
     return kept, f"Kept {grid}."

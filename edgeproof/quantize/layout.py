@@ -39,10 +39,9 @@ class Layout(Record):
                 f"group_size: {self._divisors[-1]} does not divide this model's width, "
                 f"{width}. Use {' or '.join(others)}."
             )
-        other = "an 8-bit or fp32 recipe" if self.bits < 8 else "an unquantised recipe"
         raise InputError(
-            f"{self.bits}-bit weights are stored in blocks, and no size of block divides "
-            f"this model's width, {width}. Use {other}."
+            f"group_size: {self.bits}-bit weights are stored in blocks, and no size of block "
+            f"divides this model's width, {width}. Remove the key, and such layers get more bits."
         )
 
     def group_for(self, width: int) -> int:
@@ -74,6 +73,8 @@ class Scheme(Record):
     """The same for the embedding and the head. With none, they stay in floating point."""
     other_tables: tuple[Layout, ...] = ()
     """Further tables of tokens, such as one for each layer, take the first of these that fits."""
+    allocates_other_tables: bool = False
+    """They compete for bits instead, as the other matrices do."""
     for_grids: tuple[Layout, ...] = ()
     """Further layouts, taken only by weights that lie on their grid already."""
     fused: bool = True
@@ -97,10 +98,14 @@ class Scheme(Record):
     """The runtime keeps every activation in fp16, so a model that overflows it is refused."""
     float_type: FloatType = "float32"
     """The type of whatever is not quantised."""
+    unfit_type: FloatType | None = None
+    """The type of a matrix whose width no layout fits, if it is not that one."""
     bytes_per_node: int = 1200
     """Room for the graph itself, and for the padding between its tensors."""
     bytes_per_token: int = 0
     """Room for what the file holds for each token beside its weights, such as a tokenizer."""
+    side_bytes: int = 0
+    """Room for what an app downloads beside the file: its tokenizer, configs and template."""
     default_mb: Callable[[Inventory, bool], float] | None = None
     """The size to fill if a recipe sets no limit, given `half_head`. Unset, 5.25 bits a weight."""
 

@@ -48,13 +48,16 @@ def quantize_model(
         refuse_overflow(network, tokens)
     sizes = SizeModel(network.inventory, network.scheme)
     sizes.check(recipe)
+    sizes.keep_8_bits(recipe)
     kept, note = keep_grids(sizes, network.weights, sizes.first_limit(recipe))
     bases = BasisSearch(network, recipe.methods, kept)
 
     costs: Costs = {}
     couplings: dict[str, Coupling] = {}
-    if rows and recipe.bits == 4:
-        costs, couplings = _measure(sizes, bases, rows.training[:SENSITIVITY_ROWS], recipe.seed)
+    if rows and (recipe.bits == 4 or sizes.has_choices):
+        costs, couplings = measure_costs(
+            sizes, bases, rows.training[:SENSITIVITY_ROWS], recipe.seed
+        )
     sequential = Sequential(sizes, bases, couplings, rows, count)
     choice, methods, kl = _search(sequential, costs, recipe, goal or Goal.of(recipe))
     network.weights.put_head_columns(network.scheme.head_columns)
@@ -66,7 +69,7 @@ def quantize_model(
         if tuning.kl_after is not None and tuning.kl_after < kl:
             kl = tuning.kl_after
     if kl is not None:
-        check_kl(recipe, kl, sizes.total_mb(choice))
+        check_kl(recipe, kl, sizes.download_mb(choice))
 
     source = recipe.calibration.name if recipe.calibration else "the model's own samples"
     if recipe.calibration and recipe.own_samples:
@@ -79,18 +82,17 @@ def quantize_model(
         held_out_kl=kl,
         half_head=network.scheme.half_head,
         tuning=tuning,
-        note=note,
+        note=" ".join(filter(None, (note, *sizes.notes(recipe, choice)))) or None,
     )
 
 
-def _measure(
+def measure_costs(
     sizes: SizeModel, bases: BasisSearch, rows: Tensor, seed: int
 ) -> tuple[Costs, dict[str, Coupling]]:
     """What one backward pass tells: the allocation's costs, and GPTQ's couplings of rows."""
-    has_choices = any(len(layouts) > 1 for layouts in sizes.layouts.values())
     all_kept = all(unit.first.name in bases.kept for unit in sizes.units)
     uses_gptq = "gptq" in bases.methods
-    if not has_choices and (all_kept or not uses_gptq):
+    if not sizes.has_choices and (all_kept or not uses_gptq):
         return {}, {}
     embedding = sizes.inventory.embedding
     layouts = sizes.layouts.get(embedding.name, ())

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
-from edgeproof.errors import InputError
+from edgeproof.errors import InputError, UnmetLimit
 from edgeproof.quantize.inventory import Inventory, Matrix, Part
 from edgeproof.quantize.layout import FLOAT_BITS, ROTATION_BLOCK, Layout, Scheme
 
@@ -17,7 +17,13 @@ REST = "rest"
 ROTATION_FLOATS = 300
 """What the nodes of one rotation take, counted as floats."""
 MAX_UNFIT_SHARE = 0.1
-"""If more of the weights than this do not fit the recipe's groups, it is the wrong recipe."""
+"""If more of the weights than this do not fit a `group_size`, it is the wrong one."""
+
+
+def rounded_up(figure: float) -> float:
+    """To three significant digits, for a limit that must not be under it."""
+    decimals = 2 - math.floor(math.log10(figure))
+    return float(round(math.ceil(round(figure * 10**decimals, 6)) / 10**decimals, decimals))
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,13 @@ class SizeLimit:
     block_bits: float = math.inf
     """For all of the blocks' quantised matrices."""
     mb: float = math.inf
-    """For the whole file."""
+    """For the model's file."""
 
 
 class SizeModel:
     def __init__(self, inventory: Inventory, scheme: Scheme) -> None:
+        if scheme.two_stage_head and not scheme.two_stage_head.fits(inventory.head.width):
+            scheme = scheme.but(two_stage_head=None)
         self.inventory = inventory
         self.scheme = scheme
         self.matrices: dict[str, Matrix] = {}
@@ -52,6 +60,10 @@ class SizeModel:
         return {name: layouts[-1] for name, layouts in self.layouts.items()}
 
     @property
+    def has_choices(self) -> bool:
+        return any(len(layouts) > 1 for layouts in self.layouts.values())
+
+    @property
     def block_weights(self) -> int:
         return sum(matrix.size for unit in self.units for matrix in unit.matrices)
 
@@ -59,6 +71,11 @@ class SizeModel:
         """Leave these matrices no other layout."""
         for name, layout in choice.items():
             self.layouts[name] = (layout,)
+
+    def keep_8_bits(self, recipe: Recipe) -> None:
+        """Pin an 8-bit recipe's matrices at 8 bits, unless its `max_size` needs narrower ones."""
+        if recipe.bits == 8 and self.total_mb(self.widest) <= self.hard_limit(recipe).mb:
+            self.pin(self.widest)
 
     def bits(self, name: str, layout: Layout) -> float:
         """What one matrix takes in a layout."""
@@ -84,6 +101,10 @@ class SizeModel:
     def total_mb(self, choice: Choice) -> float:
         return sum(self.sizes_mb(choice).values())
 
+    def download_mb(self, choice: Choice) -> float:
+        """The file, with all that an app downloads beside it."""
+        return self.total_mb(choice) + self.scheme.side_bytes / 1e6
+
     def spare_bits(self, choice: Choice, limit: SizeLimit) -> tuple[float, float]:
         """How many bits the blocks, and the whole file, could still grow by."""
         in_blocks = limit.block_bits - self.block_bits(choice)
@@ -93,7 +114,7 @@ class SizeModel:
     def hard_limit(self, recipe: Recipe) -> SizeLimit:
         """What the recipe lets no choice exceed."""
         block_bits = (recipe.bits_per_weight or math.inf) * max(self.block_weights, 1)
-        return SizeLimit(block_bits, recipe.max_size or math.inf)
+        return SizeLimit(block_bits, (recipe.max_size or math.inf) - self.scheme.side_bytes / 1e6)
 
     def first_limit(self, recipe: Recipe) -> SizeLimit:
         """What the allocation fills at first: the recipe's limit, or else the format's default."""
@@ -110,36 +131,77 @@ class SizeModel:
         excess_bits = max(self.block_bits(self.widest) - block_bits, 0)
         largest = self.total_mb(self.widest) - excess_bits / BITS_PER_MB
         filled = max(min(largest, limit.mb), self.total_mb(self.narrowest))
-        return min(filled, recipe.max_size or math.inf)
+        return min(filled, self.hard_limit(recipe).mb)
 
     def check(self, recipe: Recipe) -> None:
         """Refuse a recipe whose groups do not fit the model, or whose limits nothing can meet."""
-        self._check_groups()
-        fewest = self.bits_per_weight(self.narrowest)
-        if recipe.bits_per_weight and recipe.bits_per_weight < round(fewest, 6):
-            rounded_up = math.ceil(round(100 * fewest, 4)) / 100
-            raise InputError(
-                f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. With the fewest bits "
-                f"in every layer, scales bring it to {rounded_up:g}."
-            )
-        smallest = self.total_mb(self.narrowest)
-        if recipe.max_size and recipe.max_size < smallest:
-            sizes = self.sizes_mb(self.narrowest)
-            parts = ", ".join(f"{part} {size:.3g}" for part, size in sizes.items())
-            raise InputError(
-                f"max_size: {recipe.max_size:g} MB cannot be met. With the fewest bits in every "
-                f"layer the model takes {smallest * 1.001:.4g} MB ({parts})."
-            )
+        self.check_groups(recipe)
+        self.check_bits(recipe)
+        least = self.download_mb(self.narrowest)
+        if recipe.max_size and recipe.max_size < least:
+            message = f"{self.too_small(recipe)} Allow more:"
+            raise UnmetLimit(message, {"max_size": rounded_up(least)}, at_fewest_bits=True)
 
-    def _check_groups(self) -> None:
+    def check_groups(self, recipe: Recipe) -> None:
+        """Without a `group_size`, layers that do not fit take a wider type, unless none fits."""
         narrowest = self.scheme.blocks[0]
         weights_by_width = Counter[int]()
         for matrix in self.inventory.blocks:
             weights_by_width[matrix.expert_width] += matrix.size
         unfit = [width for width, _ in weights_by_width.most_common() if not narrowest.fits(width)]
         unfit_weights = sum(weights_by_width[width] for width in unfit)
-        if unfit_weights > MAX_UNFIT_SHARE * weights_by_width.total():
+        if recipe.group_size and unfit_weights > MAX_UNFIT_SHARE * weights_by_width.total():
             narrowest.check_fits(unfit[0])
+        if unfit and not self.units:
+            raise InputError(
+                f"{recipe.format} stores quantised weights in blocks, and none of its sizes "
+                f"divides this model's width, {unfit[0]}. Use an ExecuTorch recipe, or one that "
+                "does not quantise."
+            )
+
+    def check_bits(self, recipe: Recipe) -> None:
+        fewest = self.bits_per_weight(self.narrowest)
+        if recipe.bits_per_weight and recipe.bits_per_weight < round(fewest, 6):
+            raise UnmetLimit(
+                f"bits_per_weight: {recipe.bits_per_weight:g} cannot be met. With the fewest bits "
+                f"in every layer, scales bring it to {rounded_up(fewest):g}. Allow that:",
+                {"bits_per_weight": rounded_up(fewest)},
+            )
+
+    def too_small(self, recipe: Recipe, about: bool = False) -> str:
+        """The sentences that say what the least download takes. `about` is for an estimate."""
+        sizes = self.sizes_mb(self.narrowest)
+        sizes["tokenizer and configs"] = self.scheme.side_bytes / 1e6
+        parts = "; ".join(f"{part} {size:.3g}" for part, size in sizes.items() if size)
+        tokens = f" and {self.inventory.vocabulary:,} tokens" if recipe.vocabulary else ""
+        least = f"{'about ' if about else ''}{rounded_up(self.download_mb(self.narrowest)):g}"
+        return (
+            f"max_size: {recipe.max_size:g} MB cannot be met. With the fewest bits in every "
+            f"layer{tokens}, the download takes {least} MB ({parts})."
+        )
+
+    def notes(self, recipe: Recipe, choice: Choice) -> list[str]:
+        """Sentences on the matrices that have more bits, or fewer, than the recipe's name says."""
+        notes = []
+        blocks = self.inventory.blocks
+        unfit = [each for each in blocks if not self.scheme.blocks[0].fits(each.expert_width)]
+        if unfit:
+            widths = " or ".join(map(str, sorted({each.expert_width for each in unfit})))
+            kinds = {
+                f"{choice[each.name].bits} bits" if each.name in choice else "floating point"
+                for each in unfit
+            }
+            notes.append(
+                f"{len(unfit)} of {len(blocks)} matrices have a width, {widths}, that the "
+                f"format's blocks do not fit. They are kept in {' or '.join(sorted(kinds))}."
+            )
+        narrowed = sum(layout.bits < 8 for layout in choice.values())
+        if recipe.bits == 8 and self.has_choices and narrowed:
+            notes.append(
+                f"To fit {recipe.max_size:g} MB, {narrowed} of {len(choice)} matrices have fewer "
+                "than 8 bits."
+            )
+        return notes
 
     def _layouts_for(self, matrix: Matrix) -> tuple[Layout, ...]:
         scheme = self.scheme
@@ -150,17 +212,22 @@ class SizeModel:
         if matrix.part == Part.BLOCKS:
             return fitting(scheme.blocks)
         if matrix.part == Part.OTHER_TABLES:
-            return fitting(scheme.other_tables)[:1]
+            layouts = fitting(scheme.other_tables)
+            return layouts if scheme.allocates_other_tables else layouts[:1]
         if matrix.is_head and scheme.half_head:
             return ()
         if matrix.is_head and scheme.two_stage_head:
             return (scheme.two_stage_head,)
         return fitting(scheme.tables)
 
+    @property
+    def _unfit_bits(self) -> int:
+        return FLOAT_BITS[self.scheme.unfit_type or self.scheme.float_type]
+
     def _table_bits(self, table: Matrix, choice: Choice) -> float:
         scheme = self.scheme
         if table.name not in choice:
-            return table.size * (16 if scheme.half_head else FLOAT_BITS[scheme.float_type])
+            return table.size * (16 if scheme.half_head else self._unfit_bits)
         bits = self.bits(table.name, choice[table.name])
         if table.is_head and scheme.remainder:
             bits += self.bits(table.name, scheme.remainder)
@@ -172,10 +239,11 @@ class SizeModel:
         unfit = [matrix for matrix in inventory.blocks if matrix.name not in self.matrices]
         floats = inventory.floats + self._rotation_floats()
         floats += len(scheme.head_columns) * inventory.vocabulary
-        floats += sum(matrix.size for matrix in (*inventory.unquantized, *unfit))
+        floats += sum(matrix.size for matrix in inventory.unquantized)
+        unfit_bits = self._unfit_bits * sum(matrix.size for matrix in unfit)
         overhead_bytes = scheme.bytes_per_node * inventory.nodes
         overhead_bytes += scheme.bytes_per_token * inventory.vocabulary
-        return floats * FLOAT_BITS[scheme.float_type] + 8 * overhead_bytes
+        return floats * FLOAT_BITS[scheme.float_type] + unfit_bits + 8 * overhead_bytes
 
     def _rotation_floats(self) -> int:
         """One Hadamard matrix, and a gain for each input that is rotated."""

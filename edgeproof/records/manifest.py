@@ -81,6 +81,28 @@ class Quantization(Record):
     """What a user should be told, such as that the source's own grid was kept."""
 
 
+class Candidate(Record):
+    """One size of vocabulary that `vocabulary: auto` weighed."""
+
+    tokens: int
+    loss: float
+    """What trimming adds to the loss on held-out text, in nats a token."""
+    loss_share: float
+    """The same as a share of the original's loss, on the text where that is highest."""
+    rounding_kl: float | None = None
+    """What the bits that `max_size` then leaves would add. None if not even the fewest fit."""
+    least_mb: float | None = None
+    """The download with the fewest bits in every layer."""
+
+
+class Balance(Record):
+    """What `vocabulary: auto` chose, and why."""
+
+    tokens: int
+    note: str
+    candidates: tuple[Candidate, ...]
+
+
 class Attempt(Record):
     """One file that a job made on its way to the verdict."""
 
@@ -130,6 +152,7 @@ class Manifest(Record):
     task: Task | None = None
     example: Example | None = None
     serving: Serving | None = None
+    balance: Balance | None = None
     quantization: Quantization | None
     attempts: tuple[Attempt, ...] = ()
     """In order, the first included. Empty if no remedy was tried."""
@@ -141,6 +164,8 @@ class Manifest(Record):
         notes = []
         if self.route == FALLBACK:
             notes.append("It took the fallback route, whose files are slower.")
+        if self.balance:
+            notes.append(self.balance.note)
         if self.quantization and self.quantization.note:
             notes.append(self.quantization.note)
         if self.recipe.get("budget") == "task" and self.status == "passed":

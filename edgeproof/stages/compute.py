@@ -12,7 +12,9 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.llama import modeling_llama  # noqa: F401
 
 from edgeproof.checkpoint.device import check_device
+from edgeproof.errors import UnmetLimit
 from edgeproof.kinds import KINDS
+from edgeproof.stages.limits import with_command
 from edgeproof.stages.records import StageInput
 from edgeproof.stages.table import STAGES
 
@@ -31,5 +33,8 @@ def perform(argument: str, folder: Path) -> None:
     threads = max(1, torch.get_num_threads() // given.sharers)
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    with torch.no_grad():
-        FUNCTIONS[given.stage](given, folder)
+    try:
+        with torch.no_grad():
+            FUNCTIONS[given.stage](given, folder)
+    except UnmetLimit as unmet:
+        raise with_command(given.plan, unmet) from None

@@ -1,12 +1,16 @@
 """Predict a job's memory, disk use and file size from its config and the sizes of its files."""
 
+import math
+from bisect import bisect_right
+
 from edgeproof.checkpoint.record import Checkpoint
-from edgeproof.config.recipe import ExecutorchRecipe, Pt2Recipe, Recipe
-from edgeproof.errors import InputError
+from edgeproof.config.command import nearest_built_in
+from edgeproof.config.recipe import FEWEST_TOKENS, ExecutorchRecipe, Pt2Recipe, Recipe
 from edgeproof.formats import FORMATS
 from edgeproof.process.memory import WIDEN_UP_TO_BYTES
-from edgeproof.quantize.size import BITS_PER_MB, REST, SizeModel
-from edgeproof.records.manifest import FALLBACK, Route
+from edgeproof.quantize.size import BITS_PER_MB, SizeModel
+from edgeproof.records.manifest import DIRECT, FALLBACK, Route
+from edgeproof.stages.download import estimated_side_bytes
 from edgeproof.stages.shape import Shape
 
 LIBRARIES_BYTES = 0.75e9
@@ -22,6 +26,30 @@ MIN_TOKENS = 8192
 TOKENS_PER_COLUMN = 16
 CALIBRATION_WORK = 2.7e12
 """The most tokens times the blocks' weights: under five minutes of two cores."""
+ESTIMATE_ROOM = 1.03
+"""How far a size from the config may be under the true one."""
+ONLY_TO_MEASURE = 1024
+"""The tokens for an 8-bit recipe that would be calibrated only if it were over its `max_size`."""
+
+
+def settled(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+    """The recipe with the keys that depend on the model's size.
+
+    An 8-bit one that must narrow layers fits them as its format's 4-bit recipe does, unless it
+    names methods of its own.
+    """
+    if not recipe.calibrated:
+        return recipe
+    if recipe.bits == 8 and recipe.max_size:
+        base = nearest_built_in(recipe)
+        if fits_as_it_is(checkpoint, recipe):
+            if not recipe.methods:
+                return recipe.but(calibration_tokens=recipe.calibration_tokens or ONLY_TO_MEASURE)
+        elif recipe.methods == base.methods:
+            recipe = recipe.but(methods=nearest_built_in(recipe.but(bits=4)).methods)
+            if recipe.calibration_tokens == base.calibration_tokens:
+                recipe = recipe.but(calibration_tokens=None)
+    return recipe.but(calibration_tokens=calibration_tokens(checkpoint, recipe))
 
 
 def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
@@ -73,16 +101,24 @@ def _quantizer_bytes(shape: Shape, tokens: int, route: Route) -> int:
 
 def file_mb(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> float:
     """With the bits that the quantiser starts from. It adds more if the KL needs it."""
+    tokens = _tokens(checkpoint, recipe, route)
     if recipe.quantized:
-        return _size_model(checkpoint, recipe, route).expected_mb(recipe)
-    inventory = Shape(checkpoint, recipe.kept_tokens).inventory(route)
+        return size_model(checkpoint, recipe, route, tokens).expected_mb(recipe)
+    inventory = Shape(checkpoint, tokens).inventory(route)
     weights = sum(matrix.size for matrix in (*inventory.blocks, *inventory.tables))
     return recipe.bits * (weights + inventory.floats) / BITS_PER_MB
 
 
+def download_mb(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> float:
+    """That file, with all that an app downloads beside it."""
+    shape = Shape(checkpoint, _tokens(checkpoint, recipe, route))
+    beside = estimated_side_bytes(checkpoint, recipe, shape.vocabulary, shape.all_tokens)
+    return file_mb(checkpoint, recipe, route) + beside / 1e6
+
+
 def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> float:
     """The file, a full cache, a packed copy of the head and the tokenizer, as in ExecuTorch."""
-    shape = Shape(checkpoint, recipe.kept_tokens)
+    shape = Shape(checkpoint, _tokens(checkpoint, recipe, route))
     window = context
     if isinstance(recipe, ExecutorchRecipe | Pt2Recipe) and recipe.ring_cache:
         window = min(checkpoint.text_config().get("sliding_window") or context, context)
@@ -93,19 +129,6 @@ def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route
     per_token = shape.width * head_bits / 8 + TOKEN_BYTES
     beside_file = cached * cache_bits / 8 + states + shape.vocabulary * per_token
     return file_mb(checkpoint, recipe, route) + beside_file / 1e6
-
-
-def check_size(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> None:
-    """Refuse a `max_size` that the matrices alone are over. The rest is too rough a guess."""
-    if not recipe.max_size:
-        return
-    sizes = _size_model(checkpoint, recipe, route)
-    least = sum(size for part, size in sizes.sizes_mb(sizes.narrowest).items() if part != REST)
-    if recipe.max_size < least:
-        raise InputError(
-            f"max_size: {recipe.max_size:g} MB cannot be met. With every layer at 4 bits, "
-            f"{checkpoint.name} takes over {least:.4g} MB."
-        )
 
 
 def disk_bytes(checkpoint: Checkpoint, recipe: Recipe) -> int:
@@ -120,6 +143,39 @@ def disk_bytes(checkpoint: Checkpoint, recipe: Recipe) -> int:
     return int(download + trimmed + shape.parameters * bytes_per_weight)
 
 
-def _size_model(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> SizeModel:
-    inventory = Shape(checkpoint, recipe.kept_tokens).inventory(route)
-    return SizeModel(inventory, FORMATS[recipe.format].scheme(recipe, route))
+def size_model(
+    checkpoint: Checkpoint, recipe: Recipe, route: Route, tokens: int | None
+) -> SizeModel:
+    """For a quantised recipe, with so many tokens or with all."""
+    shape = Shape(checkpoint, tokens)
+    scheme = FORMATS[recipe.format].scheme(recipe, route)
+    if recipe.max_size:
+        beside = estimated_side_bytes(checkpoint, recipe, shape.vocabulary, shape.all_tokens)
+        scheme = scheme.but(side_bytes=beside)
+    return SizeModel(shape.inventory(route), scheme)
+
+
+def tokens_that_fit(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> int:
+    """How many the recipe's `max_size` has room for, with the fewest bits in every layer."""
+
+    def least_mb(tokens: int) -> float:
+        sizes = size_model(checkpoint, recipe, route, tokens)
+        return sizes.download_mb(sizes.narrowest)
+
+    counts = range(1, Shape(checkpoint).all_tokens + 1)
+    return bisect_right(counts, recipe.max_size or math.inf, key=least_mb)
+
+
+def fits_as_it_is(checkpoint: Checkpoint, recipe: Recipe) -> bool:
+    """Whether a `max_size` surely holds the model, with no layer narrowed and no more trimming."""
+    if not recipe.max_size:
+        return False
+    sizes = size_model(checkpoint, recipe, DIRECT, recipe.kept_tokens)
+    return ESTIMATE_ROOM * sizes.download_mb(sizes.widest) <= recipe.max_size
+
+
+def _tokens(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> int | None:
+    """The most that the job will keep, or None for all."""
+    if recipe.vocabulary == "auto" and recipe.max_size:
+        return max(FEWEST_TOKENS, tokens_that_fit(checkpoint, recipe, route))
+    return recipe.kept_tokens

@@ -14,17 +14,19 @@ from edgeproof.config.pipeline import Job
 from edgeproof.formats import FORMATS
 from edgeproof.formats.programs import program_of, unexcused
 from edgeproof.outcome import Outcome
-from edgeproof.records.evidence import Evidence, confirm
+from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import (
+    Balance,
     Check,
     Manifest,
     Quantization,
     Source,
 )
 from edgeproof.records.task import ANSWERS, Answers
+from edgeproof.stages.download import size_evidence
 from edgeproof.stages.keys import versions
 from edgeproof.stages.programs import needed
-from edgeproof.stages.records import EVIDENCE, LOWERING_EVIDENCE, QUANTIZATION, JobPlan
+from edgeproof.stages.records import BALANCE, EVIDENCE, LOWERING_EVIDENCE, QUANTIZATION, JobPlan
 from edgeproof.stages.route import choose_route, trace_error_in
 from edgeproof.stages.rows import check_original
 from edgeproof.stages.table import GATES, LONGER_PROBES
@@ -34,11 +36,13 @@ from edgeproof.workspace import Entry
 def verdict_on(plan: JobPlan, entries: list[Entry]) -> Outcome:
     """The outcome of the file that these stages made, with no folder yet."""
     lowered = next(entry.folder for entry in entries if entry.stage == "lower")
-    return judged(plan, entries, FORMATS[plan.job.recipe.format].model_bytes(lowered))
+    return judged(plan, entries, lowered)
 
 
-def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None = None) -> Outcome:
-    """An outcome with a verdict and no folder. `size` is the model's, in bytes."""
+def judged(
+    plan: JobPlan, entries: list[Entry], artifact: Path, more: Evidence | None = None
+) -> Outcome:
+    """An outcome with a verdict and no folder. `artifact` is the model's file or folder."""
     job = plan.job
     folders = {entry.stage: entry.folder for entry in entries}
     evidence = more or Evidence()
@@ -54,7 +58,7 @@ def judged(plan: JobPlan, entries: list[Entry], size: int, more: Evidence | None
     if paired:
         warnings = paired.warnings(job.gates.max_task_drop or 0)
         evidence += paired.evidence() + Evidence(warnings=tuple(warnings))
-    evidence += _size_evidence(size / 1e6, job.recipe.max_size)
+    evidence += size_evidence(job.recipe, artifact)
     task = paired.task(job.task.name) if paired and job.task else None
     return Outcome(
         job=job,
@@ -72,14 +76,6 @@ def _paired_answers(job: Job, folders: dict[str, Path]) -> Paired | None:
     check_original(job, folders["answers"])
     original = Answers.read(folders["answers"] / ANSWERS)
     return Paired.of(original, Answers.read(folders["task"] / ANSWERS), job.scoring)
-
-
-def _size_evidence(size_mb: float, max_size: float | None) -> Evidence:
-    evidence = Evidence(metrics={"size_mb": size_mb})
-    if not max_size:
-        return evidence
-    fault = f"{size_mb:.4g} MB is over the max_size of {max_size:g}"
-    return evidence.but(measurements=(confirm("runtime", "size", size_mb <= max_size, fault),))
 
 
 def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Manifest:
@@ -129,6 +125,7 @@ def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Ma
         samples=evidence.samples,
         example=evidence.example,
         serving=evidence.serving,
+        balance=Balance.read(folders["balance"] / BALANCE) if "balance" in folders else None,
         quantization=quantization,
         files={},
     )

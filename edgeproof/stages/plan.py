@@ -16,8 +16,9 @@ from edgeproof.outcome import Outcome
 from edgeproof.records.base import fingerprint
 from edgeproof.records.manifest import DIRECT
 from edgeproof.stages.context import context_of, long_rope_start
-from edgeproof.stages.footprint import calibration_tokens, disk_bytes, peak_memory
+from edgeproof.stages.footprint import disk_bytes, peak_memory, settled
 from edgeproof.stages.keys import with_keys
+from edgeproof.stages.limits import check_limits
 from edgeproof.stages.programs import check_programs, waiving
 from edgeproof.stages.records import JobPlan
 from edgeproof.stages.route import choose_route
@@ -50,9 +51,7 @@ def plan_checks(
 def _without_keys(job: Job, checkpoint: Checkpoint, workspace: Workspace) -> JobPlan:
     as_given = job
     checkpoint = checkpoint.but(chat_template_kwargs=job.chat_template_kwargs)
-    if job.recipe.calibrated:
-        tokens = calibration_tokens(checkpoint, job.recipe)
-        job = job.but(recipe=job.recipe.but(calibration_tokens=tokens))
+    job = job.but(recipe=settled(checkpoint, job.recipe))
     context = context_of(job, checkpoint)
     return JobPlan(
         job=job,
@@ -105,6 +104,7 @@ def preflight(jobs: list[Job], workspace: Workspace, here: bool = True) -> list[
             if isinstance(checkpoint, InputError):
                 raise checkpoint
             plan = plan_job(job, checkpoint, workspace)
+            check_limits(plan)
             planned.append(plan.but(warnings=(*_warnings(plan), *warnings)))
         except InputError as error:
             planned.append(Outcome(job=job, error=str(error), refused=True))
@@ -128,6 +128,8 @@ def _warnings(plan: JobPlan) -> list[str]:
     if recipe.kept_tokens and not trims(plan):
         name = plan.checkpoint.name
         warnings.append(f"{name} has no more than {recipe.kept_tokens:,} tokens, so all are kept.")
+    if recipe.vocabulary == "auto" and not trims(plan):
+        warnings.append(f"It fits {recipe.max_size:g} MB as it is, so all tokens are kept.")
     return warnings
 
 

@@ -47,6 +47,7 @@ class Shape:
         """The width of the embeddings that the layers have for themselves, side by side."""
 
         all_tokens: int = config.get("vocab_size", GEMMA_3_VOCABULARY)
+        self.all_tokens = all_tokens
         self.vocabulary = min(all_tokens, vocabulary or all_tokens)
         self._described = sum(each.size for layer in self.layers for each in layer.matrices)
         looked_up = all_tokens * (self.width + self.lookup_width)

@@ -11,6 +11,7 @@ from edgeproof.formats import FORMATS
 from edgeproof.kinds import KINDS
 from edgeproof.quantize.goal import Goal
 from edgeproof.records.evidence import Gate
+from edgeproof.stages.footprint import fits_as_it_is
 from edgeproof.stages.records import JobPlan
 
 LONGER_PROBES = "longer-probes"
@@ -51,10 +52,16 @@ class Stage:
         return f"edgeproof.stages.steps.{self.function}"
 
 
+def balances(plan: JobPlan) -> bool:
+    """Whether the number of tokens is measured. What fits `max_size` as it is keeps them all."""
+    recipe = plan.job.recipe
+    return recipe.vocabulary == "auto" and not fits_as_it_is(plan.checkpoint, recipe)
+
+
 def trims(plan: JobPlan) -> bool:
     kept = plan.job.recipe.kept_tokens
     rows = plan.checkpoint.text_config().get("vocab_size") or math.inf
-    return kept is not None and kept < rows
+    return balances(plan) or (kept is not None and kept < rows)
 
 
 def _converts(plan: JobPlan) -> bool:
@@ -78,6 +85,15 @@ def _every_file(plan: JobPlan) -> object:
 def _choice_of_tokens(plan: JobPlan) -> object:
     recipe = plan.job.recipe
     return plan.artifact_digest or (recipe.vocabulary, recipe.languages, _file(plan, "calibration"))
+
+
+def _balance(plan: JobPlan) -> object:
+    """With a `max_size`, also what shapes the bits that the tokens compete with."""
+    recipe = plan.job.recipe
+    sizing = {"bits", "max_size", "bits_per_weight", "group_size", "head_bits", "route", "seed"}
+    methods = sorted({"rotate", "gptq", "awq"}.intersection(recipe.methods))
+    bits = recipe.max_size and (recipe.model_dump(include=sizing), methods, plan.context)
+    return _choice_of_tokens(plan), plan.job.gates.max_vocabulary_loss, bits
 
 
 def _judges_of_tokens(plan: JobPlan) -> object:
@@ -163,7 +179,8 @@ ROWS = (
         applies=lambda plan: plan.job.row_files,
         settings=lambda plan: (_every_file(plan), plan.context),
     ),
-    Stage("trim", "trim:trim", applies=trims, settings=_choice_of_tokens),
+    Stage("balance", "balance:balance", applies=balances, settings=_balance, uses_format=True),
+    Stage("trim", "trim:trim", applies=trims, needs=("balance",), settings=_choice_of_tokens),
     Stage(
         "vocabulary",
         "trim:judge_vocabulary",

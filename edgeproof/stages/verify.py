@@ -65,7 +65,7 @@ def verify_artifact(
         new = [stage for stage in plan.stages if stage not in entries]
         entries.update(zip(new, _run(plan, new, machine), strict=True))
         intact = _intact(manifest, (manifest_folder, folder), workspace) if manifest else None
-        return Made(plan, judged(plan, list(entries.values()), traits.model_bytes(file), intact))
+        return Made(plan, judged(plan, list(entries.values()), file, intact))
 
     plan = planned(job)
     warn([plan])

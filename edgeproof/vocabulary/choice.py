@@ -36,10 +36,9 @@ def _passages(folder: str, language: str) -> list[str]:
 
 
 def ranked(
-    whole: Side, pieces: Pieces, own: Sequence[Sequence[str]], languages: Sequence[str]
+    whole: Side, pieces: Pieces, own: Sequence[Sequence[str]], built_in: Sequence[Sequence[str]]
 ) -> Iterator[int]:
     """The tokens of the chat template, of the user's files, of the built-in text, and the rest."""
-    built_in = [built_in_text(language) for language in languages]
     for texts in (rendered(whole.tokenizer).values(), chain(*own), chain(*built_in)):
         counts = Counter(chain.from_iterable(map(whole.tokenizer.encode, texts)))
         yield from (token for token, _ in counts.most_common())

@@ -68,6 +68,21 @@ def test_little_is_tokenized_and_it_comes_from_all_over_the_file(tmp_path, token
     assert sum(lengths) < 70_000
 
 
+def test_windows_start_where_a_chat_does(tmp_path, tokenizer):
+    windows = calibration_windows(numbered(tmp_path / "a.jsonl", 200), tokenizer, 16, 128, seed=0)
+    opening = tokenizer.chat([{"role": "user", "content": "Entry"}])[:4]
+    assert sum(window[:4] == opening for window in windows) >= 15  # The file's last need not.
+
+
+def test_a_long_system_prompt_takes_its_windows_once(tmp_path, tokenizer):
+    system = {"role": "system", "content": passage("filler")[:300]}
+    chats = [[system, {"role": "user", "content": f"Is <{n}> open?"}, SAY] for n in range(100)]
+    write(tmp_path / "a.jsonl", [{"messages": chat} for chat in chats])
+    windows = calibration_windows(RowFile(tmp_path / "a.jsonl"), tokenizer, 16, 64, seed=0)
+    assert len(set(map(tuple, windows))) == 16
+    assert len(set(numbers(tokenizer, windows))) >= 12
+
+
 def test_a_small_file_is_used_whole(tmp_path, tokenizer):
     text = passage("filler")[:3000].strip()
     (path := tmp_path / "a.txt").write_text(text + "\n")

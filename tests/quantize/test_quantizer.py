@@ -356,7 +356,7 @@ def test_a_size_that_cannot_be_met_names_one_that_can(tmp_path):
 def test_a_kl_that_cannot_be_met_names_one_that_can(tmp_path):
     with pytest.raises(InputError, match=r"max_kl: 1e-07 cannot be met.*Allow about") as refusal:
         quantize(tmp_path, tiny_model(), FEW, max_kl=1e-7)
-    offered = float(re.search(r"about (\S+),", str(refusal.value))[1])
+    offered = float(re.search(r"about (\S+):", str(refusal.value))[1])
     assert quantize(tmp_path, tiny_model(), FEW, max_kl=offered).held_out_kl <= offered
 
 
@@ -365,9 +365,8 @@ def test_a_group_that_does_not_divide_a_width_is_refused(tmp_path):
         InputError, match=r"group_size: 128 does not divide this model's width, 64\. Use 32 or 64"
     ):
         quantize(tmp_path, tiny_model(), group_size=128)
-    for size in (None, "row"):
-        with pytest.raises(InputError, match=r"^4-bit weights .* width, 80\. Use an 8-bit"):
-            quantize(tmp_path, tiny_model(intermediate_size=80), group_size=size)
+    with pytest.raises(InputError, match=r"^group_size: 4-bit weights .* width, 80\. Remove"):
+        quantize(tmp_path, tiny_model(intermediate_size=80), group_size="row")
 
 
 def test_a_long_row_is_split_and_every_window_starts_with_bos(tiny, tmp_path):

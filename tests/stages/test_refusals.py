@@ -14,7 +14,6 @@ pytestmark = pytest.mark.in_process
         pytest.param({}, {"base": "awq-gemm"}, "k_proj has 16", id="awq-gemm"),
         ({"head_dim": 12}, {"base": "onnx-fp32"}, "multiple of 8, and this model's is 12"),
         ({}, {"base": "xnnpack-8da4w", "group_size": 128}, "128 does not divide"),
-        ({}, {"base": "xnnpack-8da4w", "max_size": 0.01}, "MB cannot be met"),
     ],
 )
 def test_a_model_that_does_not_fit_its_recipe_is_refused_before_heavy_work(

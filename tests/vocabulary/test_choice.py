@@ -33,7 +33,7 @@ def kept(whole, monkeypatch):
     pieces = Pieces(whole.tokenizer.backend)
 
     def texts(size, languages, own=()):
-        wanted = ranked(whole, pieces, own, languages)
+        wanted = ranked(whole, pieces, own, list(map(built_in_text, languages)))
         tokens = choose(pieces, pieces.required(), wanted, size, whole.model.config.vocab_size)
         return {whole.tokenizer.decode([token]) for token in tokens}
 

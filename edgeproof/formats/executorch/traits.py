@@ -33,6 +33,7 @@ class Executorch(Traits):
             blocks=(ROWS_8,),
             tables=(ROWS_8,),
             other_tables=(ROWS_8,),
+            allocates_other_tables=recipe.bits == 8,
             for_grids=(GROUPS_4,),
             fused=False,
             rotated=rotated,
@@ -40,7 +41,7 @@ class Executorch(Traits):
             int8_activations=True,
             bytes_per_node=1500,
         )
-        if recipe.bits == 4:
+        if recipe.mixes_bits:
             size = recipe.group_size or 32
             four = ROWS_4 if size == "row" else GROUPS_4.but(groups=(size,))
             scheme = scheme.but(blocks=(four, ROWS_8), other_tables=(GROUPS_4, ROWS_8))

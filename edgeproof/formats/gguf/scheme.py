@@ -20,16 +20,18 @@ TOKEN_BYTES = 66
 
 
 def scheme_of(recipe: GgufRecipe) -> Scheme:
-    layouts = (Q4_0, Q5_0, Q6_K, Q8_0) if recipe.bits == 4 else (Q8_0,)
+    layouts = (Q4_0, Q5_0, Q6_K, Q8_0) if recipe.mixes_bits else (Q8_0,)
     return Scheme(
         blocks=layouts,
         tables=layouts,
-        other_tables=layouts[:1],
+        other_tables=layouts,
+        allocates_other_tables=recipe.bits == 8,
         fused=False,
         half_head=recipe.head_bits == 16,
         head_mend="fp16",
         int8_activations=True,
         activation_group=32,
+        unfit_type="float16",
         bytes_per_node=NODE_BYTES,
         bytes_per_token=TOKEN_BYTES,
         default_mb=q4_k_m_mb,

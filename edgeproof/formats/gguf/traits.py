@@ -38,6 +38,7 @@ class Gguf(Traits):
     pattern = "*.gguf"
     needs = ("edgeproof-llama",)
     programs = (OLLAMA,)
+    side_files = ()
     serves_chats = True
     has_fallback = True
     named_files = True

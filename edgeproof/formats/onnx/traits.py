@@ -24,11 +24,12 @@ class Onnx(Traits):
     def scheme(self, recipe: Recipe, route: Route) -> Scheme:
         eight = Layout(bits=8, groups=(128, 64, 32, 16), scale_type="float16")
         four = eight.but(bits=4, groups=(int(recipe.group_size or 32),), signed=True)
-        layouts = (four, eight) if recipe.bits == 4 else (eight,)
+        layouts = (four, eight) if recipe.mixes_bits else (eight,)
         return Scheme(
             blocks=layouts,
             tables=(eight,),
             other_tables=layouts,
+            allocates_other_tables=recipe.bits == 8,
             head_mend="columns",
             bytes_per_node=2400,
         )

@@ -20,9 +20,10 @@ from edgeproof.data.rows import Row, read_rows
 from edgeproof.data.sampling import sampled_rows, sampled_texts
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
-from edgeproof.stages.records import EVIDENCE, SIDECARS, StageInput
+from edgeproof.records.manifest import Balance
+from edgeproof.stages.records import BALANCE, EVIDENCE, SIDECARS, StageInput
 from edgeproof.stages.steps.source import checkpoint_of
-from edgeproof.vocabulary.choice import choose, held_out_text, ranked
+from edgeproof.vocabulary.choice import built_in_text, choose, held_out_text, ranked
 from edgeproof.vocabulary.pieces import Pieces
 from edgeproof.vocabulary.settings import FILES, named_ids
 from edgeproof.vocabulary.trim import write_trimmed
@@ -42,17 +43,17 @@ def trim(given: StageInput, folder: Path) -> None:
         sidecars = Path(scratch) / SIDECARS
         whole = Side(model, write_sidecars(plan.checkpoint, model, sidecars))
         pieces = Pieces(whole.tokenizer.backend)
-        required = _required(whole, pieces, sidecars)
+        required = required_tokens(whole, pieces, sidecars)
         if plan.artifact:  # It was trimmed elsewhere, and its tokenizer says what was kept.
             shipped = Tokenizer(FORMATS[plan.job.recipe.format].folder_of(plan.artifact))
             found = shipped.backend.get_vocab().keys() & pieces.ids
             kept = sorted(required | {pieces.ids[text] for text in found})
         else:
-            kept = _chosen(plan.job, whole, pieces, required)
+            kept = _chosen(plan.job, _size(given), whole, pieces, required)
         write_trimmed(model, pieces, kept, sidecars, folder)
 
 
-def _required(whole: Side, pieces: Pieces, sidecars: Path) -> set[int]:
+def required_tokens(whole: Side, pieces: Pieces, sidecars: Path) -> set[int]:
     """The ids that the tokenizer cannot work without, and those that a config names."""
     configs = [whole.model.config.to_dict()]
     configs += [read_json(sidecars / name) for name in FILES]
@@ -60,16 +61,22 @@ def _required(whole: Side, pieces: Pieces, sidecars: Path) -> set[int]:
     return pieces.required() | named | set(whole.tokenizer.prefix)
 
 
-def _chosen(job: Job, whole: Side, pieces: Pieces, required: set[int]) -> list[int]:
+def _size(given: StageInput) -> int:
+    """How many tokens to keep."""
+    size = given.plan.job.recipe.kept_tokens
+    return size or Balance.read(given.inputs["balance"] / BALANCE).tokens
+
+
+def _chosen(job: Job, size: int, whole: Side, pieces: Pieces, required: set[int]) -> list[int]:
     """The ids to keep. The task and the evaluation text play no part, since they judge it."""
-    assert job.recipe.kept_tokens
     own = []
     if job.calibration_file:
         rows = read_rows(job.calibration_file)
         texts = sampled_texts(rows, whole.tokenizer, CHOSEN_FROM // 4, SPAN)
         own.append(_first(texts, CHOSEN_FROM))
-    wanted = ranked(whole, pieces, own, job.recipe.languages or DEFAULT_LANGUAGES)
-    return choose(pieces, required, wanted, job.recipe.kept_tokens, whole.model.config.vocab_size)
+    built_in = [built_in_text(language) for language in job.recipe.languages or DEFAULT_LANGUAGES]
+    wanted = ranked(whole, pieces, own, built_in)
+    return choose(pieces, required, wanted, size, whole.model.config.vocab_size)
 
 
 def judge_vocabulary(given: StageInput, folder: Path) -> None:
@@ -101,14 +108,14 @@ def _judged_texts(given: StageInput) -> dict[str, list[str]]:
     texts = {}
     for role, file in job.row_files.items():
         rows = read_rows(file) if role == "calibration" else held_out(file, job.calibration_file)
-        texts[role] = _first(map(_words, sampled_rows(rows, MEASURED // 4, SPAN)), MEASURED)
+        texts[role] = _first(map(words_of, sampled_rows(rows, MEASURED // 4, SPAN)), MEASURED)
     languages = job.recipe.languages
     if not languages and not texts and not given.plan.artifact:
         languages = DEFAULT_LANGUAGES
     return texts | {language: held_out_text(language) for language in languages}
 
 
-def _words(row: Row) -> str:
+def words_of(row: Row) -> str:
     """Its text, or its last question and answer. A system prompt in every row would drown them."""
     if row.text is not None:
         return row.text
