@@ -40,6 +40,13 @@ def in_terminal(
     finally:
         logging.disable(logging.NOTSET)
     opening = [{"role": "system", "content": system}] if system else []
+    if system:
+        length = len(model.encode([*opening, {"role": "user", "content": ""}], tools=tools))
+        if length >= model.context:
+            raise InputError(
+                f"With this system prompt an empty chat takes {length} tokens, and the context "
+                f"holds {model.context}. Shorten the system prompt."
+            )
     turns: list[Message] = []
     calls: list[dict[str, Any]] = []
 

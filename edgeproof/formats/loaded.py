@@ -16,6 +16,7 @@ from edgeproof.checks.example import takes_tools
 from edgeproof.checks.runner import Runner
 from edgeproof.config.pipeline import DEFAULT_CONTEXT
 from edgeproof.errors import InputError
+from edgeproof.formats.intact import intact_manifest
 from edgeproof.formats.locate import locate
 from edgeproof.records.manifest import MANIFEST, read_manifest
 
@@ -27,10 +28,12 @@ def open_artifact(path: Path) -> tuple[Runner, Tokenizer]:
     traits, file = locate(path)
     traits.check_installed()
     folder = traits.folder_of(file)
+    manifest = intact_manifest(file, folder)
+    if manifest is None and (folder / MANIFEST).is_file():  # The model file has been renamed.
+        manifest = read_manifest(folder)
     target = formats.get(traits.name)
     tokenizer = target.load_tokenizer(file)
-    context = read_manifest(folder).context if (folder / MANIFEST).is_file() else DEFAULT_CONTEXT
-    return target.load(file, context), tokenizer
+    return target.load(file, manifest.context if manifest else DEFAULT_CONTEXT), tokenizer
 
 
 class LoadedModel:

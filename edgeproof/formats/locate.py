@@ -19,6 +19,7 @@ def locate(path: Path) -> tuple[Traits, Path]:
         if files and traits.claims(files[0]):
             break
     else:
+        _check_not_lost(path)
         raise InputError(
             f"{path} is not a .pte, .pt2, .onnx, .gguf or AWQ model, nor a folder with one."
         )
@@ -29,3 +30,12 @@ def locate(path: Path) -> tuple[Traits, Path]:
         names = ", ".join(str(file.relative_to(path)) for file in files)
         raise InputError(f"{path} holds several models ({names}). Give the path of one.")
     return traits, files[0]
+
+
+def _check_not_lost(folder: Path) -> None:
+    """A folder with a manifest and no model is refused by the names of the files that it lacks."""
+    if not (folder / MANIFEST).is_file():
+        return
+    missing = [name for name in read_manifest(folder).files if not (folder / name).is_file()]
+    if missing:
+        raise InputError(f"{folder} lacks {', '.join(missing)}. Copy or convert the model again.")

@@ -6,12 +6,12 @@ import re
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.publish.artifact import Artifact
 from edgeproof.publish.card import CARD, overview
-from edgeproof.publish.layout import ORIGINALS, Blob
+from edgeproof.publish.layout import Blob
 from edgeproof.publish.places import ALONE
 from edgeproof.publish.reading import content_of
 from edgeproof.publish.store import Store
 from edgeproof.records.base import fingerprint
-from edgeproof.records.manifest import MANIFEST, REPORT, File, Source
+from edgeproof.records.manifest import MANIFEST, ORIGINALS, REPORT, File, Source
 
 CONFIG = "config.json"
 SHARED = (CARD, CONFIG, MANIFEST)

@@ -11,12 +11,10 @@ from pydantic import AfterValidator, Field
 
 from edgeproof.errors import PublishError
 from edgeproof.records.base import Record
-from edgeproof.records.manifest import File
+from edgeproof.records.manifest import ORIGINALS, File
 
 FORMAT_VERSION = 1
 INDEX = "release.json"
-ORIGINALS = "manifests"
-"""Holds, by recipe, each artifact's own version of the files that a release shares."""
 TEXT = ("", ".json", ".jinja", ".md", ".model", ".txt")
 
 

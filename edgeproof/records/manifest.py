@@ -14,6 +14,8 @@ from edgeproof.records.task import Task
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 REPORT = "report.html"
+ORIGINALS = "manifests"
+"""Holds, by recipe, each artifact's own version of the files that a release shares."""
 DEFAULT_KIND = "text-generation"
 Route = Literal["direct", "second"]
 DIRECT: Final = "direct"

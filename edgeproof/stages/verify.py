@@ -9,14 +9,14 @@ from edgeproof.config.gates import Gates
 from edgeproof.config.pipeline import LEAST_CONTEXT, Job, Model, Pipeline
 from edgeproof.config.recipe import RECIPES
 from edgeproof.errors import Crash, EdgeproofError, InputError
+from edgeproof.formats.intact import manifest_of
 from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
 from edgeproof.outcome import Outcome
 from edgeproof.publish.card import CARD
-from edgeproof.publish.layout import ORIGINALS
 from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.records.manifest import MANIFEST, REPORT, Manifest, read_manifest
+from edgeproof.records.manifest import REPORT, Manifest
 from edgeproof.stages.execute import CHILDREN, only
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.judging import judged
@@ -43,7 +43,7 @@ def verify_artifact(
     workspace = machine.workspace
     traits, file = locate(path)
     folder = traits.folder_of(file)
-    manifest, manifest_folder = _manifest_of(file, folder)
+    manifest, manifest_folder = manifest_of(file, folder)
     job = _job(reference, traits, manifest, budget, context, waivers(waive))
     traits.check_installed()
     check_programs(job)
@@ -94,16 +94,6 @@ def _report(outcome: Outcome, workspace: Workspace) -> Path:
         return Usage()
 
     return workspace.make("report", fingerprint(report), write).folder / REPORT
-
-
-def _manifest_of(file: Path, folder: Path) -> tuple[Manifest | None, Path]:
-    """The manifest that is about this file, and its folder. Each ONNX dtype has its own."""
-    for path in (folder / MANIFEST, *sorted(folder.glob(f"{ORIGINALS}/*/{MANIFEST}"))):
-        if path.is_file():
-            manifest = read_manifest(path.parent)
-            if file.relative_to(folder).as_posix() in manifest.files:
-                return manifest, path.parent
-    return None, folder
 
 
 def _job(

@@ -64,3 +64,8 @@ def test_chat_takes_a_system_prompt(tiny, capsys, monkeypatch):
     monkeypatch.setattr("edgeproof.cli.chat.printable", str)
     in_terminal(lowered(tiny()), "Be brief.", "Name a river.", None, 12)
     assert capsys.readouterr().out == original_answer(Tokenizer(tiny()), 12) + "\n"
+
+
+def test_chat_blames_a_system_prompt_that_leaves_no_room(tiny):
+    with pytest.raises(edgeproof.InputError, match=r"holds 128\. Shorten the system prompt"):
+        in_terminal(lowered(tiny()), "7 " * 200, "Hi", None, 12)

@@ -118,19 +118,33 @@ def test_a_chat_keeps_its_system_prompt_and_says_what_the_context_cut(browser, s
         assert "the context holds 320. Shorten it." in page.locator(".error").text_content()
         assert page.get_by_label("Message").input_value() == long
 
+        page.get_by_label("System prompt").fill(long)
+        answer_to(page, "Three")
+        assert "Shorten the system prompt." in page.locator(".error").last.text_content()
+        assert status.text_content() == "The system prompt is too long."
+        expect(page.get_by_label("System prompt")).to_be_focused()
+
         page.get_by_text("New chat").click()
         assert (status.text_content(), page.locator("#log p").count()) == ("Ready", 0)
 
 
-def test_an_answer_can_be_read_from_its_start_and_stopped(browser, subject):
+def test_an_answer_can_be_read_from_its_start_and_stopped_with_double_clicks(browser, subject):
     with opened(browser, subject, context=10**6) as page:
         page.set_viewport_size({"width": 320, "height": 360})
-        send(page, "One")
+        expect(page.locator("#send")).to_be_enabled()
+        page.get_by_label("Message").fill("One")
+        page.get_by_role("button", name="Send").dblclick()
+        expect(page.get_by_role("button", name="Stop")).to_be_enabled()
         page.wait_for_function("document.getElementById('log').scrollTop > 30")
         height = page.locator("#log").evaluate("log => (log.scrollTop = 0, log.scrollHeight)")
         page.wait_for_function(f"document.getElementById('log').scrollHeight > {height}")
+        page.get_by_label("Message").fill("A draft")
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".note")).to_have_text("You stopped this answer.")
+        page.mouse.down(click_count=2)  # The second click of a double click, once it has stopped.
+        page.mouse.up(click_count=2)
+        assert page.get_by_label("Message").input_value() == "A draft"
+        assert page.locator(".user").count() == 1
         assert page.locator("#log").evaluate("log => log.scrollTop") == 0
 
         history = [user("One"), assistant(page.locator(".assistant").text_content()), user("Two")]

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from edgeproof.checkpoint.files import read_json
 from edgeproof.config.pipeline import DEFAULT_CONTEXT
 from edgeproof.errors import InputError
+from edgeproof.formats.intact import intact_manifest
 from edgeproof.formats.onnx.folder import declared_context, load_options, stop_ids
 from edgeproof.formats.onnx.running.javascript import install
 from edgeproof.formats.onnx.running.server import serving
@@ -26,6 +27,7 @@ def serve_chat(folder: Path, file: Path, tools: Path, system: str | None = None)
 
 
 def page_settings(folder: Path, file: Path) -> dict[str, object]:
+    intact_manifest(file, folder)
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         if not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}. Copy the model's there.")

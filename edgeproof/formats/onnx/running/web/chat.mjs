@@ -30,8 +30,8 @@ function show(role, text, place = (bubble) => $("log").append(bubble)) {
 }
 
 function setBusy(busy) {
-  $("send").hidden = $("send").disabled = $("clear").disabled = busy;
-  $("stop").hidden = $("stop").disabled = !busy;
+  $("send").disabled = $("clear").disabled = busy;
+  $("stop").disabled = !busy;
   if (!document.activeElement.matches("#system, #log")) $("prompt").focus();
 }
 
@@ -86,13 +86,14 @@ const handlers = {
     $("status").textContent = speed ?? ready;
     setBusy(false);
   },
-  error({ text }) {
+  error({ text, field = "prompt" }) {
     if (!ready) return failToLoad(text);
     const { content } = messages.pop();
     $("prompt").value ||= content;
-    $("status").textContent = "That message failed.";
+    $("status").textContent = field === "system" ? "The system prompt is too long." : "That message failed.";
     show("error", text);
     setBusy(false);
+    if (field === "system") $("system").focus();
   },
 };
 worker.onmessage = ({ data }) => handlers[data.kind](data);

@@ -33,6 +33,16 @@ function fit(system, messages) {
   }
 }
 
+// What to say of a prompt that does not fit, and the page's field to blame: the longer of the two.
+function tooLong(system, message, length) {
+  const count = (text) => generate.tokenizer.encode(text, { add_special_tokens: false }).length;
+  const whole = `${length} tokens, and the context holds ${settings.context}`;
+  if (generate.tokenizer.chat_template && count(system) > count(message)) {
+    return { field: "system", text: `The system prompt takes ${count(system)} of ${whole}. Shorten the system prompt.` };
+  }
+  return { field: "prompt", text: `The prompt has ${whole}. Shorten it.` };
+}
+
 // WASM never yields to the event loop while it generates, so Stop is a flag in shared memory.
 class Stopped extends StoppingCriteria {
   _call(rows) {
@@ -43,9 +53,7 @@ class Stopped extends StoppingCriteria {
 async function answer({ system, messages }) {
   const { prompt, length, dropped } = fit(system, messages);
   const room = settings.context - length;
-  if (room < 1) {
-    throw new Error(`The prompt has ${length} tokens, and the context holds ${settings.context}. Shorten it.`);
-  }
+  if (room < 1) return postMessage({ kind: "error", ...tooLong(system, messages.at(-1).content, length) });
   if (dropped) postMessage({ kind: "dropped", count: dropped });
   let first;
   let finished;
