@@ -30,6 +30,7 @@ __all__ = [
     "releases",
     "rollback",
     "run",
+    "sweep",
     "verify",
 ]
 
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
         releases,
         rollback,
         run,
+        sweep,
         verify,
     )
 

@@ -9,6 +9,7 @@ from edgeproof.checks.function import stored
 from edgeproof.config import document
 from edgeproof.config.options import Assignments, Models, Options, Recipes, pipeline_of
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline
+from edgeproof.config.sweep import DEFAULT_SWEEP_RECIPE, Sweep
 from edgeproof.config.target import Target
 from edgeproof.errors import InputError
 from edgeproof.outcome import Outcome, Result
@@ -29,6 +30,7 @@ from edgeproof.stages.programs import waiving
 from edgeproof.stages.records import JobPlan
 from edgeproof.stages.releases import publish, roll_back
 from edgeproof.stages.rows import check_has_task
+from edgeproof.stages.sweep import points_of
 from edgeproof.stages.verify import verify_artifact
 from edgeproof.text.locations import Location, typed, typed_path
 from edgeproof.workspace import Workspace
@@ -115,6 +117,25 @@ def convert(
     return _run(Matrix(pipeline, progress, force, waive))
 
 
+def sweep(
+    models: Models,
+    recipes: Recipes = DEFAULT_SWEEP_RECIPE,
+    *,
+    sizes: float | str | Sequence[float | str] = (),
+    points: int | None = None,
+    waive: str | Sequence[str] = (),
+    force: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[Options],
+) -> list[Result]:
+    """Convert at several sizes, with `convert`'s keywords, and publish the smallest that passes."""
+    pipeline = _pipeline(models, recipes or DEFAULT_SWEEP_RECIPE, **options)
+    keys = {key: getattr(pipeline, key) for key in pipeline.model_fields_set}
+    swept = document.validate(Sweep, {"sizes": sizes, "points": points})
+    pipeline = document.validate(Pipeline, keys | {"sweep": swept})
+    return _run(Matrix(pipeline, progress, force, waive))
+
+
 def run(
     pipeline: Location,
     *,
@@ -154,8 +175,10 @@ def plan(
     else:
         read = document.read(typed_path(files[0]), Pipeline)
     workspace = Workspace.open()
-    jobs = [waiving(job, waive) for job in read.jobs()]
-    release.check_places(jobs)
+    given_jobs = [point.job for point in points_of(read, workspace)] if read.sweep else read.jobs()
+    jobs = [waiving(job, waive) for job in given_jobs]
+    for together in read.jobs_published_together():
+        release.check_places(together)
     planned = preflight(jobs, workspace, here=not read.ray)
     warn(planned)
     return [_described(each, workspace) for each in planned]

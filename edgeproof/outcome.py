@@ -57,6 +57,9 @@ class Result(Record):
     advice: Advice | None = None
     passes_task_budget: bool = False
     """Whether a file that failed would pass with the budget `task`."""
+    chosen: bool | None = None
+    """In a sweep, whether it is the smallest file that passed."""
+    sweep_report: Path | None = None
 
 
 class Outcome(Record):
@@ -77,6 +80,8 @@ class Outcome(Record):
     recipe_file: Path | None = None
     advice: Advice | None = None
     passes_task_budget: bool = False
+    chosen: bool | None = None
+    sweep_report: Path | None = None
 
     @property
     def published(self) -> tuple[str, ...]:
@@ -122,4 +127,6 @@ class Outcome(Record):
             recipe_file=self.recipe_file,
             advice=self.advice or self._unpublished(),
             passes_task_budget=self.passes_task_budget,
+            chosen=self.chosen,
+            sweep_report=self.sweep_report,
         )

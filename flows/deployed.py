@@ -1,12 +1,14 @@
 """The two flows that a server can start. Their names and parameters are public."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal
 
 from prefect import flow
 from prefect.states import State
 from pydantic import BaseModel, Field
 
 from edgeproof.config import document
+from edgeproof.config.options import with_keys
 from edgeproof.config.pipeline import DEFAULT_RECIPE, Pipeline, Ray
 from edgeproof.config.recipe import built_in
 from edgeproof.config.served import check_code_is_allowed, held_to
@@ -22,12 +24,10 @@ RecipeName = Annotated[str, Field(json_schema_extra={"enum": list(built_in())})]
 USES = " ".join(f"• {name} – {keys['description']}." for name, keys in built_in().items())
 Recipes = Annotated[list[RecipeName], Field(description=f"Each makes one artifact. {USES}")]
 FIELDS = {
-    "models[0].model": "model",
-    "models[0].base": "base",
-    "targets[0].to": "to",
-    "recipes[0].vocabulary": "vocabulary",
-    "recipes[0].languages": "languages",
-    "prompt_column[0]": "prompt_column",
+    "models.model": "model",
+    "models.base": "base",
+    "targets.to": "to",
+    "sweep.sizes": "sizes",
 }
 """The form's names for the keys of its pipeline."""
 
@@ -54,7 +54,7 @@ def convert(
     base: str = "",
     force: bool = False,
     task: str = "",
-    vocabulary: int | None = None,
+    vocabulary: int | Literal["auto"] | None = None,
     languages: str = "",
     chat_template_kwargs: str = "",
     waive: str = "",
@@ -63,6 +63,12 @@ def convert(
     prompt_column: str = "",
     answer_column: str = "",
     pipeline: dict[str, Any] = {},  # noqa: B006
+    max_size: float | None = None,
+    calibration: str = "",
+    budget: str = "",
+    attempts: int | None = None,
+    sweep: bool = False,
+    sizes: str = "",
 ) -> State[Any]:
     """Convert one model, check each artifact, and publish those that pass.
 
@@ -76,7 +82,8 @@ def convert(
         force: Make every stage again, though it is cached, and publish what was rolled back.
         task: A file of your own rows, on the worker. Each artifact must answer them about as well
             as the original does. By default, the pipeline's.
-        vocabulary: Keep only this many tokens, for a smaller and faster file. Their ids change.
+        vocabulary: Keep only this many tokens, for a smaller and faster file, or auto for as
+            many as pay for their bytes. Their ids change.
         languages: Whose tokens to keep, such as "en, fr". By default, English.
         chat_template_kwargs: What the chat template was given in training, as JSON, such as
             {"enable_thinking": false}.
@@ -88,15 +95,31 @@ def convert(
         prompt_column: The task's columns that make the prompt, if they have no usual name.
         answer_column: The task's column of right answers, if it has no usual name; or none.
         pipeline: The deployed pipeline, whose gates and rows judge this model. Leave it as it is.
+        max_size: The most that an app may download, in MB, tokenizer included.
+        calibration: A file of your training rows, on the worker, to quantise by and to choose
+            tokens for.
+        budget: The limits to meet: fp32, fp16, 8bit or 4bit; or task, which proves the file for
+            the task alone. By default, the recipe's.
+        attempts: How many more files to try, to mend a failed gate. By default, the pipeline's.
+        sweep: Try each recipe at several sizes, and publish only the smallest file that passes.
+        sizes: Sweep over these downloads, in MB, such as "65, 80".
     """
     if not recipes:
         return _refused("recipes: none is chosen. Choose at least one.")
     models = {"model": model, "base": base.strip() or None}
-    trimming = {"vocabulary": vocabulary, "languages": languages.strip() or None}
-    chosen = [{"base": name} | trimming for name in recipes]
+    recipe_keys = {
+        "vocabulary": vocabulary,
+        "languages": languages.strip() or None,
+        "max_size": max_size,
+        "calibration": calibration.strip() or None,
+        "budget": budget.strip() or None,
+    }
+    recipe_keys = {key: value for key, value in recipe_keys.items() if value is not None}
     keys: dict[str, Any] = {
         "models": models,
-        "recipes": chosen,
+        "recipes": recipes,
+        "attempts": attempts,
+        "sweep": sizes.strip() or sweep,
         "context": context,
         "targets": to.strip() or None,
     }
@@ -108,12 +131,13 @@ def convert(
     keys["answer_column"] = answer_column.strip() or None
     try:
         asked = document.validate(Pipeline, keys | resources.model_dump())
+        asked = asked.but(recipes=with_keys(asked.recipes, recipe_keys))
         if pipeline:
-            asked = held_to(document.validate(Pipeline, pipeline), asked)
+            asked = held_to(document.validate(Pipeline, pipeline), asked, "budget" in recipe_keys)
         matrix = _matrix(asked, force, waive)
     except EdgeproofError as error:
         key, colon, fault = str(error).partition(":")
-        return _refused(FIELDS.get(key, key) + colon + fault)
+        return _refused(_field(key) + colon + fault)
     return run_matrix(Run(matrix))
 
 
@@ -135,6 +159,14 @@ def run(pipeline: dict[str, Any], force: bool = False) -> State[Any]:
 def _matrix(pipeline: Pipeline, force: bool, waive: str = "") -> Matrix:
     check_code_is_allowed(pipeline)
     return Matrix(pipeline, force=force, waive=waive)
+
+
+def _field(key: str) -> str:
+    """The form's name for a key. The form has no lists, so places in them are left out."""
+    if " " in key:  # The message starts with no key.
+        return key
+    plain = re.sub(r"\[\d+\]", "", key)
+    return FIELDS.get(plain, plain)
 
 
 def _refused(reason: str) -> State[Any]:

@@ -19,6 +19,7 @@ from edgeproof.stages.records import JobPlan
 from edgeproof.tasks import task
 from edgeproof.tasks.convert import STAGE_TASKS, attempt, download, package
 from edgeproof.tasks.publish import publish
+from edgeproof.tasks.show import explanation
 from edgeproof.tasks.track import track
 from edgeproof.text.redact import redact
 from edgeproof.tracking.runs import Tracker
@@ -32,6 +33,7 @@ class Run:
         self.matrix = matrix
         self.stopping = matrix.machine.stopping
         self.ended = set[int]()
+        self.cut_short = set[int]()  # Those that ended because the run was stopped.
         self.outcomes = [Outcome(job=job) for job in matrix.jobs]  # As far as each has come.
         self.on_cluster: Callable[[JobPlan], Outcome] | None = None
         self.parent = ""
@@ -65,16 +67,23 @@ def run_job(run: Run, index: int, job: Job) -> None:
     else:
         outcome = convert(plan, machine)
 
+    if run.matrix.points:  # Until the sweep has ended.
+        outcome = outcome.but(chosen=False)
     if outage:  # The conversion is kept, but nothing goes out without a record.
-        outcome = outcome.failed(outage)
+        run.outcomes[index] = outcome.failed(outage)
     else:
-        for target in job.targets if outcome.status == "passed" else ():
-            place = redact(place_of(target, job.name, job.recipe.model_dump()))
-            outcome = run.outcomes[index] = _attempt(publish, outcome, machine, target, place)
-        outcome = _attempt(track, outcome, machine, run.tracker, run.children[index])
-    run.outcomes[index] = outcome
-    if outcome.status != "passed":
-        raise EdgeproofError(outcome.result().reason)
+        deliver(run, index, outcome, job)
+    if run.outcomes[index].status != "passed":
+        raise EdgeproofError(explanation(run.outcomes[index].result()))
+
+
+def deliver(run: Run, index: int, outcome: Outcome, job: Job) -> None:
+    """Publish what passed to the job's targets, and record the outcome in MLflow and in the run."""
+    machine = run.matrix.machine
+    for target in job.targets if outcome.status == "passed" else ():
+        place = redact(place_of(target, job.name, job.recipe.model_dump()))
+        outcome = run.outcomes[index] = _attempt(publish, outcome, machine, target, place)
+    run.outcomes[index] = _attempt(track, outcome, machine, run.tracker, run.children[index])
 
 
 def convert(plan: JobPlan, machine: Machine) -> Outcome:

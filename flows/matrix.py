@@ -14,6 +14,7 @@ from prefect.states import State
 from edgeproof.errors import EdgeproofError
 from edgeproof.flows.cluster import Cluster
 from edgeproof.flows.job import Run, run_job
+from edgeproof.flows.sweep import finish_sweep
 from edgeproof.outcome import Outcome
 from edgeproof.stages.execute import CHILDREN
 from edgeproof.stages.machine import warn
@@ -58,6 +59,9 @@ def run_matrix(run: Run) -> State[Any]:
                 run.on_cluster = cluster.convert
                 threads = RAY_THREADS
             _fan_out(run, threads)
+            if matrix.points:
+                finish_sweep(run)
+                get_run_logger().info("%s", show.sweep_lines(run.outcomes))
             _compare(run)
         except BaseException as stop:
             if run.parent:
@@ -82,6 +86,8 @@ def _fan_out(run: Run, threads: int) -> None:
         except BaseException as error:  # Such as Prefect's, which would end the pool's thread.
             if not run.outcomes[index].result().reason:
                 run.outcomes[index] = run.outcomes[index].failed(error)
+        if machine.stopping.is_set() and run.outcomes[index].status == "error":
+            run.cut_short.add(index)
         run.ended.add(index)
         return run.outcomes[index]
 
@@ -115,8 +121,12 @@ def _compare(run: Run) -> None:
 
 
 def _show(run: Run) -> None:
-    stopped = EdgeproofError("The run was stopped before this job ended.")
-    rows = [each if i in run.ended else each.failed(stopped) for i, each in enumerate(run.outcomes)]
-    ids = [run.parent, *map(run.children.get, range(len(rows)))]
-    parent, *links = (run.tracker.url(run_id) if run_id else None for run_id in ids)
-    show.show(rows, links, parent)
+    def link(run_id: str | None) -> str | None:
+        return run.tracker.report_url(run_id) if run_id else None
+
+    finished = run.ended - run.cut_short
+    rows = [
+        show.Row(outcome, link(run.children.get(index)), cancelled=index not in finished)
+        for index, outcome in enumerate(run.outcomes)
+    ]
+    show.show(rows, link(run.parent))

@@ -57,7 +57,13 @@ def task(run_name: str, name: str | None = None) -> Callable[[Callable[P, R]], J
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Prefect logs a failed state twice, the second time as a crash with a traceback."""
+    """Prefect logs a failure at each task that it ends, and again as a crash with a traceback.
+
+    A job's own line gives its cause once, with what to do.
+    """
+    is_task = record.name == "prefect.task_runs"
+    if is_task and str(record.msg).startswith("Finished in state Failed"):
+        return False
     return not (record.exc_info and isinstance(record.exc_info[1], EdgeproofError | None))
 
 

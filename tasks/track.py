@@ -9,7 +9,10 @@ from edgeproof.tracking.runs import Tracker
 @task("track · {outcome.job.name} · {outcome.job.recipe.name}")
 def track(outcome: Outcome, machine: Machine, tracker: Tracker, run_id: str) -> Outcome:
     machine.begin(outcome.job, "track")
-    tracker.finish_job(run_id, outcome)
+    if outcome.chosen:  # Its figures were recorded before the sweep ended.
+        tracker.close_job(run_id, outcome)
+    else:
+        tracker.finish_job(run_id, outcome)
     return outcome
 
 

@@ -10,7 +10,16 @@ from edgeproof.outcome import Outcome, Publication
 from edgeproof.publish.card import write_card
 from edgeproof.records.base import sha256
 from edgeproof.records.evidence import Sample
-from edgeproof.records.manifest import MANIFEST, Check, File, Layer, Manifest, Quantization, Source
+from edgeproof.records.manifest import (
+    MANIFEST,
+    Attempt,
+    Check,
+    File,
+    Layer,
+    Manifest,
+    Quantization,
+    Source,
+)
 from edgeproof.workspace import Usage, files_in
 
 MODEL_FILES = {
@@ -138,3 +147,50 @@ def contents(folder):
 def holds(files, folder):
     """Whether published files include all of an artifact's, byte for byte."""
     return contents(folder).items() <= files.items()
+
+
+ATTEMPTS = (
+    Attempt(
+        remedy=None,
+        changes={},
+        status="failed",
+        reason="parity: top-1 is 0.829 against a limit of 0.88.",
+        metrics={"kl": 0.071, "top1": 0.829, "size_mb": 136.0},
+    ),
+    Attempt(
+        remedy="rotation",
+        changes={"methods": ["rotate"]},
+        status="error",
+        reason="No room.",
+        metrics={},
+    ),
+    Attempt(
+        remedy="a wider head",
+        changes={"head_bits": 16},
+        status="passed",
+        reason=None,
+        metrics={"kl": 0.02, "top1": 0.93, "size_mb": 172.5},
+        final=True,
+    ),
+)
+
+
+def point(size, score, kl, passed=True, model="tiny", **changes):
+    """A sweep's outcome, with no folder."""
+    (job,) = Pipeline(models=f"acme/{model}", recipes="xnnpack-8da4w").jobs()
+    described = manifest("xnnpack-8da4w", model, kl=kl, passed=passed)
+    metrics = {
+        "download_mb": size,
+        "size_mb": size - 0.5,
+        "decode_tok_s": 9000 / size,
+        "kl_error": kl / 10,
+        "task_score": score,
+        "task_score_original": 0.78,
+        "task_drop_error": 0.01,
+        "task_rows": 300,
+    }
+    return Outcome(
+        job=job.but(recipe=job.recipe.but(name=f"xnnpack-8da4w-{size:g}mb")),
+        manifest=described.but(metrics=described.metrics | metrics),
+        chosen=False,
+    ).but(**changes)

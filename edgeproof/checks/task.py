@@ -100,11 +100,13 @@ class Paired:
         )
 
     def shown(self) -> tuple[Pair, ...]:
-        """For a report: the rows that changed, those that lost most first, and a few others."""
-        changed = [pair for pair in self.pairs if not pair.same]
+        """For a report: the rows that changed, worst first, those that both miss, and some more."""
+        wrong = [pair for pair in self.pairs if pair.both_wrong]
+        others = [pair for pair in self.pairs if not pair.both_wrong]
+        changed = [pair for pair in others if not pair.same]
         changed.sort(key=lambda pair: pair.scores[1] - pair.scores[0] if pair.scores else 0)
-        unchanged = [pair for pair in self.pairs if pair.same]
-        return (*changed[:SHOWN], *unchanged[:SHOWN_UNCHANGED])
+        unchanged = [pair for pair in others if pair.same]
+        return (*changed[:SHOWN], *wrong[:SHOWN], *unchanged[:SHOWN_UNCHANGED])
 
     def evidence(self) -> Evidence:
         metrics = {

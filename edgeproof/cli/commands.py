@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import edgeproof
-from edgeproof.cli import display
+from edgeproof.cli import display, sweep
 from edgeproof.cli.options import (
     TARGET_HELP,
     AnswerColumn,
@@ -70,6 +70,9 @@ def convert(
     raise typer.Exit(display.results(results, json))
 
 
+app.command()(sweep.sweep)
+
+
 @app.command()
 def run(
     pipeline: PipelineFile,
@@ -83,7 +86,7 @@ def run(
         results = edgeproof.run(
             pipeline, device=device, waive=waive or (), force=force, progress=progress
         )
-    raise typer.Exit(display.results(results, json))
+    raise typer.Exit(sweep.show(results, json))
 
 
 @app.command()
@@ -280,7 +283,7 @@ def deploy(
     from edgeproof.config.pipeline import Pipeline
     from edgeproof.service.deploy import deploy
 
-    deploy(document.read(pipeline, Pipeline), work_pool)
+    deploy(document.read(pipeline, Pipeline), work_pool, pipeline)
 
 
 @app.command()

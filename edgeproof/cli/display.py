@@ -69,7 +69,7 @@ def results(rows: Sequence["Result"], as_json: bool) -> int:
         table(("model", "recipe", "status", *shown), cells)
         for row in rows:
             line(f"\n{safe_name(row.model)} {row.recipe}:")
-            for note in filter(None, _notes(row)):
+            for note in filter(None, notes(row)):
                 line(f"  {note}")
     return int(any(row.status != "passed" for row in rows))
 
@@ -90,7 +90,7 @@ def _status(row: "Result") -> str:
     )
 
 
-def _notes(row: "Result") -> Iterator[str | None]:
+def notes(row: "Result") -> Iterator[str | None]:
     yield row.reason
     if row.advice:
         yield row.advice.text

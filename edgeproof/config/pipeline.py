@@ -13,6 +13,7 @@ from edgeproof.config.recipe import Recipe
 from edgeproof.config.rows import ColumnName, Columns, RowFile
 from edgeproof.config.scoring import Function, ScoringChoice
 from edgeproof.config.settings import AnyCase, LocalPath, OneOrMany, Settings, folder_of
+from edgeproof.config.sweep import DEFAULT_SWEEP_RECIPE, SweepKey
 from edgeproof.config.target import Target
 from edgeproof.config.template import TemplateKwargs, Value
 from edgeproof.records.base import Record
@@ -165,6 +166,8 @@ class Pipeline(Overrides):
     parallel: int | None = Field(default=None, ge=1)
     """Jobs at once. By default, one for every four cores."""
     ray: Ray | None = None
+    sweep: SweepKey = None
+    """Try each recipe at several sizes, and publish only the smallest file that passes."""
 
     @field_validator("schedule")
     @classmethod
@@ -182,11 +185,28 @@ class Pipeline(Overrides):
     @model_validator(mode="after")
     def _bounded(self) -> Self:
         count = sum(len(model.recipes or self.recipes) or 1 for model in self.models)
+        if self.sweep:
+            count *= len(self.sweep.sizes) or self.sweep.points
         if count > MAX_JOBS:
             raise ValueError(f"{count} jobs are over the limit of {MAX_JOBS}. Split the pipeline.")
         return self
 
+    @model_validator(mode="after")
+    def _one_task_to_a_sweep(self) -> Self:
+        if self.sweep and len({model.task or self.task for model in self.models}) > 1:
+            raise ValueError(
+                "sweep: it chooses one file among all of its models, and these have different "
+                "tasks. Give each task a pipeline of its own."
+            )
+        return self
+
+    def jobs_published_together(self) -> list[list[Job]]:
+        """All in one list or, since a sweep publishes only one, each alone."""
+        return [[job] for job in self.jobs()] if self.sweep else [self.jobs()]
+
     def jobs(self) -> list[Job]:
+        """For a sweep, they are those that its points are made from."""
+        default = DEFAULT_SWEEP_RECIPE if self.sweep else DEFAULT_RECIPE
         return [
             Job(
                 model=model.model,
@@ -219,7 +239,7 @@ class Pipeline(Overrides):
                 origin=named_origin(model.name) if model.name else origin_of(model.model),
             )
             for model in self.models
-            for recipe in model.recipes or self.recipes or [Recipe.model_validate(DEFAULT_RECIPE)]
+            for recipe in model.recipes or self.recipes or [Recipe.model_validate(default)]
         ]
 
 

@@ -14,16 +14,20 @@ ALLOWED_FILES = "EDGEPROOF_SCORING_FILES"
 """A worker's variable: the files whose scoring functions a run may name, listed as in PATH."""
 
 
-def held_to(served: Pipeline, asked: Pipeline) -> Pipeline:
+def held_to(served: Pipeline, asked: Pipeline, own_budget: bool = False) -> Pipeline:
     """The form's pipeline of one model, under the gates and the rows of the deployed one.
 
     Gates that are set for one model, recipe or target apply where the form names the same.
+    With `own_budget`, the form's budget takes the place of such a recipe's.
     """
     (model,) = asked.models
     own = next((each for each in served.models if _is_same(each, model)), model)
+    served_recipes = own.recipes or served.recipes
+    counts = (asked.attempts, own.attempts, served.attempts)
     changes: dict[str, object] = {
+        "attempts": next((count for count in counts if count is not None), None),
         "gates": asked.gates.over(own.gates.over(served.gates)),
-        "recipes": tuple(_gated(each, own.recipes or served.recipes) for each in asked.recipes),
+        "recipes": tuple(_gated(each, served_recipes, own_budget) for each in asked.recipes),
         "evaluation": own.evaluation or served.evaluation,
         "scoring": asked.scoring or own.scoring or served.scoring,
     }
@@ -42,10 +46,11 @@ def _is_same(served: Model, asked: Model) -> bool:
     return origin_of(served.model) == origin_of(asked.model) or name == safe_name(asked.model)
 
 
-def _gated(recipe: Recipe, served: tuple[Recipe, ...]) -> Recipe:
+def _gated(recipe: Recipe, served: tuple[Recipe, ...], own_budget: bool) -> Recipe:
     for each in served:
         if each.name == recipe.name:
-            return recipe.but(gates=gates_of(each))
+            budget = recipe.budget if own_budget else each.budget
+            return recipe.but(gates=gates_of(each.but(budget=budget)))
     return recipe
 
 

@@ -35,6 +35,11 @@ LABELS = {
     "vocabulary": "Tokens kept",
     "prefill_tok_s": "Prefill, tokens/s",
     "decode_tok_s": "Decode, tokens/s",
+    "ram_mb": "RAM, MB",
+    "node_decode_tok_s": "Decode in Node, tokens/s",
+    "wasm_decode_tok_s": "Decode in the browser (WASM), tokens/s",
+    "node_load_s": "Loading in Node, seconds",
+    "wasm_load_s": "Loading in the browser, seconds",
 }
 TEXTS = {
     "task": "the task's rows",

@@ -61,6 +61,11 @@ class Pair(Record):
     """Each from 0 to 1. None where the row has no right answer."""
     same: bool
 
+    @property
+    def both_wrong(self) -> bool:
+        """Whether each answer scores under a half."""
+        return self.scores is not None and max(self.scores) < 0.5
+
 
 class Task(Record):
     """What a manifest says of the rows behind its task score."""

@@ -1,14 +1,17 @@
 """What is asked of a Prefect server from outside a flow."""
 
+from collections.abc import Callable
 from typing import Any
 
 from prefect import get_client
 from prefect.client.orchestration import PrefectClient
-from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.states import Crashed
 
 from edgeproof.errors import EdgeproofError
 
+SCHEDULED_FLOW = "edgeproof-pipeline"
 UNFINISHED = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
 
 
@@ -30,3 +33,15 @@ async def crash_unfinished(client: PrefectClient, which: dict[str, Any], message
         await client.set_task_run_state(task.id, Crashed(message=message), force=True)
     for run in await client.read_flow_runs(flow_run_filter=running):
         await client.set_flow_run_state(run.id, Crashed(message=message), force=True)
+
+
+async def unschedule(is_stale: Callable[[DeploymentResponse], bool]) -> list[str]:
+    """Remove these pipelines' schedules, with their queued runs. Returns those that had one."""
+    ours = FlowFilter.model_validate({"name": {"any_": [SCHEDULED_FLOW]}})
+    async with get_client() as client:
+        deployments = await client.read_deployments(flow_filter=ours)
+        stale = [each for each in deployments if each.schedules and is_stale(each)]
+        for deployment in stale:
+            for schedule in deployment.schedules:
+                await client.delete_deployment_schedule(deployment.id, schedule.id)
+    return [deployment.name for deployment in stale]

@@ -1,9 +1,12 @@
 """A pipeline as two Prefect deployments: a form, and the pipeline on its schedule."""
 
+import asyncio
 from functools import partial
+from pathlib import Path
 
 from prefect import get_client
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron
@@ -14,7 +17,7 @@ from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.served import allowing
 from edgeproof.errors import InputError
 from edgeproof.flows import deployed
-from edgeproof.service.client import check_connection
+from edgeproof.service.client import check_connection, unschedule
 
 # A firing that finds the last one still running is dropped: the next sees whatever has changed.
 ONE_AT_A_TIME = ConcurrencyLimitConfig(
@@ -38,7 +41,7 @@ def deployments(pipeline: Pipeline) -> list[RunnerDeployment]:
     return [form, scheduled]
 
 
-def deploy(pipeline: Pipeline, work_pool: str) -> None:
+def deploy(pipeline: Pipeline, work_pool: str, file: Path) -> None:
     """Put both deployments on a work pool of the server that Prefect's settings name."""
     if not get_current_settings().api.url:
         raise InputError(
@@ -54,9 +57,21 @@ def deploy(pipeline: Pipeline, work_pool: str) -> None:
                 f"Make it with `prefect work-pool create --type process {work_pool}`."
             ) from None
     variables = allowing(pipeline)
+    tag = f"file:{file.resolve()}"
     for deployment in deployments(pipeline):
+        deployment.tags = [tag]
         if variables:
             deployment.job_variables = {"env": variables}
         deployment.apply(work_pool_name=work_pool)
         print(f"Deployed {deployment.full_name}")
+
+    def is_earlier_name(other: DeploymentResponse) -> bool:
+        """Builds of several projects may each have their file at one path, so that is not all."""
+        if other.name == pipeline.name or tag not in other.tags:
+            return False
+        models = {each["model"] for each in other.parameters["pipeline"]["models"]}
+        return other.work_pool_name == work_pool and any(m.model in models for m in pipeline.models)
+
+    for name in asyncio.run(unschedule(is_earlier_name)):
+        print(f"Removed the schedule of {name}, which this file had as its name before.")
     print(f"Run them with `prefect worker start --pool {work_pool}`.")

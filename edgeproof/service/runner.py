@@ -10,7 +10,7 @@ from prefect.client.schemas.actions import GlobalConcurrencyLimitUpdate
 from prefect.runner import Runner
 
 from edgeproof.config.pipeline import Pipeline
-from edgeproof.service.client import crash_unfinished
+from edgeproof.service.client import crash_unfinished, unschedule
 from edgeproof.service.deploy import deployments
 
 POLL_SECONDS = 2
@@ -19,6 +19,8 @@ POLL_SECONDS = 2
 async def serve(pipeline: Pipeline, ready: int) -> None:
     runner = Runner(pipeline.name, query_seconds=POLL_SECONDS, prefetch_seconds=POLL_SECONDS)
     ids = [await runner.aadd_deployment(deployment) for deployment in deployments(pipeline)]
+    # A workspace serves one pipeline, so nothing would run the firings of an earlier name.
+    await unschedule(lambda other: other.id not in ids and not other.work_pool_name)
     # A run that went down with the machine would hold the schedule's one slot for ever.
     freed = GlobalConcurrencyLimitUpdate(active_slots=0)
     async with get_client() as client:

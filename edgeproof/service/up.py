@@ -35,7 +35,8 @@ def up(pipeline: Pipeline, prefect_port: int, mlflow_port: int | None) -> None:
                 f"`edgeproof up` is already running in {workspace.root}. "
                 "Stop it, or set EDGEPROOF_HOME to another folder."
             ) from None
-        check_targets(pipeline.jobs())
+        for together in pipeline.jobs_published_together():
+            check_targets(together)
 
         prefect = start_prefect(workspace, prefect_port, embedded=False)
         stack.callback(prefect.child.stop)

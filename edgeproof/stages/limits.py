@@ -5,9 +5,9 @@ from edgeproof.config.command import command_of, nearest_built_in
 from edgeproof.config.recipe import FEWEST_TOKENS, Recipe
 from edgeproof.errors import InputError, UnmetLimit
 from edgeproof.quantize.size import REST, SizeModel, rounded_up
-from edgeproof.records.manifest import DIRECT, Route
+from edgeproof.records.manifest import DIRECT, FALLBACK, Route
 from edgeproof.stages.download import tokenizer_file
-from edgeproof.stages.footprint import size_model, tokens_that_fit
+from edgeproof.stages.footprint import download_mb, size_model, tokens_that_fit
 from edgeproof.stages.records import JobPlan
 
 TOKENS_FOR_A_LANGUAGE = 24_576
@@ -42,6 +42,26 @@ def with_command(plan: JobPlan, unmet: UnmetLimit) -> InputError:
     return InputError(f"{unmet} {command_of(plan.as_given, **changes)}")
 
 
+def size_range(checkpoint: Checkpoint, recipe: Recipe) -> tuple[float, float]:
+    """The least `max_size` that a quantised recipe is likely to meet, and its usual download."""
+    route: Route = FALLBACK if recipe.route == FALLBACK else DIRECT
+    is_auto = recipe.vocabulary == "auto"
+    tokens = _enough_tokens(recipe) if is_auto else recipe.kept_tokens
+    # With no limit, `auto` cuts only what costs next to nothing: little, but for a narrow text.
+    usual = recipe.but(vocabulary=tokens) if tokens == TOKENS_FOR_OWN_TEXT else recipe
+    usual_mb = recipe.max_size or download_mb(checkpoint, usual, route)
+    sizes = size_model(checkpoint, recipe.but(max_size=usual_mb), route, tokens)
+    if is_auto:  # Fewer tokens make up for an estimate that is too low.
+        return sizes.download_mb(sizes.narrowest), usual_mb
+    return _ample_mb(sizes), usual_mb
+
+
+def _enough_tokens(recipe: Recipe) -> int:
+    if recipe.calibration and not recipe.languages:
+        return TOKENS_FOR_OWN_TEXT
+    return TOKENS_FOR_A_LANGUAGE * max(1, len(recipe.languages))
+
+
 def _fewest_bits(sizes: SizeModel) -> float:
     """Of any matrix in the blocks, with its scales."""
     narrowest = sizes.narrowest
@@ -61,9 +81,7 @@ def _ample_mb(sizes: SizeModel) -> float:
 
 
 def _too_small(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> UnmetLimit:
-    enough = TOKENS_FOR_OWN_TEXT
-    if not recipe.calibration or recipe.languages:
-        enough = TOKENS_FOR_A_LANGUAGE * max(1, len(recipe.languages))
+    enough = _enough_tokens(recipe)
     tokens = enough if recipe.vocabulary == "auto" else recipe.kept_tokens
     sizes = size_model(checkpoint, recipe, route, tokens)
     fault = sizes.too_small(recipe, about=True)

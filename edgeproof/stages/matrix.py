@@ -11,6 +11,7 @@ from edgeproof.stages.mending.search import left_to_run
 from edgeproof.stages.plan import preflight
 from edgeproof.stages.programs import Waivers, lacking, waiving
 from edgeproof.stages.records import JobPlan
+from edgeproof.stages.sweep import points_of
 from edgeproof.workspace import Workspace
 
 
@@ -24,9 +25,12 @@ class Matrix:
     ) -> None:
         workspace = Workspace.open()
         self.pipeline = pipeline
-        self.jobs = [waiving(job, waive) for job in pipeline.jobs()]
+        self.points = points_of(pipeline, workspace) if pipeline.sweep else []
+        jobs = [point.job for point in self.points] or pipeline.jobs()
+        self.jobs = [waiving(job, waive) for job in jobs]
         self.planned = preflight(self.jobs, workspace, here=not pipeline.ray)
-        check_targets(self.jobs)
+        for together in pipeline.jobs_published_together():
+            check_targets(together)
         # What is cached here without a program that the job needs, a Ray node may yet check.
         self.uncached = {
             index: plan
@@ -35,6 +39,8 @@ class Matrix:
             and (force or left_to_run(plan, workspace) or lacking(plan.job))
         }
         capacity = Capacity.of(pipeline)
+        if pipeline.sweep and not pipeline.parallel:  # Jobs side by side would skew their speeds.
+            capacity = capacity.but(parallel=1)
         sharers = capacity.at_once([plan.memory_bytes for plan in self.uncached.values()])
         self.machine = Machine(
             workspace, progress, uuid4().hex if force else None, capacity, sharers
@@ -47,9 +53,10 @@ class Matrix:
         """The pipeline's name if it was given one, and otherwise what it converts."""
         if "name" in self.pipeline.model_fields_set:
             return self.pipeline.name
-        models = [job.name for job in self.jobs]
-        recipes = [job.recipe.name for job in self.jobs]
-        return f"{_listed(models)} × {_listed(recipes)}"
+        jobs = self.pipeline.jobs()
+        models = [job.name for job in jobs]
+        recipes = [job.recipe.name for job in jobs]
+        return f"{'Sweep of ' if self.points else ''}{_listed(models)} × {_listed(recipes)}"
 
 
 def _listed(names: list[str]) -> str:

@@ -14,9 +14,8 @@ from edgeproof.formats.locate import locate
 from edgeproof.formats.traits import Traits
 from edgeproof.outcome import Outcome
 from edgeproof.publish.card import CARD
-from edgeproof.records.base import fingerprint
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.records.manifest import REPORT, Manifest
+from edgeproof.records.manifest import Manifest
 from edgeproof.stages.execute import CHILDREN, only
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.judging import judged
@@ -26,10 +25,11 @@ from edgeproof.stages.mending.search import Made, decided
 from edgeproof.stages.plan import plan_checks
 from edgeproof.stages.programs import Waivers, check_programs, waivers, waiving
 from edgeproof.stages.records import DECLARED_CONTEXT, JobPlan
+from edgeproof.stages.reports import stored_report
 from edgeproof.stages.rows import check_has_task, check_rows
 from edgeproof.tracking.report import job_report
 from edgeproof.vocabulary.shipped import trimmed_for, trimmed_size
-from edgeproof.workspace import Entry, Usage, Workspace
+from edgeproof.workspace import Entry, Workspace
 
 
 def verify_artifact(
@@ -78,22 +78,13 @@ def verify_artifact(
                 plan = planned(job.but(context=_declared_context(plan, machine)))
             with unchanged(digests, workspace):  # Even if every stage is cached.
                 outcome = advised_on_file(decided(plan, checked).outcome)
-            return outcome.but(folder=path, report=_report(outcome, workspace))
+            # It is kept in the workspace, since the artifact's folder is not ours.
+            report = stored_report(job_report(outcome.but(cached=False)), workspace)
+            return outcome.but(folder=path, report=report)
     except InputError:
         raise
     except EdgeproofError as error:
         return Outcome(job=job, folder=path, error=str(error))
-
-
-def _report(outcome: Outcome, workspace: Workspace) -> Path:
-    """The path of the report. It is in the workspace, since the artifact's folder is not ours."""
-    report = job_report(outcome.but(cached=False))
-
-    def write(folder: Path) -> Usage:
-        (folder / REPORT).write_text(report, encoding="utf-8", errors="replace")
-        return Usage()
-
-    return workspace.make("report", fingerprint(report), write).folder / REPORT
 
 
 def _job(

@@ -1,19 +1,42 @@
 """Self-contained HTML reports: one for each job, and one for the whole run."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from edgeproof.checks.task import SHOWN
-from edgeproof.outcome import Outcome
-from edgeproof.publish.figures import figures, marks, number, percent, trimming_costs
+from edgeproof.outcome import Outcome, Result
+from edgeproof.publish.figures import changes, figures, marks, number, percent, trimming_costs
 from edgeproof.publish.proof import is_least
+from edgeproof.publish.smallest import conclusion, is_sweep, succeeded
 from edgeproof.text.names import printable
 from edgeproof.text.redact import redact
-from edgeproof.tracking.chart import Chart, thinned
+from edgeproof.tracking.chart import Chart, Linear, Logarithmic, thinned
+from edgeproof.tracking.plots import SIZE, SPEED, plots
+
+TILES = {
+    "size_mb": "MB",
+    "download_mb": "MB to download",
+    "ram_mb": "MB of RAM",
+    "prefill_tok_s": "prefill tokens/s",
+    "decode_tok_s": "decode tokens/s",
+    "node_decode_tok_s": "tokens/s in Node",
+    "wasm_decode_tok_s": "tokens/s in the browser",
+}
+COLUMNS = {
+    "kl_task": "KL on task",
+    "kl": "KL",
+    "top1": "Top-1",
+    "size_mb": "MB",
+    "ram_mb": "RAM, MB",
+    "prefill_tok_s": "Prefill tok/s",
+    "decode_tok_s": "Decode tok/s",
+    "node_decode_tok_s": "Node tok/s",
+    "wasm_decode_tok_s": "Browser tok/s",
+}
+"""Of a run's table, where some job has the metric."""
 
 
 def _as_text(value: object) -> object:
@@ -33,6 +56,13 @@ def _agreed(texts: Sequence[str | None]) -> int:
     return start if len(shared) - start < 20 else len(shared)  # Some scripts have no spaces.
 
 
+def task_figure(metrics: Mapping[str, float | None]) -> str:
+    """The score or, where there is none, the agreement. Empty if there is no task."""
+    if "task_score" in metrics:
+        return percent(metrics["task_score"])
+    return f"{percent(metrics['task_agreement'])} agreement" if "task_agreement" in metrics else ""
+
+
 TEMPLATES = Environment(
     loader=PackageLoader("edgeproof.tracking"),
     autoescape=True,
@@ -43,6 +73,7 @@ TEMPLATES = Environment(
 )
 TEMPLATES.filters.update(number=number, percent=percent, agreed=_agreed)
 TEMPLATES.filters.update(marks=marks, trimming_costs=trimming_costs)
+TEMPLATES.filters.update(changes=changes, task_figure=task_figure)
 TEMPLATES.tests.update(least=is_least)
 
 
@@ -50,16 +81,19 @@ def job_report(outcome: Outcome) -> str:
     result = outcome.result()
     manifest = outcome.manifest
     series = thinned(manifest.kl_by_position) if manifest else []
-    limit = manifest.gates.get("max_kl") if manifest else None
+    limit = None
+    if manifest and manifest.recipe["budget"] != "task":  # That budget's limit is on other text.
+        limit = manifest.gates.get("max_kl")
     chart = None
     if manifest and series:
         values = [kl for kl in (limit, *(kl for _, kl in series)) if kl is not None]
-        chart = Chart.around(max(manifest.context, series[-1][0]), values)
+        chart = Chart(Linear(0, max(manifest.context, series[-1][0])), Logarithmic.around(values))
     return TEMPLATES.get_template("job.html.jinja").render(
         outcome=outcome,
         result=result,
         manifest=manifest,
         figures=figures(result.metrics),
+        tiles=TILES,
         shown=SHOWN,
         series=series,
         limit=limit,
@@ -68,17 +102,38 @@ def job_report(outcome: Outcome) -> str:
 
 
 def run_report(name: str, outcomes: Sequence[Outcome]) -> str:
-    rows = [(outcome.job.name, outcome.result()) for outcome in outcomes]
-    points = [
-        (number, size, kl, result.status, f"{model}, {result.recipe}")
-        for number, (model, result) in enumerate(rows, start=1)
-        if (size := result.metrics.get("size_mb")) is not None
-        and (kl := result.metrics.get("kl")) is not None
-        and math.isfinite(size + kl)
-    ]
-    chart = None
-    if points:
-        chart = Chart.around(1.1 * max(p[1] for p in points), [p[2] for p in points])
+    results = [outcome.result() for outcome in outcomes]
+    swept = is_sweep(results)
+    measured = {metric for result in results for metric in result.metrics}
+    columns = {}
+    for metric, label in COLUMNS.items():
+        if metric == "size_mb" and "download_mb" in measured:
+            columns["download_mb"] = "Download, MB"
+        elif metric in measured:
+            columns[metric] = label
     return TEMPLATES.get_template("run.html.jinja").render(
-        name=name, rows=rows, points=points, chart=chart
+        name=name,
+        rows=list(zip(outcomes, results, strict=True)),
+        succeeded=succeeded(results),
+        conclusion=conclusion(results) if swept else None,
+        columns=columns,
+        plots=plots(outcomes, (SIZE, SPEED) if swept else (SIZE,)),
+        warnings=warnings_of(results),
     )
+
+
+def warnings_of(results: Sequence[Result]) -> dict[str, list[int]]:
+    """Each warning once, with the jobs that have it, numbered from 1."""
+    warnings: dict[str, list[int]] = {}
+    for row, result in enumerate(results, start=1):
+        for warning in result.warnings:
+            warnings.setdefault(warning, []).append(row)
+    return warnings
+
+
+def sweep_plots(outcomes: Sequence[Outcome]) -> dict[str, str]:
+    """Each plot of a sweep's report as an SVG file, by its name."""
+    template = TEMPLATES.get_template("plot.svg.jinja")
+    return {
+        f"{plot.name}.svg": template.render(plot=plot) for plot in plots(outcomes, (SIZE, SPEED))
+    }

@@ -14,7 +14,9 @@ from edgeproof.config.pipeline import Job
 from edgeproof.config.scoring import Function
 from edgeproof.errors import EdgeproofError
 from edgeproof.outcome import Outcome
-from edgeproof.records.manifest import MANIFEST, REPORT
+from edgeproof.publish.figures import changes
+from edgeproof.publish.smallest import conclusion, is_sweep, succeeded
+from edgeproof.records.manifest import MANIFEST, REPORT, Attempt
 from edgeproof.text.names import printable
 from edgeproof.text.redact import redact, without_credentials
 from edgeproof.tracking import owner
@@ -28,7 +30,7 @@ from edgeproof.tracking.connection import (
     tracking_uri,
 )
 from edgeproof.tracking.registry import Registry
-from edgeproof.tracking.report import job_report, run_report
+from edgeproof.tracking.report import job_report, run_report, sweep_plots
 from edgeproof.workspace import Workspace
 
 PARENT = "mlflow.parentRunId"
@@ -36,6 +38,8 @@ NOTE = "mlflow.note.content"
 HOST = "edgeproof.host"
 PROCESS = "edgeproof.process"
 LONGEST_VALUE = 5000
+WORKFLOW = "workflowType=machine_learning"
+"""Without this, the UI opens on traces, of which there are none."""
 
 
 class Tracker:
@@ -84,30 +88,35 @@ class Tracker:
         return run_id
 
     def finish_job(self, run_id: str, outcome: Outcome) -> None:
+        """Record the job's figures and attempts, and close it."""
         result = outcome.result()
-        manifest = outcome.manifest
         points = [(name, 0, value) for name, value in result.metrics.items()]
-        tags = {
-            "status": result.status,
-            "cached": str(result.cached).lower(),
-            "reason": result.reason,
-            "scoring": result.scoring,
-            "release": ", ".join(
-                each.release for each in result.published if each.state != "held back"
-            ),
-            "published": ", ".join(outcome.published),
-        }
+        if outcome.manifest:
+            series = thinned(outcome.manifest.kl_by_position)
+            points += [("kl_by_position", at, kl) for at, kl in series]
+            points.append(("attempts", 0, len(result.attempts) or 1))
+        with explained(self.uri):
+            self._log(run_id, points, {}, {})
+            for number, attempt in enumerate(result.attempts, start=1):
+                self._log_attempt(run_id, outcome.job, number, attempt)
+        self.close_job(run_id, outcome)
+
+    def close_job(self, run_id: str, outcome: Outcome) -> None:
+        """Record how the job ended, with its files. A sweep does so again for its choice."""
+        manifest = outcome.manifest
         files = {REPORT: job_report(outcome)}
         if manifest:
-            points += [("kl_by_position", at, kl) for at, kl in thinned(manifest.kl_by_position)]
-            tags |= {"revision": manifest.source.revision, "context": str(manifest.context)}
             files[MANIFEST] = redact(manifest.model_dump_json(indent=1))
             samples = [sample.model_dump() for sample in manifest.samples]
             files["samples.json"] = redact(json.dumps(samples, indent=1, ensure_ascii=False))
         with explained(self.uri):
-            self._log(run_id, points, tags, files)
-            self._register(run_id, outcome)
-            self._close(run_id, result.status == "passed")
+            if outcome.recipe_file:
+                recipe = outcome.recipe_file.read_text(encoding="utf-8")
+                files[outcome.recipe_file.name] = redact(recipe)
+            self._log(run_id, [], _tags_of(outcome), files)
+            if outcome.chosen is not False:  # A sweep's other files are not kept.
+                self._register(run_id, outcome)
+            self._close(run_id, outcome.status == "passed")
 
     def finish(self, parent: str, outcomes: Sequence[Outcome]) -> None:
         results = [outcome.result() for outcome in outcomes]
@@ -117,9 +126,13 @@ class Tracker:
         with explained(self.uri):
             name = self.client.get_run(parent).info.run_name
             files = {REPORT: run_report(str(name), outcomes), "results.json": redact(table)}
-            self._log(parent, counts, {}, files)
+            tags = {}
+            if is_sweep(results):
+                files |= sweep_plots(outcomes)
+                tags["sweep"] = conclusion(results).headline
+            self._log(parent, counts, tags, files)
             self._kill_children(parent)
-            self._close(parent, all(status == "passed" for status in statuses))
+            self._close(parent, succeeded(results))
 
     def abandon(self, parent: str) -> None:
         with explained(self.uri):
@@ -127,14 +140,17 @@ class Tracker:
             if self.client.get_run(parent).info.status == "RUNNING":
                 self.client.set_terminated(parent, "KILLED")
 
-    def url(self, run_id: str) -> str | None:
+    def report_url(self, run_id: str) -> str | None:
+        """None unless some UI serves the store."""
         ui = os.environ.get("EDGEPROOF_MLFLOW_UI") or (self.uri if is_server(self.uri) else None)
-        return f"{without_credentials(ui).rstrip('/')}/{self._route(run_id)}" if ui else None
+        if not ui:
+            return None
+        page = f"{self._route(run_id)}/artifacts/{REPORT}?{WORKFLOW}"
+        return f"{without_credentials(ui).rstrip('/')}/{page}"
 
     @property
     def runs_page(self) -> str:
-        """The UI opens on traces, of which there are none."""
-        return f"#/experiments/{self.experiment}/runs?workflowType=machine_learning"
+        return f"#/experiments/{self.experiment}/runs?{WORKFLOW}"
 
     def _route(self, run_id: str) -> str:
         return f"#/experiments/{self.experiment}/runs/{run_id}"
@@ -182,6 +198,26 @@ class Tracker:
                     Path(folder, name).write_text(text, encoding="utf-8", errors="replace")
                 self.client.log_artifacts(run_id, folder)
 
+    def _log_attempt(self, job_run: str, job: Job, number: int, attempt: Attempt) -> None:
+        """As a run under the job's. It has no tag `status`, so a search for jobs leaves it out."""
+        parameters = {
+            "model": job.model,
+            "name": job.name,
+            "recipe": job.recipe.name,
+            "attempt": number,
+            **{f"changes.{key}": value for key, value in attempt.changes.items()},
+        }
+        tags = {
+            "attempt.status": attempt.status,
+            "attempt.final": str(attempt.final).lower(),
+            "attempt.remedy": attempt.remedy or "none",
+            "attempt.reason": attempt.reason,
+        }
+        run_id = self._create(f"{job.name}, {job.recipe.name}, attempt {number}", {PARENT: job_run})
+        self.client.log_batch(run_id, params=[Param(k, _value(v)) for k, v in parameters.items()])
+        self._log(run_id, [(name, 0, value) for name, value in attempt.metrics.items()], tags, {})
+        self._close(run_id, attempt.status == "passed")
+
     def _register(self, run_id: str, outcome: Outcome) -> None:
         if not (outcome.folder and outcome.manifest and outcome.manifest.status == "passed"):
             return
@@ -200,11 +236,36 @@ class Tracker:
 
     def _kill_children(self, parent: str) -> None:
         for run in self._running(PARENT, parent):
+            self._kill_children(run.info.run_id)
             self.client.set_terminated(run.info.run_id, "KILLED")
 
     def _running(self, tag: str, value: str) -> list[Run]:
         query = f"attributes.status = 'RUNNING' and tags.`{tag}` = '{value}'"
         return list(self.client.search_runs([self.experiment], query))
+
+
+def _tags_of(outcome: Outcome) -> dict[str, str | None]:
+    result = outcome.result()
+    releases = (each.release for each in result.published if each.state != "held back")
+    tags = {
+        "status": result.status,
+        "cached": str(result.cached).lower(),
+        "reason": result.reason,
+        "scoring": result.scoring,
+        "release": ", ".join(releases),
+        "published": ", ".join(outcome.published),
+    }
+    if result.chosen is not None:
+        tags["chosen"] = str(result.chosen).lower()
+    if result.advice:
+        tags |= {"advice": result.advice.text, "next_command": result.advice.command}
+    if outcome.manifest:
+        manifest = outcome.manifest
+        tags |= {"revision": manifest.source.revision, "context": str(manifest.context)}
+    for attempt in result.attempts:
+        if attempt.final:
+            tags["changes"] = changes(attempt.changes)
+    return tags
 
 
 def _value(value: object) -> str:

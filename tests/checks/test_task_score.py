@@ -44,7 +44,8 @@ def test_scores_and_their_paired_error():
         "task_rows": 100,
         "task_cut_off": 0,
     }
-    assert [pair.scores for pair in found.shown()[:11]] == [(1, 0)] * 10 + [(0, 0)]
+    shown = [(1, 0)] * 10 + [(0, 1)] * 4 + [(0, 0)] * 6 + [(1, 1)] * 3
+    assert [pair.scores for pair in found.shown()] == shown
 
 
 @pytest.mark.parametrize(

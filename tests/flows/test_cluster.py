@@ -117,6 +117,12 @@ def test_two_nodes_run_two_models_by_two_recipes(run, tiny, home, tmp_path):
     assert too_large.refused
     assert "No Ray node has the 2 CPUs" in too_large.error
 
+    # A sweep's points are jobs like these, and the flow's machine publishes its choice.
+    swept = run("swept", **settings | {"sweep": {"points": 1}, "targets": tmp_path / "smallest"})
+    (chosen,) = [outcome for outcome in swept if outcome.published]
+    sizes = [outcome.manifest.metrics["download_mb"] for outcome in swept]
+    assert (chosen.chosen, chosen.manifest.metrics["download_mb"]) == (True, min(sizes))
+
     # With the cluster gone, what it made is still cached, and a new job says what is wrong.
     settings["models"].append(tiny("qwen3"))
     outcomes = run("ray-down", **settings)

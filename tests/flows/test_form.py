@@ -2,6 +2,7 @@
 
 import pytest
 
+from edgeproof.checks.probes import passage
 from edgeproof.config import document
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.rows import Columns
@@ -21,6 +22,10 @@ from tests.flows.adapters import adapter_without_its_base
         ({"context": 100_000}, "context"),
         ({"vocabulary": 5}, "vocabulary"),
         ({"vocabulary": 320, "languages": "elvish"}, "languages"),
+        ({"max_size": -1}, "max_size"),
+        ({"budget": "lenient"}, "budget"),
+        ({"attempts": 99}, "attempts"),
+        ({"sizes": "65, large"}, "sizes"),
         ({"waive": "firefox"}, "waive"),
         ({"gates": "0.9"}, "gates"),
         ({"gates": "min_task_scor=0.9"}, "gates.min_task_scor"),
@@ -52,6 +57,11 @@ def test_blank_fields_are_not_set_and_the_others_reach_the_job(tmp_path):
     assert (job.recipe.vocabulary, job.recipe.languages) == (320, ("en", "fr"))
     (job,) = deployed.convert.fn(str(base), waive="Node", chat_template_kwargs='{"a": 1}').jobs
     assert (job.gates.waive, job.chat_template_kwargs) == (("node",), {"a": 1})
+    (text := tmp_path / "train.txt").write_text(passage("prose"))
+    values = {"max_size": 9, "vocabulary": "auto", "calibration": f"{text}\n", "budget": "4bit"}
+    (job,) = deployed.convert.fn(str(base), attempts=0, **values).jobs
+    assert job.recipe.model_dump(include=set(values)) == values | {"calibration": text}
+    assert job.attempts == 0
     assert deployed.run.fn({"models": str(base)}, force=True).machine.forced
 
 
@@ -65,6 +75,7 @@ def test_the_form_is_held_to_the_deployed_pipeline(tiny, tmp_path):
         "gates": {"min_task_score": 0.9, "max_kl": 0.01, "waive": "node"},
         "targets": {"to": str(tmp_path / "out"), "max_regression": 0.1},
         "task": task,
+        "attempts": 1,
         "scoring": "exact",
         "prompt_column": "review",
         "answer_column": "stars",
@@ -83,6 +94,10 @@ def test_the_form_is_held_to_the_deployed_pipeline(tiny, tmp_path):
     assert (gates.max_late_ratio, gates.waive) == (1.5, ("browser", "node"))
     assert (same.task, same.scoring, same.columns) == (task, "exact", Columns(("review",), "stars"))
     assert same.targets[0].max_regression == 0.1
+    assert (same.attempts, job(tiny(), attempts=0).attempts) == (1, 0)
+    wider = job(tiny(), budget="4bit").gates
+    assert (gates.max_perplexity_ratio, wider.max_perplexity_ratio) == (1.1, 1.35)
+    assert (wider.min_top1, wider.max_kl) == (0.95, 0.01)
 
     another = job(tiny("llama"), task=str(other), scoring="chrf", gates="max_kl = 0.02")
     gates = another.gates

@@ -55,12 +55,12 @@ def test_every_step_is_a_task_in_the_workspaces_database(first, home):
     finished = dict.fromkeys(["download", "export", "accept", "track"], "Completed")
     assert killed == finished | {"reference": "Failed", "tiny-llama": "Failed"}
     logs = " ".join(text for (text,) in prefect_rows(home, "select message from log"))
-    assert "reference was killed (SIGKILL)" in logs
+    assert logs.count("reference was killed (SIGKILL)") == 1
     assert "Traceback" not in logs
     query = "select type, data from artifact join flow_run f on flow_run_id = f.id where f.name = ?"
     artifacts = dict(prefect_rows(home, query, "first"))
     assert artifacts["progress"] == 100
-    assert "| tiny-gemma3 | xnnpack-fp32 | passed |" in artifacts["markdown"]
+    assert "| tiny-gemma3 · xnnpack-fp32 | passed |" in artifacts["markdown"]
 
 
 def test_mlflow_has_a_child_for_every_job(first, home):

@@ -12,20 +12,26 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from html import unescape
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from prefect.settings import temporary_settings
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.config.recipe import built_in
 from edgeproof.errors import InputError
 from edgeproof.formats.onnx.running.programs import find_browser
+from edgeproof.outcome import Advice
 from edgeproof.records.manifest import read_manifest
+from edgeproof.service import embedded
+from edgeproof.service.deploy import deploy, deployments
 from edgeproof.service.up import up
+from edgeproof.tasks import show
+from edgeproof.workspace import Workspace
+from tests.artifacts import point
 from tests.flows.watch import Family, eventually, mlflow_runs, stages_among
 
 EDGEPROOF = [sys.executable, "-m", "edgeproof"]
@@ -59,6 +65,10 @@ class Service:
 
     def deployment(self, name):
         return self.api(f"deployments/name/{name}")["id"]
+
+    def schedules(self, name):
+        found = self.api(f"deployments/name/edgeproof-pipeline/{name}")["schedules"]
+        return [each["schedule"]["cron"] for each in found if each["active"]]
 
     def start(self, name, **parameters):
         path = f"deployments/{self.deployment(name)}/create_flow_run"
@@ -109,6 +119,10 @@ def flow_run_of(process):
 @pytest.fixture(scope="module")
 def service(run, tiny, home, tmp_path_factory):
     run("earlier", models=tiny("gemma3"))
+    server = embedded._servers[Workspace(home)]
+    with temporary_settings({"api.url": f"{server.url}/api"}):
+        _, scheduled = deployments(Pipeline(name="former", models="a/b", schedule="0 3 * * *"))
+        scheduled.apply()
     folder = tmp_path_factory.mktemp("service")
     shutil.copytree(tiny("gemma3"), folder / "model")
     (folder / "pipeline.yaml").write_text(PIPELINE)
@@ -170,6 +184,28 @@ def test_a_schedule_publishes_and_converts_only_what_changed(service, firings):
     assert before.digests["model.safetensors"] != after.digests["model.safetensors"]
 
 
+def test_a_renamed_pipeline_leaves_no_schedule_behind(quiet):
+    assert quiet.schedules("former") == []
+    assert not quiet.runs("edgeproof-pipeline/former", "SCHEDULED")
+    assert quiet.schedules("nightly") == ["* * * * * */5"]
+
+
+def test_deploying_a_renamed_file_removes_its_old_schedule_and_no_other(quiet, tmp_path, capsys):
+    quiet.api("work_pools/", {"name": "idle", "type": "process"})
+    yearly = "0 3 1 1 *"
+    with temporary_settings({"api.url": f"{quiet.prefect}/api"}):
+        for name, model, file in (
+            ("old", "a/b", "one.yaml"),
+            ("beside", "a/b", "two.yaml"),
+            ("unrelated", "c/d", "one.yaml"),
+            ("new", "a/b", "one.yaml"),
+        ):
+            deploy(Pipeline(name=name, models=model, schedule=yearly), "idle", tmp_path / file)
+    assert quiet.schedules("old") == []
+    assert all(quiet.schedules(name) == [yearly] for name in ("beside", "unrelated", "new"))
+    assert "Removed the schedule of old" in capsys.readouterr().out
+
+
 def test_firings_that_overlap_are_dropped(quiet):
     done = quiet.runs("edgeproof-pipeline/nightly", "COMPLETED")
     assert all(a["end_time"] <= b["start_time"] for a, b in pairwise(done))
@@ -185,12 +221,20 @@ def test_earlier_runs_are_visible_and_everything_listens_on_loopback(quiet):
     assert addresses == {"127.0.0.1"}
 
 
+def widest_results():
+    path = "/home/someone/checkpoints/" + "a_long_name_" * 9
+    failed = point(65, 0.77, 0.000123, passed=False, model="a_long_name_" * 5, chosen=None)
+    advice = Advice(text="Allow a larger file.", command=f"edgeproof convert {path} --max-size 70")
+    outcomes = [failed.but(advice=advice), failed.but(error=f"Cannot read {path}.", cached=True)]
+    return show.page([show.Row(each, "http://127.0.0.1/") for each in outcomes])
+
+
 def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
     chromium = find_browser()
     assert chromium, "Install Chromium to run this test."
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        context = browser.new_context(viewport={"width": 1400, "height": 1100})
+        context = browser.new_context(viewport={"width": 1280, "height": 1100})
         context.set_default_timeout(180_000)
         context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
         page = context.new_page()
@@ -222,12 +266,21 @@ def test_a_run_from_the_form_has_its_report_in_mlflow(quiet, tiny, tmp_path):
         assert manifest.status == "passed"
         assert (manifest.gates["min_top1"], manifest.gates["max_kl"]) == (0.995, 2e-5)
         page.goto(f"{quiet.prefect}/v2/artifacts/artifact/{quiet.table(run['id'])['id']}")
-        link = page.get_by_role("link", name="MLflow", exact=True).get_attribute("href")
+        job = page.get_by_role("link", name="tiny-gemma3 · xnnpack-fp32", exact=True)
+        job.click(trial=True)  # Nothing lies over it.
+        link = job.get_attribute("href")
+
+        wide = {"type": "markdown", "data": widest_results(), "flow_run_id": run["id"]}
+        page.goto(f"{quiet.prefect}/v2/artifacts/artifact/{quiet.api('artifacts/', wide)['id']}")
+        panel = page.get_by_role("link", name="from-the-form").last.bounding_box()
+        results = page.get_by_role("table").locator("..")
+        edge = "page => page.getBoundingClientRect().left + page.scrollWidth"
+        assert results.evaluate(edge) < panel["x"]
 
         page.goto(quiet.mlflow)
         page.get_by_role("link", name="tiny-gemma3 × xnnpack-fp32").wait_for()
         assert link.startswith(quiet.mlflow.partition("#")[0])
-        page.goto(f"{link}/artifacts/report.html")
+        page.goto(link)
         report = page.frame_locator("iframe").locator("body")
         expect(report).to_contain_text(re.compile("passed", re.IGNORECASE), timeout=180_000)
         expect(report).to_contain_text("tiny-gemma3")
@@ -260,7 +313,20 @@ def test_a_failed_gate_is_its_reason_and_its_finished_tasks_stay_so(quiet, tiny)
     assert (state["name"], state["message"]) == ("Failed", "1 failed")
     assert tasks.pop("tiny-gemma3 · xnnpack-fp32") == "Failed"
     assert set(tasks.values()) == {"Completed"}
-    assert "parity: mean KL" in log
+    assert log.count("parity: mean KL") == 1
+    (job,) = quiet.api(
+        "task_runs/filter",
+        {
+            "flow_runs": {"id": {"any_": [run_id]}},
+            "task_runs": {"state": {"type": {"any_": ["FAILED"]}}},
+        },
+    )
+    reason, advice, command = job["state"]["message"].splitlines()
+    assert "your own" in advice
+    assert "Nothing was published." in advice
+    assert command.startswith("edgeproof convert ")
+    assert f"{reason}\n{advice}\n{command}" in log
+    assert command in quiet.table(run_id)["data"]
     assert "package · tiny-gemma3 · xnnpack-fp32" in log
     assert not re.search("Traceback|unexpected|NoneType", log)
 
@@ -285,9 +351,10 @@ def test_cancelling_stops_the_stages_and_shows_what_was_published(quiet, tiny, h
     assert tasks[f"publish · tiny-gemma3 · xnnpack-fp32 · {place}"] == "Completed"
     assert tasks["tiny-cohere2 · xnnpack-fp32"] == "Cancelled"
     assert set(tasks.values()) == {"Completed", "Cancelled"}
-    published, stopped = unescape(quiet.table(run_id)["data"]).splitlines()[2:]
-    assert f"| {place} (published) |" in published
-    assert "stopped" in stopped
+    results = quiet.table(run_id)["data"]
+    assert f"Published:\n\n```\n{place}\n" in results
+    assert re.search(r"tiny-cohere2 .* \| cancelled \|", results)
+    assert "error" not in results.partition("Warnings")[0]
     eventually(lambda: set(quiet.family.alive()) <= idle, 120)
     parent, children = mlflow_runs(home, "prefect.flow_run_id", run_id)
     assert parent.info.status == children["tiny-cohere2, xnnpack-fp32"].info.status == "KILLED"
@@ -305,14 +372,16 @@ def test_a_process_worker_runs_a_deployment(quiet, tiny, home, tmp_path):
     path.write_text(json.dumps(settings | {"targets": "./target"}))
     variables = {"PREFECT_API_URL": f"{quiet.prefect}/api", "PREFECT_WORKER_QUERY_SECONDS": 1}
     with Family(EDGEPROOF_HOME=home, **variables) as family:
-        deploy = [*EDGEPROOF, "deploy", path, "--work-pool", "pool"]
-        refused = subprocess.run(deploy, env=family.environment, capture_output=True, text=True)
+        command = [*EDGEPROOF, "deploy", path, "--work-pool", "pool"]
+        refused = subprocess.run(command, env=family.environment, capture_output=True, text=True)
         assert refused.returncode == 2
         assert "work-pool create" in refused.stderr
         worker = [sys.executable, "-m", "prefect", "worker", "start", "-p", "pool", "-t", "process"]
         process = subprocess.Popen(worker, env=family.environment, cwd=tmp_path)
-        eventually(lambda: quiet.api("work_pools/count", {}), step=1)
-        subprocess.run(deploy, env=family.environment, check=True)
+        eventually(
+            lambda: "pool" in {each["name"] for each in quiet.api("work_pools/filter", {})}, step=1
+        )
+        subprocess.run(command, env=family.environment, check=True)
         run_id = quiet.start("edgeproof-pipeline/pooled")
         assert quiet.ending(run_id)["type"] == "COMPLETED"
     process.wait()

@@ -10,11 +10,11 @@ import pytest
 
 from edgeproof.config.pipeline import Pipeline
 from edgeproof.errors import EdgeproofError
-from edgeproof.outcome import Outcome
+from edgeproof.outcome import Advice, Outcome
 from edgeproof.tracking.connection import artifact_root
 from edgeproof.tracking.runs import Tracker
 from edgeproof.workspace import Workspace
-from tests.artifacts import artifact, contents, outcome
+from tests.artifacts import ATTEMPTS, artifact, contents, outcome
 from tests.servers import free_ports
 from tests.tracking.recording import files_of, record, versions_of
 
@@ -148,8 +148,30 @@ def test_an_unreachable_server_is_named_without_its_password(scheme, tmp_path, m
 
 def test_a_local_store_has_a_link_only_while_a_ui_serves_it(tracker, monkeypatch):
     monkeypatch.delenv("EDGEPROOF_MLFLOW_UI", raising=False)
-    assert tracker.url("abc") is None
+    assert tracker.report_url("abc") is None
     monkeypatch.setenv("EDGEPROOF_MLFLOW_UI", "http://me:pw@127.0.0.1:5000/")
-    assert (
-        tracker.url("abc") == f"http://127.0.0.1:5000/#/experiments/{tracker.experiment}/runs/abc"
-    )
+    run = f"http://127.0.0.1:5000/#/experiments/{tracker.experiment}/runs/abc"
+    assert tracker.report_url("abc").startswith(f"{run}/artifacts/report.html?")
+
+
+def test_attempts_can_be_searched_and_the_final_recipe_is_kept(tracker, tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("head_bits: 16\n")
+    mended = outcome(artifact(tmp_path / "a", name="mended", attempts=ATTEMPTS), recipe_file=recipe)
+    advice = Advice(text="Allow a larger file.", command="edgeproof convert m --max-size 70")
+    failed = outcome(artifact(tmp_path / "b", name="unmended", passed=False), advice=advice)
+    _, job, other = record(tracker, mended, failed)
+
+    def found(query):
+        query = f"params.name = 'mended' and {query}"
+        return tracker.client.search_runs([tracker.experiment], query, order_by=["params.attempt"])
+
+    attempts = found(f"tags.`mlflow.parentRunId` = '{job.info.run_id}'")
+    assert [run.data.tags["attempt.status"] for run in attempts] == ["failed", "error", "passed"]
+    assert [run.data.metrics for run in attempts] == [each.metrics for each in ATTEMPTS]
+    (final,) = found("params.`changes.head_bits` = '16' and tags.`attempt.final` = 'true'")
+    assert final.data.tags["attempt.remedy"] == "a wider head"
+    assert [run.info.run_id for run in found("tags.status = 'passed'")] == [job.info.run_id]
+    assert (job.data.tags["changes"], job.data.metrics["attempts"]) == ("head_bits=16", 3)
+    assert "recipe.yaml" in files_of(tracker, job)
+    tags = other.data.tags
+    assert (tags["advice"], tags["next_command"]) == (advice.text, advice.command)

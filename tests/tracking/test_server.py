@@ -111,7 +111,9 @@ def test_a_job_is_recorded_after_an_outage_and_uploaded_once(server, tmp_path, c
     tracker.finish(parent, [made])
     assert sum(request.path.endswith("model/model.pte") for request in server.requests) == 1
     assert tracker.client.get_run(parent).info.status == "FINISHED"
-    assert tracker.url(run) == f"{server.endpoint}/#/experiments/{tracker.experiment}/runs/{run}"
+    assert tracker.report_url(run).startswith(
+        f"{server.endpoint}/#/experiments/{tracker.experiment}/runs/{run}/"
+    )
     version = tracker.client.get_model_version_by_alias("tiny-xnnpack-8da8w", "published")
     fetched = tracker.client.download_artifacts(version.run_id, "model", str(tmp_path))
     assert contents(Path(fetched)) == contents(made.folder)
