@@ -117,7 +117,7 @@ def convert(
     recipe_keys = {key: value for key, value in recipe_keys.items() if value is not None}
     keys: dict[str, Any] = {
         "models": models,
-        "recipes": recipes,
+        "recipes": [{"base": name} for name in recipes],
         "attempts": attempts,
         "sweep": sizes.strip() or sweep,
         "context": context,

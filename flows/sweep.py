@@ -24,6 +24,7 @@ def finish_sweep(run: Run) -> None:
         origin = matrix.points[index].origin
         point = run.outcomes[index]
         outcome = point.but(chosen=True, job=point.job.but(targets=origin.targets))
+        run.outcomes[index] = outcome  # In case the run is stopped before it is published.
         try:
             outcome = choose(outcome, matrix.machine, origin.recipe.name)
         except Exception as error:
