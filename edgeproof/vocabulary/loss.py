@@ -37,6 +37,16 @@ class Losses:
     """[sizes]: the same as a share of the original's, which `max_vocabulary_loss` limits."""
 
 
+@dataclass
+class Reading:
+    """Negative log-likelihoods of the same passages, in nats, and the original's tokens in them."""
+
+    whole_loss: float = 0
+    trimmed_loss: float = 0
+    tokens: int = 0
+    cut_tokens: int = 0
+
+
 def entry_sizes(pieces: Pieces, required: set[int], wanted: Iterable[int], rows: int) -> Tensor:
     """[ids]: the least size of vocabulary that keeps each token, if they are taken in this order.
 
@@ -79,11 +89,12 @@ def trimming_losses(
     rates = (counts + PRIOR_TOKENS * probability) / (len(tokens) + PRIOR_TOKENS)
 
     size = sizes[max(0, int((counts >= ENOUGH_CUT).sum()) - 1)]
-    kept = kept_at(entries, size, pieces)
     cut = entries > size
     affected = [text for text, ids in zip(texts, encoded, strict=True) if cut[ids].any()]
-    per_cut_token, per_token = _costs(whole, pieces, kept, cut, affected)
-    return Losses(rates * per_cut_token, rates * per_cut_token / per_token)
+    reading = read_both_ways(whole, pieces, entries, size, affected)
+    added = reading.trimmed_loss - reading.whole_loss
+    nats = rates * max(added / max(reading.cut_tokens, 1), LEAST_COST)
+    return Losses(nats, nats * reading.tokens / max(reading.whole_loss, 1e-9))
 
 
 def _mean_probabilities(whole: Side, texts: Sequence[str]) -> Tensor:
@@ -94,34 +105,30 @@ def _mean_probabilities(whole: Side, texts: Sequence[str]) -> Tensor:
     return total / total.sum().clamp(min=1)
 
 
-def _costs(
-    whole: Side, pieces: Pieces, kept: list[int], cut: Tensor, texts: Sequence[str]
-) -> tuple[float, float]:
-    """In nats: what a cut token adds to the texts' loss, and the original's loss for each token."""
+def read_both_ways(
+    whole: Side, pieces: Pieces, entries: Tensor, size: int, texts: Sequence[str]
+) -> Reading:
+    """Up to `READ` tokens of the texts, with the whole vocabulary and with one of this size."""
+    kept = kept_at(entries, size, pieces)
+    cut = entries > size
     smaller = pieces.only(kept)
     lead = whole.lead.tokens or whole.encode("\n")
     room = whole.window - len(lead)
-    whole_loss = 0.0
-    trimmed_loss = 0.0
-    cut_count = 0
-    read = 0
+    reading = Reading()
     for text in texts:
         while len(smaller.encode(text, add_special_tokens=False)) > room:
             text = text[: len(text) * 7 // 8]
         before = whole.encode(text)[:room]
         spelled = [kept[token] for token in smaller.encode(text, add_special_tokens=False).ids]
         after = [token for token in spelled if token < whole.readable]
-        if not cut[before].any():
-            continue
-        whole_loss += _loss(whole, lead, before)
-        trimmed_loss += _loss(whole, lead, after, cut)
-        cut_count += int(cut[before].sum())
-        read += len(before)
-        if read >= READ:
+        if before and after:
+            reading.whole_loss += _loss(whole, lead, before)
+            reading.trimmed_loss += _loss(whole, lead, after, cut)
+            reading.cut_tokens += int(cut[before].sum())
+            reading.tokens += len(before)
+        if reading.tokens >= READ:
             break
-    if not cut_count:
-        return LEAST_COST, 1
-    return max((trimmed_loss - whole_loss) / cut_count, LEAST_COST), whole_loss / read
+    return reading
 
 
 def _loss(whole: Side, lead: list[int], tokens: list[int], cut: Tensor | None = None) -> float:

@@ -35,24 +35,23 @@ def source(tmp_path_factory):
     return save(model_for("llama"), tmp_path_factory.mktemp("models") / "whole")
 
 
-def job_with(**options):
-    return pipeline_of("org/model", "xnnpack-8da4w", vocabulary="auto", **options).jobs()[0]
+def chosen(candidates=CANDIDATES, gate_share=lambda tokens: 0, **options):
+    (job,) = pipeline_of("org/model", "xnnpack-8da4w", vocabulary="auto", **options).jobs()
+    return choose_size(candidates, job, gate_share).tokens
 
 
-def test_the_least_total_loss_is_chosen_among_those_that_the_gate_passes():
-    def tokens(**options):
-        return choose_size(CANDIDATES, job_with(**options), "rows").tokens
-
-    assert tokens(max_size=85) == 4000
-    assert tokens(max_size=85, gates="max_vocabulary_loss=0.2") == 1000
-    assert tokens() == 4000
-    assert tokens(gates="max_vocabulary_loss=0") == 9000
+def test_the_least_total_loss_is_chosen_among_those_that_are_safe():
+    assert chosen(max_size=85) == 4000
+    assert chosen(max_size=85, gates="max_vocabulary_loss=0.2") == 1000
+    assert chosen() == 4000
+    assert chosen(gates="max_vocabulary_loss=0") == 9000
 
 
-def test_a_size_that_only_too_few_tokens_fit_is_refused():
+def test_where_none_is_safe_the_most_that_fit_are_kept_if_the_gate_would_pass_them():
     only_first = [CANDIDATES[0], *(each.but(rounding_kl=None) for each in CANDIDATES[1:])]
+    assert chosen(only_first, lambda tokens: 50 / tokens, max_size=55) == 1000
     with pytest.raises(UnmetLimit, match="it needs 2,000 tokens") as refusal:
-        choose_size(only_first, job_with(max_size=55), "rows")
+        chosen(only_first, lambda tokens: 100 / tokens, max_size=55)
     assert refusal.value.changes == {"max_size": 60.1}
 
 
@@ -94,7 +93,7 @@ def test_from_a_limit_to_verify(source, tmp_path, monkeypatch):
     (own := tmp_path / "own.txt").write_text("\n".join(8 * built_in_text("fr")[:2]), "utf-8")
     recipe = {"base": "xnnpack-8da4w", "calibration": own, "calibration_tokens": 512}
     recipe["vocabulary"] = "auto"
-    with pytest.raises(InputError, match="within max_vocabulary_loss on own") as refusal:
+    with pytest.raises(InputError, match="within max_vocabulary_loss") as refusal:
         build(source, recipe | {"max_size": 0.24})
     limit = float(re.search(r"--max-size (\S+)", str(refusal.value))[1])
     outcome = build(source, recipe | {"max_size": limit}, attempts=0)

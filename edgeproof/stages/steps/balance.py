@@ -1,10 +1,12 @@
 """The stage of `vocabulary: auto`, which shares the bytes between tokens and bits.
 
-It reads the calibration file and the built-in text, and nothing that a gate gives its verdict by.
+It chooses by the calibration file and the built-in text. The passages that the vocabulary gate
+reads can only get the choice refused early, and the task and the evaluation rows are never read.
 """
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -36,19 +38,20 @@ from edgeproof.quantize.model import SENSITIVITY_ROWS, measure_costs
 from edgeproof.quantize.size import SizeModel, rounded_up
 from edgeproof.quantize.store import Weights
 from edgeproof.records.manifest import DIRECT, Balance, Candidate
-from edgeproof.stages.records import BALANCE, SIDECARS, JobPlan, StageInput
+from edgeproof.stages.records import BALANCE, SIDECARS, StageInput
 from edgeproof.stages.route import choose_route
-from edgeproof.stages.steps.source import load_checked
+from edgeproof.stages.steps.source import load, load_checked
 from edgeproof.stages.steps.trim import CHOSEN_FROM, SPAN, required_tokens, words_of
-from edgeproof.vocabulary.choice import built_in_text, ranked
-from edgeproof.vocabulary.loss import entry_sizes, kept_at, trimming_losses
+from edgeproof.vocabulary.choice import built_in_text, held_out_text, ranked
+from edgeproof.vocabulary.loss import entry_sizes, kept_at, read_both_ways, trimming_losses
 from edgeproof.vocabulary.pieces import Pieces
 
+OWN = "calibration"
 HELD_OUT = 3
 """Every third passage measures, and the others choose the tokens."""
 STEP = 64
 SIZES_PER_DOUBLING = 12
-GATE_SHARE = 0.7
+GATE_SHARE = 0.8
 """Of `max_vocabulary_loss`, since the gate measures it on other passages."""
 NEGLIGIBLE_SHARE = 0.1
 """Of the same limit. With no `max_size`, no more than this is given up."""
@@ -63,7 +66,7 @@ class Texts:
     built_in: list[list[str]]
     """The passages that choose tokens, for each language."""
     held_out: dict[str, list[str]]
-    """Those that measure, by the name of their file or language."""
+    """Those that measure, by their language, or as `OWN`."""
 
 
 def balance(given: StageInput, folder: Path) -> None:
@@ -78,44 +81,67 @@ def balance(given: StageInput, folder: Path) -> None:
         required = required_tokens(whole, pieces, scratch / SIDECARS)
         wanted = ranked(whole, pieces, [texts.own] if texts.own else [], texts.built_in)
         entries = entry_sizes(pieces, required, wanted, model.config.vocab_size)
-        candidates = _trimmed(whole, pieces, entries, texts)
+        candidates, own_shares = _trimmed(whole, pieces, entries, texts)
         if recipe.max_size:
-            export = _export(plan, whole, scratch)
+            export = _export(given, whole, scratch)
             sizes, costs = _costs(export, _rows(plan.job, whole), plan.job.device)
             candidates = _rounded(candidates, export, sizes, costs, pieces, entries)
-    measured_on = recipe.calibration.name if recipe.calibration else "the built-in text"
-    choose_size(candidates, plan.job, measured_on).write(folder / BALANCE)
+
+    def gate_share(tokens: int) -> float:
+        """The highest loss that the gate is expected to find."""
+        shares = [own_shares.get(tokens, 0)]
+        for language in texts.held_out.keys() - {OWN}:
+            reading = read_both_ways(whole, pieces, entries, tokens, held_out_text(language))
+            shares.append(reading.trimmed_loss / reading.whole_loss - 1)
+        return max(shares)
+
+    choose_size(candidates, plan.job, gate_share).write(folder / BALANCE)
 
 
-def choose_size(candidates: Sequence[Candidate], job: Job, measured_on: str) -> Balance:
-    """Of those that the gate would pass, the one that loses least within `max_size`.
+def choose_size(
+    candidates: Sequence[Candidate], job: Job, gate_share: Callable[[int], float]
+) -> Balance:
+    """The candidate that loses least within `max_size`. The last one has every token.
 
-    With no such limit, it is the smallest that loses next to nothing. The last has every token.
+    With no such limit, it is the smallest that loses next to nothing.
     """
     max_size = job.recipe.max_size
     limit = job.gates.max_vocabulary_loss or 0
-    share = GATE_SHARE if max_size else NEGLIGIBLE_SHARE
-    passing = [each for each in candidates if each.loss_share <= share * limit]
-    chosen = passing[0]
-    why = f"the fewest that add under {share * limit:.1%} to the loss on {measured_on}"
-    if max_size:
-        fitting = [each for each in passing if each.rounding_kl is not None]
-        if not fitting:
-            raise _too_small(passing[0], job, measured_on)
-        chosen = min(reversed(fitting), key=lambda each: each.loss + (each.rounding_kl or 0))
+    text = job.recipe.calibration.name if job.recipe.calibration else "the built-in text"
+    fitting = [each for each in candidates if each.rounding_kl is not None]
+    safe = [each for each in fitting if each.loss_share <= GATE_SHARE * limit]
+
+    def passes(candidate: Candidate) -> bool:
+        return gate_share(candidate.tokens) <= GATE_SHARE * limit
+
+    if not max_size:
+        negligible = NEGLIGIBLE_SHARE * limit
+        chosen = next(each for each in candidates if each.loss_share <= negligible)
+        why = f"the fewest that add at most {negligible:.1%} to the loss on {text}"
+    elif safe:
+        chosen = min(reversed(safe), key=lambda each: each.loss + (each.rounding_kl or 0))
         why = (
-            f"which loses least within {max_size:g} MB on {measured_on}: about {chosen.loss:.2g} "
-            f"nats a token to trimming, and {chosen.rounding_kl:.2g} to rounding"
+            f"which loses least within {max_size:g} MB on {text}: about {chosen.loss:.2g} nats a "
+            f"token to trimming, and {chosen.rounding_kl:.2g} to rounding"
         )
+    elif fitting and passes(fitting[-1]):
+        chosen = fitting[-1]
+        why = (
+            f"the most that fit {max_size:g} MB, since trimming loses much on {text}: about "
+            f"{chosen.loss:.2g} nats a token, and rounding {chosen.rounding_kl:.2g}"
+        )
+    else:
+        first = bisect_left(candidates, True, len(fitting), len(candidates) - 1, key=passes)
+        raise _too_small(candidates[min(first, len(candidates) - 1)], job)
     note = f"Kept {chosen.tokens:,} of {candidates[-1].tokens:,} tokens, {why}."
     return Balance(tokens=chosen.tokens, note=note, candidates=tuple(candidates))
 
 
-def _too_small(smallest: Candidate, job: Job, measured_on: str) -> UnmetLimit:
+def _too_small(smallest: Candidate, job: Job) -> UnmetLimit:
     assert smallest.least_mb
     fault = (
         f"max_size: {job.recipe.max_size:g} MB cannot be met. To stay safely within "
-        f"max_vocabulary_loss on {measured_on}, it needs {smallest.tokens:,} tokens, and then "
+        f"max_vocabulary_loss, it needs {smallest.tokens:,} tokens, and then "
         f"takes {smallest.least_mb:.4g} MB."
     )
     if not job.recipe.calibration:
@@ -130,7 +156,7 @@ def _texts(job: Job, whole: Side) -> Texts:
         fit_rows = accepted(read_rows(job.calibration_file), whole.tokenizer)
         rows = sampled_rows(fit_rows, CHOSEN_FROM // 32, SPAN)
         own = [render(row, whole.tokenizer) for at, row in enumerate(rows) if at % HELD_OUT]
-        held_out["calibration"] = [words_of(row) for row in rows[::HELD_OUT]]
+        held_out[OWN] = [words_of(row) for row in rows[::HELD_OUT]]
     built_in = []
     for language in job.recipe.languages or DEFAULT_LANGUAGES:
         passages = built_in_text(language)
@@ -140,23 +166,31 @@ def _texts(job: Job, whole: Side) -> Texts:
     return Texts(own, built_in, held_out)
 
 
-def _trimmed(whole: Side, pieces: Pieces, entries: Tensor, texts: Texts) -> list[Candidate]:
-    """Sizes from the least to the whole vocabulary, each with what trimming to it loses."""
+def _trimmed(
+    whole: Side, pieces: Pieces, entries: Tensor, texts: Texts
+) -> tuple[list[Candidate], dict[int, float]]:
+    """Sizes from the least to the whole vocabulary, each with what trimming to it loses.
+
+    Also, by size, the share that it adds to the loss on the user's own text, if there is any.
+    """
     most = int(entries[list(pieces.texts)].max())  # A table may have rows that no token has.
     least = min(max(int(entries.min()), FEWEST_TOKENS), most)
     count = math.ceil(SIZES_PER_DOUBLING * math.log2(most / least)) + 1
     spaced = (STEP * math.ceil(size / STEP) for size in np.geomspace(least, most, count))
     sizes = sorted({min(size, most) for size in spaced} | {most})
-    losses = [
-        trimming_losses(whole, pieces, entries, sizes, passages)
-        for passages in texts.held_out.values()
-    ]
-    mean_nats = torch.stack([each.nats for each in losses]).mean(0).tolist()
-    worst_shares = torch.stack([each.share for each in losses]).amax(0).tolist()
-    return [
+    losses = {
+        name: trimming_losses(whole, pieces, entries, sizes, passages)
+        for name, passages in texts.held_out.items()
+    }
+    mean_nats = torch.stack([each.nats for each in losses.values()]).mean(0).tolist()
+    worst_shares = torch.stack([each.share for each in losses.values()]).amax(0).tolist()
+    candidates = [
         Candidate(tokens=size, loss=nats, loss_share=share)
         for size, nats, share in zip(sizes, mean_nats, worst_shares, strict=True)
     ]
+    if OWN not in losses:
+        return candidates, {}
+    return candidates, dict(zip(sizes, losses[OWN].share.tolist(), strict=True))
 
 
 def _rows(job: Job, whole: Side) -> Tensor:
@@ -175,8 +209,9 @@ def _rows(job: Job, whole: Side) -> Tensor:
     return torch.cat([lead.expand(len(windows_of_text), -1), windows_of_text], 1)
 
 
-def _export(plan: JobPlan, whole: Side, scratch: Path) -> Export:
+def _export(given: StageInput, whole: Side, scratch: Path) -> Export:
     """The untrimmed model, on the route that the trimmed one will take."""
+    plan = given.plan
     graph = None
     trace_error = None
     try:
@@ -184,10 +219,11 @@ def _export(plan: JobPlan, whole: Side, scratch: Path) -> Export:
     except Inexpressible as error:
         trace_error = str(error)
     route = choose_route(plan.job.recipe, trace_error)
+    model = whole.model if route == DIRECT else load(given)  # The fallback takes its model over.
     return Export(
         traced=graph if route == DIRECT else None,
-        weights=Weights(whole.model.get_parameter, scratch),
-        model=whole.model,
+        weights=Weights(model.get_parameter, scratch),
+        model=model,
         tokenizer=whole.tokenizer,
         recipe=plan.job.recipe,
         context=plan.context,
