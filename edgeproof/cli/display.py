@@ -216,10 +216,13 @@ def planned(rows: Sequence["Planned"], as_json: bool) -> int:
                 str(row.context or ""),
                 f"{row.memory_gb} GB" if row.memory_gb else "",
                 *(f"{mb:g} MB" if mb else "" for mb in (row.size_mb, row.device_mb)),
-                row.reason or ", ".join(row.to_run) or "nothing: cached",
+                "nothing: refused" if row.reason else ", ".join(row.to_run) or "nothing: cached",
             )
             for row in rows
         ]
         headings = ("model", "recipe", "route", "context", "memory", "download", "on a device")
         table((*headings, "to run"), cells)
+        for row in rows:
+            if row.reason:  # Below the table, so that its command is on one line.
+                line(f"\n{safe_name(row.model)} {row.recipe}: {row.reason}")
     return 2 if any(row.reason for row in rows) else 0

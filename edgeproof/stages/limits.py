@@ -22,8 +22,7 @@ def check_limits(plan: JobPlan, route: Route = DIRECT) -> None:
     recipe = plan.job.recipe
     if not recipe.max_size and not recipe.bits_per_weight:
         return
-    tokens = FEWEST_TOKENS if recipe.vocabulary == "auto" else recipe.kept_tokens
-    sizes = size_model(plan.checkpoint, recipe, route, tokens)
+    sizes = _with_fewest_tokens(plan, route)
     try:
         if recipe.bits_per_weight and recipe.bits_per_weight < _fewest_bits(sizes):
             sizes.check_bits(recipe)
@@ -31,6 +30,21 @@ def check_limits(plan: JobPlan, route: Route = DIRECT) -> None:
             raise _too_small(plan.checkpoint, recipe, route)
     except UnmetLimit as unmet:
         raise with_command(plan, unmet) from None
+
+
+def limit_warnings(plan: JobPlan) -> list[str]:
+    """For an 8-bit recipe whose `max_size` is nearer to the 4-bit size than to its own."""
+    recipe = plan.job.recipe
+    if recipe.budget != "8bit" or recipe.bits != 8 or not recipe.max_size:
+        return []
+    sizes = _with_fewest_tokens(plan, DIRECT)
+    if 2 * recipe.max_size >= sizes.download_mb(sizes.narrowest) + sizes.download_mb(sizes.widest):
+        return []
+    four_bits = nearest_built_in(recipe.but(bits=4)).name
+    return [
+        f"Within {recipe.max_size:g} MB, most of {recipe.name}'s layers get fewer than 8 bits, and "
+        f"the 8bit budget may fail it. {four_bits} is made for that size."
+    ]
 
 
 def with_command(plan: JobPlan, unmet: UnmetLimit) -> InputError:
@@ -60,6 +74,12 @@ def _enough_tokens(recipe: Recipe) -> int:
     if recipe.calibration and not recipe.languages:
         return TOKENS_FOR_OWN_TEXT
     return TOKENS_FOR_A_LANGUAGE * max(1, len(recipe.languages))
+
+
+def _with_fewest_tokens(plan: JobPlan, route: Route) -> SizeModel:
+    recipe = plan.job.recipe
+    tokens = FEWEST_TOKENS if recipe.vocabulary == "auto" else recipe.kept_tokens
+    return size_model(plan.checkpoint, recipe, route, tokens)
 
 
 def _fewest_bits(sizes: SizeModel) -> float:

@@ -18,7 +18,7 @@ from edgeproof.records.manifest import DIRECT
 from edgeproof.stages.context import context_of, long_rope_start
 from edgeproof.stages.footprint import disk_bytes, peak_memory, settled
 from edgeproof.stages.keys import with_keys
-from edgeproof.stages.limits import check_limits
+from edgeproof.stages.limits import check_limits, limit_warnings
 from edgeproof.stages.programs import check_programs, waiving
 from edgeproof.stages.records import JobPlan
 from edgeproof.stages.route import choose_route
@@ -125,6 +125,7 @@ def _warnings(plan: JobPlan) -> list[str]:
             "prompts differ a little from transformers'."
         )
     warnings += FORMATS[recipe.format].warnings(dict(recipe))
+    warnings += limit_warnings(plan)
     if recipe.kept_tokens and not trims(plan):
         name = plan.checkpoint.name
         warnings.append(f"{name} has no more than {recipe.kept_tokens:,} tokens, so all are kept.")

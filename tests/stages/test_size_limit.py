@@ -79,6 +79,12 @@ def test_an_8_bit_recipe_narrows_layers_only_if_it_must(model, workspace, base):
     assert ("gptq" in plan.job.recipe.methods, plan.job.gates.max_kl) == (True, 0.05)
 
 
+def test_an_8_bit_recipe_at_a_4_bit_size_is_warned_of(model):
+    tight, loose = (planned(model, {"base": "onnx-q8", "max_size": size}) for size in (0.5, 0.7))
+    assert tight.warnings[0].endswith("onnx-q4 is made for that size.")
+    assert not loose.warnings
+
+
 @pytest.mark.parametrize("base", EIGHT_BITS)
 def test_the_size_check_counts_what_the_runtime_fetches(model, base):
     folder = lowered(model, base)
