@@ -251,7 +251,7 @@ def test_from_a_recipe_to_verify(source, tmp_path, monkeypatch):
     assert f"ids have changed.** It keeps {KEPT} of" in card
     loss = f"{outcome.manifest.metrics['vocabulary_loss_task']:+.1%}"
     assert f"| the task's rows | {loss} |" in card
-    assert f'<td class="number">{loss}</td>' in outcome.report.read_text(encoding="utf-8")
+    assert f'"Loss">{loss}</td>' in outcome.report.read_text(encoding="utf-8")
 
     folder = shutil.copytree(outcome.folder, tmp_path / "artifact")
     verified = edgeproof.verify(folder, source)
