@@ -105,10 +105,9 @@ def _conclusion(results: Sequence["Result"]) -> None:
     from edgeproof.publish.smallest import conclusion
 
     found = conclusion(results)
-    display.line("")
     for result in results:
         if result.reason:
-            display.line(f"{safe_name(result.model)} {result.recipe}: {result.reason}")
+            display.line(f"\n{safe_name(result.model)} {result.recipe}: {result.reason}")
     display.line(f"\n{found.headline}")
     lines: list[str | None] = []
     for result in results:

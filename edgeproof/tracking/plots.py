@@ -9,6 +9,9 @@ from edgeproof.publish.figures import number
 from edgeproof.publish.smallest import download_mb
 from edgeproof.tracking.chart import Chart, Linear, Logarithmic
 
+FAR = 10
+"""A limit this many times the highest KL is not drawn, since it would flatten the points."""
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -111,7 +114,10 @@ def _rules(quality: Quality, outcomes: list[Outcome]) -> list[Rule]:
     """The original's score and the limit, each only if every point has the same."""
     if not quality.is_share:
         limit = _common([outcome.job.gates.max_kl for outcome in outcomes])
-        return [Rule(limit, f"at most {number(limit)}", is_limit=True)] if limit else []
+        highest = max(each.result().metrics[quality.metric] or 0 for each in outcomes)
+        if not limit or limit > FAR * highest:
+            return []
+        return [Rule(limit, f"at most {number(limit)}", is_limit=True)]
     original = _common([each.result().metrics.get("task_score_original") for each in outcomes])
     if quality != SCORE or original is None:
         return []

@@ -249,6 +249,8 @@ def test_a_sweep_plots_score_and_kl_against_size_and_speed_with_their_intervals(
     fast, _, slow = drawn("kl_by_speed.svg", "circle", "dot", "cx", "cy")
     assert fast[0] > slow[0]
     assert fast[1] < slow[1]
+    assert "at most 0.2" in files["kl_by_size.svg"]
+    assert "at most" not in sweep_plots([point(65, 0.77, 0.004)])["kl_by_size.svg"]
 
 
 def test_the_reports_fit_a_phone_and_a_laptop_with_text_that_can_be_read(full):
