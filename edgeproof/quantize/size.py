@@ -26,6 +26,13 @@ def rounded_up(figure: float) -> float:
     return float(round(math.ceil(round(figure * 10**decimals, 6)) / 10**decimals, decimals))
 
 
+def _growing(layouts: tuple[Layout, ...], width: int) -> tuple[Layout, ...]:
+    """Those that are smaller than the next. In a short row, one fp32 scale is not."""
+    sizes = [layout.bits_per_weight(width) for layout in layouts]
+    following = [*sizes[1:], math.inf]
+    return tuple(each for at, each in enumerate(layouts) if sizes[at] < following[at])
+
+
 @dataclass(frozen=True)
 class SizeLimit:
     block_bits: float = math.inf
@@ -210,7 +217,7 @@ class SizeModel:
             return tuple(layout for layout in layouts if layout.fits(matrix.expert_width))
 
         if matrix.part == Part.BLOCKS:
-            return fitting(scheme.blocks)
+            return _growing(fitting(scheme.blocks), matrix.width)
         if matrix.part == Part.OTHER_TABLES:
             layouts = fitting(scheme.other_tables)
             return layouts if scheme.allocates_other_tables else layouts[:1]

@@ -13,6 +13,7 @@ from edgeproof.config.options import pipeline_of
 from edgeproof.errors import InputError, UnmetLimit
 from edgeproof.kinds import KINDS, TEXT_GENERATION
 from edgeproof.records.manifest import Candidate
+from edgeproof.stages.footprint import size_model
 from edgeproof.stages.steps.balance import choose_size
 from edgeproof.vocabulary.choice import built_in_text, choose
 from edgeproof.vocabulary.loss import entry_sizes, kept_at, trimming_losses
@@ -109,3 +110,18 @@ def test_from_a_limit_to_verify(source, tmp_path, monkeypatch):
     verified = edgeproof.verify(shutil.copytree(outcome.folder, tmp_path / "artifact"), source)
     assert verified.metrics["vocabulary"] == tokens
     assert verified.metrics["kl"] == manifest.metrics["kl"]
+
+
+def test_on_the_users_text_a_matrix_may_give_up_its_groups_scales(tmp_path):
+    (own := tmp_path / "own.txt").write_text("Name a colour.\n")
+    source = save(model_for("llama", intermediate_size=256), tmp_path / "whole")
+
+    def narrowest(**keys):
+        plan = planned(source, {"base": "xnnpack-8da4w", "max_size": 9} | keys)
+        sizes = size_model(plan.checkpoint, plan.job.recipe, "direct", None)
+        widths = {unit.first.name: unit.width for unit in sizes.units}
+        return {width: sizes.narrowest[name].group_for(width) for name, width in widths.items()}
+
+    # In a row of 64, an fp32 scale is as large as its groups' two.
+    assert narrowest(vocabulary="auto", calibration=own) == {64: 32, 256: 256}
+    assert narrowest(vocabulary="auto") == narrowest(calibration=own) == {64: 32, 256: 32}

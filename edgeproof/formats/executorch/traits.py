@@ -45,6 +45,11 @@ class Executorch(Traits):
             size = recipe.group_size or 32
             four = ROWS_4 if size == "row" else GROUPS_4.but(groups=(size,))
             scheme = scheme.but(blocks=(four, ROWS_8), other_tables=(GROUPS_4, ROWS_8))
+            # Once outliers are spread, one scale a row loses little on the text that it is fitted
+            # to, and the bytes of the groups' scales may do more good as tokens.
+            weighs_own_text = recipe.vocabulary == "auto" and recipe.calibration and recipe.max_size
+            if weighs_own_text and rotated and recipe.bits == 4 and not recipe.group_size:
+                scheme = scheme.but(blocks=(ROWS_4, GROUPS_4, ROWS_8))
         if route == FALLBACK:  # A tied table shares its integers with the head, and not its scales.
             return scheme.but(other_tables=(), bytes_per_token=4, bytes_per_node=2000)
         if recipe.of(ExecutorchRecipe).head_bits == 4:
