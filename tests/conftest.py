@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shlex
 import sys
 import tempfile
 from functools import cache
@@ -111,3 +112,24 @@ def tiny(tmp_path_factory):
         return models.save(models.tiny_model(family, seed), path)
 
     return folder
+
+
+@pytest.fixture
+def pasted(monkeypatch):
+    """The job that a command would run, if it were pasted into a shell."""
+    from edgeproof import api, cli
+
+    class Started(Exception):
+        pass
+
+    def stop(pipeline, *more):
+        raise Started(pipeline)
+
+    def run(command):
+        with pytest.raises(Started) as caught:
+            cli.app(shlex.split(command)[1:])
+        (job,) = caught.value.args[0].jobs()
+        return job
+
+    monkeypatch.setattr(api, "Matrix", stop)
+    return run

@@ -13,6 +13,7 @@ from edgeproof.records.manifest import (
     File,
     read_manifest,
 )
+from edgeproof.stages.download import tokenizer_file
 from edgeproof.stages.keys import code
 from edgeproof.stages.mending.advice import advised
 from edgeproof.stages.mending.saved import RECIPE, mended_recipe
@@ -27,7 +28,8 @@ SHARED_FROM_BYTES = 2**26
 def package(plan: JobPlan, outcome: Outcome, workspace: Workspace) -> Outcome:
     """The outcome with its folder and, if it failed, with advice."""
     lowered = workspace.place("lower", plan.stage_keys["lower"])
-    outcome = advised(outcome, plan.as_given)
+    if outcome.status == "failed":
+        outcome = advised(outcome, plan.as_given, tokenizer_file(plan.checkpoint).trimmable)
     manifest = outcome.manifest
     assert manifest
     report = job_report(outcome.but(cached=False))

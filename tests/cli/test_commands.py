@@ -30,6 +30,12 @@ KEYS = [
     "scoring",
     "warnings",
     "notes",
+    "attempts",
+    "recipe_file",
+    "advice",
+    "passes_task_budget",
+    "chosen",
+    "sweep_report",
 ]
 
 

@@ -1,10 +1,7 @@
 """A job's command, pasted into a shell, gives that job again."""
 
-import shlex
-
 import pytest
 
-from edgeproof import api, cli
 from edgeproof.config import document
 from edgeproof.config.command import command_of
 from edgeproof.config.gates import Gates
@@ -50,33 +47,14 @@ RECIPES = [
 ]
 
 
-class Started(Exception):
-    pass
+def plain(job):
+    """A recipe's gates are among the job's, and its description changes nothing."""
+    return job.but(recipe=job.recipe.but(gates=Gates(), description="")).model_dump()
 
 
 def job_of(keys):
     (job,) = document.validate(Pipeline, {"models": "org/model"} | keys).jobs()
     return job
-
-
-@pytest.fixture
-def pasted(monkeypatch):
-    def stop(pipeline, *more):
-        raise Started(pipeline)
-
-    def run(command):
-        with pytest.raises(Started) as caught:
-            cli.app(shlex.split(command)[1:])
-        (job,) = caught.value.args[0].jobs()
-        return job
-
-    monkeypatch.setattr(api, "Matrix", stop)
-    return run
-
-
-def plain(job):
-    """A recipe's gates are among the job's, and its description changes nothing."""
-    return job.but(recipe=job.recipe.but(gates=Gates(), description="")).model_dump()
 
 
 @pytest.mark.parametrize("keys", [EVERYTHING, *({"recipes": each} for each in RECIPES)])

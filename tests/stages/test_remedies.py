@@ -1,10 +1,7 @@
 """Which remedy follows a failure, and which advice follows the last one, in every format."""
 
-import shlex
-
 import pytest
 
-from edgeproof import api, cli
 from edgeproof.checks.task_budget import for_the_task_alone
 from edgeproof.checks.verdict import explain, judge
 from edgeproof.config import document
@@ -46,22 +43,6 @@ def outcome_of(job, *checks, **metrics):
     gates = job.gates.model_dump(mode="json")
     made = manifest(job.recipe.name, passed=False, checks=checks, gates=gates, route="direct")
     return Outcome(job=job, manifest=made.but(metrics=made.metrics | metrics))
-
-
-@pytest.fixture
-def pasted(monkeypatch):
-    """The job that a command would run."""
-
-    def stop(pipeline, *more):
-        raise LookupError(pipeline)
-
-    def run(command):
-        with pytest.raises(LookupError) as caught:
-            cli.app(shlex.split(command)[1:])
-        return caught.value.args[0].jobs()[0]
-
-    monkeypatch.setattr(api, "Matrix", stop)
-    return run
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -138,6 +119,8 @@ def test_every_failure_has_a_command_that_runs_another_job(name, pasted):
         ({"base": "awq", "max_size": 80}, "kl", "--max-size 80 --vocabulary auto"),
         ({"base": "awq", "max_size": 80, "vocabulary": "auto"}, "kl", "96 --vocabulary auto"),
         ({"base": "awq", "bits_per_weight": 4.5}, "kl", "--recipe awq"),
+        ("awq", "kl", "--recipe awq --set bits_per_weight=9"),
+        ("gguf-q4", "range", "--recipe gguf-f16"),
         ("onnx-q4f16", "range", "--recipe onnx-q4"),
         ("onnx-q4", "buffer", "--recipe onnx-q4 --context 1024"),
         ("pt2", "late", "--recipe pt2 --set route=second"),

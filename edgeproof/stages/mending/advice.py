@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from edgeproof.checks.verdict import is_closeness
 from edgeproof.config.command import command_of, nearest_built_in, own_keys
 from edgeproof.config.pipeline import DEFAULT_ATTEMPTS, DEFAULT_RECIPE, LEAST_CONTEXT, Job, gates_of
-from edgeproof.config.recipe import OnnxRecipe, Recipe, built_in
+from edgeproof.config.recipe import Recipe, built_in
 from edgeproof.formats import FORMATS
 from edgeproof.formats.programs import program_of, unexcused
+from edgeproof.formats.remedies import MOST_BITS
 from edgeproof.outcome import NOT_PUBLISHED, Advice, Outcome
 from edgeproof.records.manifest import DIRECT, FALLBACK, Check, Manifest
 from edgeproof.stages.mending.choice import allowed_share, can_be_mended, failures, next_remedy
@@ -17,6 +18,10 @@ from edgeproof.stages.programs import needed
 
 GROWTH = 1.2
 """What a larger `max_size` is, over one that was too small."""
+MORE_RANGE = {"onnx": "onnx-q4", "gguf": "gguf-f16"}
+"""By format, the recipe that keeps in fp32 whatever would overflow."""
+ALL_AT_8_BITS = 9
+"""As `bits_per_weight`, which counts the scales too."""
 MORE_BITS = {"awq-gemm": "awq"}
 """The recipe to go on to, where the format has no wider one."""
 
@@ -28,11 +33,15 @@ class Failure:
     manifest: Manifest
     check: Check
     """The one that the advice is about."""
+    can_trim: bool
 
 
-def advised(outcome: Outcome, job: Job) -> Outcome:
-    """The outcome, with advice if it failed. `job` is as the user gave it."""
-    failure = _failure(outcome, job)
+def advised(outcome: Outcome, job: Job, can_trim: bool = True) -> Outcome:
+    """The outcome, with advice if it failed. `job` is as the user gave it.
+
+    `can_trim` says whether the model's tokenizer allows a smaller vocabulary.
+    """
+    failure = _failure(outcome, job, can_trim)
     if not failure:
         return outcome
     if outcome.passes_task_budget:
@@ -48,7 +57,7 @@ def advised(outcome: Outcome, job: Job) -> Outcome:
 
 def advised_on_file(outcome: Outcome) -> Outcome:
     """The same for a file that was only verified, which no setting of ours can change."""
-    failure = _failure(outcome, outcome.job)
+    failure = _failure(outcome, outcome.job, can_trim=False)
     if not failure:
         return outcome
     job = outcome.job
@@ -61,13 +70,13 @@ def advised_on_file(outcome: Outcome) -> Outcome:
     return outcome.but(advice=Advice(text=text.strip(), command=command))
 
 
-def _failure(outcome: Outcome, job: Job) -> Failure | None:
+def _failure(outcome: Outcome, job: Job, can_trim: bool) -> Failure | None:
     """A fault of structure comes first, since it may be why the file is far from the original."""
     manifest = outcome.manifest
     if not manifest or manifest.status == "passed":
         return None
     checks = [*failures(manifest.checks), *unexcused(manifest.checks, needed(job))]
-    return Failure(job, manifest, min(checks, key=is_closeness))
+    return Failure(job, manifest, min(checks, key=is_closeness), can_trim)
 
 
 def _whose_limit(failure: Failure) -> str:
@@ -145,8 +154,9 @@ def _range(failure: Failure) -> Advice | None:
     recipe = failure.job.recipe
     if failure.check.key != "min_fp16_headroom":
         return None
-    is_half = isinstance(recipe, OnnxRecipe) and recipe.half
-    name = "onnx-q4" if is_half else _wider(recipe) or DEFAULT_RECIPE
+    name = MORE_RANGE.get(recipe.format)
+    if not name or name == nearest_built_in(recipe).name:
+        name = DEFAULT_RECIPE
     return Advice(text=f"Use {name}, which has more range.", command=_on(failure.job, name))
 
 
@@ -176,7 +186,7 @@ def _distance(failure: Failure) -> Advice | None:
         command = command_of(job.but(attempts=DEFAULT_ATTEMPTS))
         return Advice(text="Let it try the remedies that its format has.", command=command)
     if recipe.max_size:
-        if not recipe.vocabulary:
+        if not recipe.vocabulary and failure.can_trim:
             text = "Let it keep fewer tokens, and spend their bytes on bits."
             return Advice(text=text, command=command_of(job, vocabulary="auto"))
         if job.task and not recipe.calibration:
@@ -188,10 +198,21 @@ def _distance(failure: Failure) -> Advice | None:
         )
     if recipe.bits_per_weight:
         return Advice(text="Allow more bits.", command=command_of(job, bits_per_weight=None))
-    wider = _wider(recipe) or DEFAULT_RECIPE
+    wider = _wider(recipe)
+    if not wider:
+        return _all_at_8_bits(failure)
     if failure.check.key in manifest.changed_limits and recipe.bits == 4 and share < 0.05:
         wider = _wider(Recipe.model_validate(wider)) or wider  # 8 bits would not reach it either.
     return Advice(text=f"Use {wider}, which has more bits.", command=_on(job, wider))
+
+
+def _all_at_8_bits(failure: Failure) -> Advice:
+    """For a format that has no wider recipe."""
+    if (failure.manifest.metrics.get("bits_per_weight") or 0) >= MOST_BITS:
+        text = "This format holds no more bits. vLLM and transformers can serve the original."
+        return Advice(text=text)
+    command = command_of(failure.job, bits_per_weight=ALL_AT_8_BITS)
+    return Advice(text="Give every layer 8 bits.", command=command)
 
 
 def _structure(failure: Failure) -> Advice:
