@@ -88,7 +88,7 @@ def _seaweed(folder, port, others):
         "-ip.bind=127.0.0.1",
         "-master.telemetry=false",
         "-master.volumeSizeLimitMB=256",
-        "-master.electionTimeout=1s",
+        "-master.peers=none",  # Or it waits 15 seconds for others.
         "-volume.max=100",
         "-volume.minFreeSpace=0",
         "-s3",

@@ -115,7 +115,7 @@ def test_window_ignored(tmp_path):
     assert result.status == "failed"
     assert result.metrics["kl_before_window"] < 1e-5 < 0.2 < result.metrics["kl_after_window"]
     assert 64 <= result.metrics["first_bad_position"] < 96
-    assert "long-context: KL" in result.reason
+    assert result.reason.endswith("which fails long-context and generation too")
     assert "against a limit of 0.2 (gates.max_kl), from position" in result.reason
 
 

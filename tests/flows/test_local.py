@@ -1,5 +1,6 @@
 """The embedded flow, called in this process."""
 
+import json
 import resource
 import shutil
 import sys
@@ -60,7 +61,7 @@ def test_every_step_is_a_task_in_the_workspaces_database(first, home):
     query = "select type, data from artifact join flow_run f on flow_run_id = f.id where f.name = ?"
     artifacts = dict(prefect_rows(home, query, "first"))
     assert artifacts["progress"] == 100
-    assert "| tiny-gemma3 · xnnpack-fp32 | passed |" in artifacts["markdown"]
+    assert "| tiny-gemma3 · xnnpack-fp32 | passed |" in json.loads(artifacts["markdown"])
 
 
 def test_mlflow_has_a_child_for_every_job(first, home):

@@ -156,7 +156,7 @@ def _range(failure: Failure) -> Advice | None:
         return None
     name = MORE_RANGE.get(recipe.format)
     if not name or name == nearest_built_in(recipe).name:
-        name = DEFAULT_RECIPE
+        return None
     return Advice(text=f"Use {name}, which has more range.", command=_on(failure.job, name))
 
 

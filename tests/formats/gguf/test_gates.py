@@ -54,7 +54,7 @@ def test_verify_fails_a_bare_file_of_other_weights_that_never_stops(made, tmp_pa
     file = changed(whole, tmp_path / "downloads/Tuned.F16.GGUF", ggml__eot_token_id=None)
     result = edgeproof.verify(file, adapter, base=base, budget="8bit", context=128)
     assert result.reason.startswith("parity: mean KL")
-    assert "long-context: KL" in result.reason
+    assert "which fails long-context too; generation: stop tokens" in result.reason
     assert "it does not stop at token 0 (<pad>)" in result.report.read_text().replace(
         "&lt;pad&gt;", "<pad>"
     )
