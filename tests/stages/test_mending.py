@@ -2,20 +2,24 @@
 
 import json
 import random
+import shutil
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.cli import display
 from edgeproof.errors import InputError
 from edgeproof.records.evidence import Evidence
 from edgeproof.records.manifest import Quantization
+from edgeproof.records.task import ANSWERS, Answers, Said
 from edgeproof.stages.execute import run_stage
 from edgeproof.stages.mending.search import Search, left_to_run, recalled
 from edgeproof.stages.package import package
 from edgeproof.stages.records import EVIDENCE, QUANTIZATION
+from edgeproof.stages.steps.calibrate import ROWS
 from edgeproof.workspace import Workspace
 from tests.jobs import planned
 from tests.models import save, tiny_model
@@ -240,6 +244,38 @@ def test_a_narrow_model_is_judged_on_its_task_only_if_the_user_says_so(narrow):
     strict = plan.job.but(gates=plan.job.gates.but(max_kl=metrics["kl_task"] / 2))
     too_far = recalled(plan.but(job=strict), Workspace.open())
     assert "mean KL on the task's rows" in too_far.manifest.reason
+
+
+def test_the_task_judges_the_first_file_and_the_last_and_steers_nothing(narrow, tmp_path):
+    model, task = narrow
+    spoiled = []
+
+    def forget_once(entry):
+        if entry.stage != "task" or spoiled:
+            return entry
+        spoiled.append(shutil.copytree(entry.folder, tmp_path / "task"))
+        answers = Answers.read(entry.folder / ANSWERS)
+        rows = [row.but(answer=Said(text="no", content="no")) for row in answers.rows[:20]]
+        answers.but(rows=(*rows, *answers.rows[20:])).write(spoiled[0] / ANSWERS)
+        return entry.but(folder=spoiled[0])
+
+    outcome, stages = searched(model, FOUR, forget_once, task=task)
+    first, *_, last = outcome.manifest.attempts
+    assert first.reason.startswith("task: drop in task score")
+    assert (outcome.status, stages.count("task"), last.final) == ("passed", 2, True)
+    assert last.metrics["kl"] < first.metrics["kl"] / 2
+
+
+def test_own_samples_make_up_every_other_calibration_row(narrow):
+    model, task = narrow
+
+    def rows(**keys):
+        plan = planned(model, FOUR | keys)
+        return load_file(run_stage("calibrate", plan, Workspace.open()).folder / ROWS)["rows"]
+
+    mixed = rows(calibration=task, own_samples=True)
+    assert torch.equal(mixed[0::2], rows(calibration=task, calibration_tokens=512))
+    assert torch.equal(mixed[1::2], rows(calibration_tokens=512))
 
 
 def test_the_task_budget_needs_enough_rows(narrow, tmp_path):

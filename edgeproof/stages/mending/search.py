@@ -91,8 +91,7 @@ class Search:
         if can_be_mended(first.manifest):
             self._mend(trials)
 
-        mended = [each.made for each in trials[1:] if each.made and _passes(each.made)]
-        chosen = max(mended, key=self._share, default=first)
+        chosen = self._chosen(trials)
         final = self._completed(chosen, apart=chosen is not first)
         attempts = [self._record(trial, final, trial.made is chosen) for trial in trials]
         outcome = final.outcome.but(
@@ -122,6 +121,15 @@ class Search:
                 best = trial.made
             else:
                 spent.append(remedy.changes)
+
+    def _chosen(self, trials: list[Trial]) -> Made:
+        """The closest file that passes all that steers, or else the first.
+
+        The first competes too, since a file that is no closer would only be a second draw at the
+        user's rows.
+        """
+        made = [trial.made for trial in trials if trial.made]
+        return max(filter(_passes, made), key=self._share, default=made[0])
 
     def _with_remedy(self, plan: JobPlan, remedy: Remedy) -> Trial:
         job = plan.job.but(recipe=changed(plan.job.recipe, remedy.changes))
