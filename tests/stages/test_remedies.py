@@ -131,6 +131,16 @@ def test_the_advice_suits_the_format(recipe, kind, ending):
     assert advised(outcome_of(job, FAILURES[kind]), job).advice.command.endswith(ending)
 
 
+@pytest.mark.parametrize("keys", [{}, {"max_size": 68}])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_job_with_no_attempts_is_advised_by_what_planning_filled_in(name, keys, pasted):
+    job = job_of({"base": name} | keys, attempts=0)
+    outcome = outcome_of(job, FAILURES["kl"].but(value=0.21))
+    tokens = job.recipe.calibration_tokens or (8192 if job.recipe.calibrated else None)
+    made = outcome.manifest.but(recipe=outcome.manifest.recipe | {"calibration_tokens": tokens})
+    assert pasted(advised(outcome.but(manifest=made), job).advice.command).attempts == 3
+
+
 def test_a_limit_above_the_originals_score_is_the_users_own(pasted):
     job = job_of("awq", task="rows.csv", gates={"min_task_score": 0.8})
     score = failed("task", "task score", "min_task_score", 0.7, 0.8)

@@ -182,7 +182,8 @@ def _distance(failure: Failure) -> Advice | None:
         return None
     share = min(map(allowed_share, failures(manifest.checks)))
     untried = can_be_mended(manifest) and not manifest.attempts and not job.attempts
-    if untried and next_remedy(recipe, manifest, share, []):
+    planned = recipe.but(calibration_tokens=manifest.recipe.get("calibration_tokens"))
+    if untried and next_remedy(planned, manifest, share, []):
         command = command_of(job.but(attempts=DEFAULT_ATTEMPTS))
         return Advice(text="Let it try the remedies that its format has.", command=command)
     if recipe.max_size:
