@@ -110,7 +110,7 @@ def verify(
     path: Annotated[Path, Argument(help="An artifact's folder, or a model file from any tool.")],
     reference: Annotated[str, Option(metavar="MODEL", help="The model that it was made from.")],
     budget: Annotated[
-        str | None, Option(help="fp32, 8bit or 4bit. [default: its manifest's, or 4bit]")
+        str | None, Option(help="fp32, 8bit, 4bit or task. [default: its manifest's, or 4bit]")
     ] = None,
     context: Annotated[int | None, Option(help="[default: what it declares, or 2048]")] = None,
     task: Task = None,

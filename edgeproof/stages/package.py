@@ -25,6 +25,13 @@ SHARED_FROM_BYTES = 2**26
 """Users edit small files, and the card may add to a notice. Only weights are hard-linked."""
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Put one of an artifact's files into another folder of the workspace."""
+    target.parent.mkdir(exist_ok=True)
+    copy = os.link if source.stat().st_size > SHARED_FROM_BYTES else shutil.copyfile
+    copy(source, target)
+
+
 def package(plan: JobPlan, outcome: Outcome, workspace: Workspace) -> Outcome:
     """The outcome with its folder and, if it failed, with advice."""
     lowered = workspace.place("lower", plan.stage_keys["lower"])
@@ -39,9 +46,7 @@ def package(plan: JobPlan, outcome: Outcome, workspace: Workspace) -> Outcome:
         for name, path in files_in(lowered).items():
             if name == LOWERING_EVIDENCE:
                 continue
-            (folder / name).parent.mkdir(exist_ok=True)
-            copy = os.link if path.stat().st_size > SHARED_FROM_BYTES else shutil.copyfile
-            copy(path, folder / name)
+            link_or_copy(path, folder / name)
         write_card(folder, manifest)
         (folder / REPORT).write_text(report, encoding="utf-8", errors="replace")
         files = {

@@ -1,8 +1,6 @@
 """The jobs of a sweep, and the folder of the one that is published."""
 
 import math
-import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from edgeproof.records.base import fingerprint
 from edgeproof.records.manifest import MANIFEST, REPORT, File, read_manifest
 from edgeproof.stages.keys import code
 from edgeproof.stages.limits import size_range
-from edgeproof.stages.package import SHARED_FROM_BYTES
+from edgeproof.stages.package import link_or_copy
 from edgeproof.workspace import Usage, Workspace, files_in
 
 LEAST_STEP = 1.02
@@ -97,9 +95,7 @@ def under_name(outcome: Outcome, name: str, workspace: Workspace) -> Outcome:
 
     def build(folder: Path) -> Usage:
         for file, path in files_in(source).items():
-            (folder / file).parent.mkdir(exist_ok=True)
-            copy = os.link if path.stat().st_size > SHARED_FROM_BYTES else shutil.copyfile
-            copy(path, folder / file)
+            link_or_copy(path, folder / file)
         write_card(folder, manifest)
         card = folder / CARD
         written = File(sha256=workspace.digest(card), size=card.stat().st_size)
