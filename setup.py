@@ -17,11 +17,16 @@ setup(
     extras_require={
         "onnx": ["onnx>=1.24", "onnxruntime>=1.32"],
         "gguf": [llama],
+        # The checks use the engine's debugger, so it stops at the minor version that is tested.
+        "litertlm": ["litert-lm-api>=0.20,<0.21", "litert-lm-builder>=0.18", "ai-edge-litert>=2.4"],
         "awq": ["compressed-tensors>=0.21"],
         # peft refuses to run beside gptqmodel alone.
         "awq-gemm": ["gptqmodel>=7", "optimum>=1.24"],
         "ray": ["prefect-ray>=0.6,<0.7"],
         # gptqmodel has no wheel, and its pypcre is compiled at install.
-        "all": ["edgeproof[onnx,gguf,awq,ray]", "edgeproof[awq-gemm]; sys_platform == 'linux'"],
+        "all": [
+            "edgeproof[onnx,gguf,litertlm,awq,ray]",
+            "edgeproof[awq-gemm]; sys_platform == 'linux'",
+        ],
     }
 )

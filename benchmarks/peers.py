@@ -69,3 +69,14 @@ def llm_compressor(checkpoint: Path, calibration: Path, work: Path) -> tuple[Pat
     return out, timed_once(
         work / "awq.json", tools / "python", "-P", script, checkpoint, calibration, out
     )
+
+
+def litert_torch(checkpoint: Path, recipe: str, context: int, work: Path) -> tuple[Path, Timing]:
+    """`recipe` is the name that its quantiser has for one. All else is left at its default."""
+    # It imports tensorflow without declaring it, and cannot be imported beside transformers 5.26.
+    needed = ("litert-torch==0.10.0", "transformers==5.24.1", "tensorflow")
+    tools = environment(work / "litert-torch", *needed)
+    out = work / f"{checkpoint.name}-{recipe}"
+    options = (f"--quantization_recipe={recipe}", f"--cache_length={context}")
+    command = (tools / "litert-torch", "export_hf", checkpoint, out, *options)
+    return out / "model.litertlm", timed_once(out.with_name(f"{out.name}.json"), *command)

@@ -17,8 +17,11 @@ from benchmarks.building import build, plan_of
 from benchmarks.peers import Timing, executorch_example
 from benchmarks.quality import print_head, print_row, spread
 from benchmarks.random_models import SHAPES, write_random
+from edgeproof.config.pipeline import DEFAULT_CONTEXT
 from edgeproof.formats.executorch.library import load_runtime
 from edgeproof.formats.executorch.running.stock_runner import run_stock
+from edgeproof.formats.litertlm.running.speed import measure
+from edgeproof.formats.locate import locate
 from edgeproof.records.base import fingerprint
 
 PROMPT, NEW_TOKENS = "the sea " * 16, 32
@@ -28,11 +31,9 @@ UNSTOCKED = "gemma4-e2b"
 Speeds = tuple[float, float]
 
 
-def convert(checkpoint: Path, group_size: str) -> tuple[Path, Timing]:
+def convert(checkpoint: Path, group_size: str, base: str = "xnnpack-8da4w") -> tuple[Path, Timing]:
     """Every layer has 4 bits. A cached file reports the run that made it."""
-    plan = plan_of(
-        str(checkpoint), {"base": "xnnpack-8da4w", "methods": ["rotate"], "group_size": group_size}
-    )
+    plan = plan_of(str(checkpoint), {"base": base, "methods": ["rotate"], "group_size": group_size})
     keys = {stage: fingerprint(key, "uncalibrated") for stage, key in plan.stage_keys.items()}
     del keys["calibrate"]
     before, entries = _cpu_seconds(), build(plan.but(stage_keys=keys), checks=False)
@@ -40,7 +41,7 @@ def convert(checkpoint: Path, group_size: str) -> tuple[Path, Timing]:
     if not (record := checkpoint.with_name(f"{keys['lower']}.json")).exists():
         waited = sum(entry.usage.seconds for entry in entries.values())
         Timing(seconds=waited, cpu_seconds=seconds, peak_mb=peak).write(record)
-    return entries["lower"].folder / "model.pte", Timing.read(record)
+    return locate(entries["lower"].folder)[1], Timing.read(record)
 
 
 def _cpu_seconds() -> float:
@@ -73,17 +74,34 @@ def called_directly(file: Path, checkpoint: Path) -> Speeds:
     return prefill, NEW_TOKENS / sum(seconds(len(PROMPT) + at, 1) for at in range(NEW_TOKENS))
 
 
+def print_litertlm(checkpoint: Path, group_size: str) -> None:
+    file, timing = convert(checkpoint, group_size, "litertlm-q4")
+    found = measure(file, DEFAULT_CONTEXT, len(PROMPT), NEW_TOKENS)
+    print_row(
+        f"{checkpoint.name}, litertlm-q4, group_size: {group_size}",
+        f"{file.stat().st_size / 1e6:.0f}",
+        f"{timing.cpu_seconds:.0f}",
+        f"{timing.peak_mb / 1e3:.1f}",
+        *(f"{found[name]:.1f}" for name in ("prefill_tok_s", "decode_tok_s")),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--work", type=Path, required=True, help="keeps the weights and the peers")
     parser.add_argument("--group-sizes", nargs="+", default=["32", "row"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--litertlm", action="store_true", help="that format, with no peer")
     args = parser.parse_args()
     print_head("", "MB", "CPU s", "peak GB", "prefill tok/s", "decode tok/s")
     for shape in args.shapes:
         if not ((checkpoint := args.work.absolute() / shape) / "model.safetensors").exists():
             write_random(shape, checkpoint)
+        if args.litertlm:
+            for size in args.group_sizes:
+                print_litertlm(checkpoint, size)
+            continue
         files = {f"group_size: {size}": convert(checkpoint, size) for size in args.group_sizes}
         files["ExecuTorch"] = executorch_example(shape, args.work)
         run: Callable[..., Speeds] = called_directly if shape == UNSTOCKED else in_stock_runner

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 
 from edgeproof.config.settings import suggestion
 
-PROGRAMS = ("node", "browser", "ollama")
+PROGRAMS = ("node", "browser", "ollama", "gpu")
 
 
 def _names(value: Any) -> list[str]:

@@ -166,11 +166,11 @@ class Recipe(Settings):
     def _consistent(self) -> Self:
         if self.bits not in self.BITS:
             raise ValueError(f"bits: {self.format} takes {self.BITS}, not {self.bits}.")
-        if not isinstance(self, ExecutorchRecipe):
+        if not isinstance(self, ExecutorchRecipe | LitertlmRecipe):
             if self.group_size == "row":
-                raise ValueError("group_size: row is for ExecuTorch recipes.")
+                raise ValueError("group_size: row is for ExecuTorch and LiteRT-LM recipes.")
             if "rotate" in self.methods:
-                raise ValueError("methods: rotate is for ExecuTorch recipes.")
+                raise ValueError("methods: rotate is for ExecuTorch and LiteRT-LM recipes.")
         if self.languages and not self.vocabulary:
             raise ValueError("languages: they only choose the tokens to keep. Set vocabulary too.")
         for key, why in self.idle_keys().items():
@@ -220,6 +220,20 @@ class ExecutorchRecipe(Recipe):
         return idle
 
 
+class LitertlmRecipe(Recipe):
+    BITS = (4, 8, 32)
+    LOWERING_KEYS = ("fp32_activations",)
+
+    fp32_activations: bool = False
+    """Ask a GPU for them even if the model's range does not need that."""
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if not self.quantized:
+            idle["fp32_activations"] = f"{self.name} always asks for them"
+        return idle
+
+
 class Pt2Recipe(Recipe):
     BITS = (32,)
     LOWERING_KEYS = ("ring_cache",)
@@ -261,6 +275,7 @@ class AwqRecipe(Recipe):
 
 RECIPES: dict[str, type[Recipe]] = {
     "executorch": ExecutorchRecipe,
+    "litertlm": LitertlmRecipe,
     "pt2": Pt2Recipe,
     "onnx": OnnxRecipe,
     "gguf": GgufRecipe,

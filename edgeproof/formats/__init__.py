@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 from edgeproof.formats.awq.traits import Awq, AwqGemm
 from edgeproof.formats.executorch.traits import Executorch
 from edgeproof.formats.gguf.traits import Gguf
+from edgeproof.formats.litertlm.traits import Litertlm
 from edgeproof.formats.onnx.traits import Onnx
 from edgeproof.formats.pt2.traits import Pt2
 from edgeproof.formats.traits import Traits
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from edgeproof.formats.interface import Format
 
 FORMATS: dict[str, Traits] = {
-    each.name: each for each in (Executorch(), Pt2(), Onnx(), Gguf(), AwqGemm(), Awq())
+    each.name: each for each in (Executorch(), Litertlm(), Pt2(), Onnx(), Gguf(), AwqGemm(), Awq())
 }
 """A file belongs to the first that claims it."""
 

@@ -103,7 +103,11 @@ class LoadedModel:
             token = next(tokens, None)
             if token is None:
                 return
-            piece = decoder.step(self._tokenizer.backend, token)
+            try:
+                piece = decoder.step(self._tokenizer.backend, token)
+            except Exception:  # A byte that is not UTF-8 has spoilt the bytes before it.
+                decoder = DecodeStream(skip_special_tokens=False)
+                piece = "\N{REPLACEMENT CHARACTER}" + self._tokenizer.decode([token], special=True)
             if piece:
                 yield piece
         raise InputError("A later call has taken this stream's cache. Finish each stream first.")

@@ -21,7 +21,8 @@ def locate(path: Path) -> tuple[Traits, Path]:
     else:
         _check_not_lost(path)
         raise InputError(
-            f"{path} is not a .pte, .pt2, .onnx, .gguf or AWQ model, nor a folder with one."
+            f"{path} is not a .pte, .litertlm, .pt2, .onnx, .gguf or AWQ model, nor a folder with "
+            "one."
         )
     if len(files) > 1 and (path / MANIFEST).is_file():  # It is that of the default variant.
         listed = read_manifest(path).files

@@ -1,7 +1,7 @@
 """What planning, verifying and publishing know of a format, without importing its runtime."""
 
 from collections.abc import Collection, Mapping
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,7 @@ class Traits:
 
     def check_installed(self) -> None:
         for package in self.needs:
-            if find_spec(package.replace("-", "_")) is None:
+            if not any(distributions(name=package)):
                 raise InputError(
                     f"The {self.name} format needs {package}. "
                     f"Install edgeproof's [{self.name}] extra."

@@ -27,10 +27,10 @@ def rounded_up(figure: float) -> float:
 
 
 def _growing(layouts: tuple[Layout, ...], width: int) -> tuple[Layout, ...]:
-    """Those that are smaller than the next. In a short row, one fp32 scale is not."""
+    """Those that are smaller than all later ones. In a short row, one fp32 scale is not."""
     sizes = [layout.bits_per_weight(width) for layout in layouts]
-    following = [*sizes[1:], math.inf]
-    return tuple(each for at, each in enumerate(layouts) if sizes[at] < following[at])
+    later = [min(sizes[at + 1 :], default=math.inf) for at in range(len(sizes))]
+    return tuple(each for at, each in enumerate(layouts) if sizes[at] < later[at])
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ class SizeModel:
             return ()
         if matrix.is_head and scheme.two_stage_head:
             return (scheme.two_stage_head,)
-        return fitting(scheme.tables)
+        return _growing(fitting(scheme.tables), matrix.width)
 
     @property
     def _unfit_bits(self) -> int:

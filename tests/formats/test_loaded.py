@@ -6,6 +6,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.cli.chat import in_terminal
 from tests.jobs import lowered
 from tests.models import END_OF_TURN, EOS, tiny_model
+from tests.vocabularies import with_sentencepiece
 
 pytestmark = pytest.mark.in_process
 
@@ -58,6 +59,15 @@ def test_a_stream_does_not_go_on_from_anothers_cache(tiny):
     model.logits("Hi")
     with pytest.raises(edgeproof.InputError, match="Finish each stream first"):
         next(stream)
+
+
+def test_bytes_that_are_no_character_do_not_end_a_stream(tiny, tmp_path, monkeypatch):
+    source = with_sentencepiece(tiny(), tmp_path / "source")
+    model = edgeproof.load(lowered(source))
+    pieces = ["<0xC3>", "<0xA9>", "<0xFF>", "a"]
+    tokens = [Tokenizer(lowered(source)).backend.token_to_id(piece) for piece in pieces]
+    monkeypatch.setattr("edgeproof.formats.loaded.greedy_tokens", lambda *_: iter(tokens))
+    assert model.generate([5]) == "é\ufffda"
 
 
 def test_chat_takes_a_system_prompt(tiny, capsys, monkeypatch):

@@ -51,6 +51,7 @@ def test_each_recipe_has_its_runtime_s_snippet(tmp_path, recipe):
     expected = {
         "xnnpack": "TextLLMRunner",
         "pt2": "torch.export.load",
+        "litertlm": "litert_lm.Engine",
         "gguf": "llama-cli -m",
         "onnx": f'dtype: "{recipe.removeprefix("onnx-")}"',
         "awq": "gptqmodel" if recipe == "awq-gemm" else "compressed-tensors",

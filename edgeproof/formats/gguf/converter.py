@@ -19,8 +19,8 @@ from edgeproof.checkpoint.config import LAYER_KEYS
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.errors import EdgeproofError, InputError
-from edgeproof.formats.gguf.sampling import sampling_of
 from edgeproof.formats.gguf.vocabulary import mend, write_for_converter
+from edgeproof.formats.sampling import sampling_of
 
 OTHER_RECIPES = "Choose a recipe of another format."
 Tensors = Mapping[str, Callable[[], Tensor]]

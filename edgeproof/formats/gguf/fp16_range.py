@@ -5,67 +5,48 @@ The range is therefore measured on the original.
 """
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 from edgeproof_llama import gguf
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from edgeproof.checkpoint.tokenizer import Tokenizer, assistant, user
-from edgeproof.checks.original import final_states
 from edgeproof.checks.probes import passage
 from edgeproof.config.gates import BUDGETS
+from edgeproof.formats.ranges import PROBE_TOKENS, input_peaks, probe_texts
 from edgeproof.quantize.overflow import FP16_MAX
 from edgeproof.records.evidence import Measurement
 
 NAME = "fp16 headroom of the matrices' inputs"
-TOKENS = 128
 MARGIN = 2 * (BUDGETS["fp16"].min_fp16_headroom or 1)
 """Twice the gate's, which measures other text."""
 Type = gguf.GGMLQuantizationType
 WIDE = (Type.F32, Type.BF16)
 
 
-def input_peaks(model: PreTrainedModel, texts: list[list[int]]) -> dict[str, float]:
+def _linear_peaks(model: PreTrainedModel, texts: list[list[int]]) -> dict[str, float]:
     """The largest input of each linear layer, by its weight's name."""
-    peaks: dict[str, float] = {}
-
-    def record(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if inputs[0].numel():  # No token may have been routed to an expert.
-            peaks[name] = max(float(inputs[0].abs().max()), peaks.get(name, 0))
-
-    hooks = [
-        module.register_forward_pre_hook(partial(record, f"{name}.weight"))
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-    ]
-    with torch.inference_mode():
-        for tokens in texts:
-            final_states(model, tokens[:TOKENS])
-    for hook in hooks:
-        hook.remove()
-    return peaks
+    modules = model.named_modules()
+    linears = {f"{name}.weight": each for name, each in modules if isinstance(each, nn.Linear)}
+    return input_peaks(model, linears, texts)
 
 
 def overflowing(model: PreTrainedModel, source: Tokenizer) -> set[str]:
     """The weights that must stay in fp32, since their inputs come near the end of fp16's range."""
     chat = source.chat([user("Hello."), assistant(passage("filler")[:400])], answer=False)
-    peaks = input_peaks(model, [source.opening(passage("filler")), chat[-TOKENS:]])
+    peaks = _linear_peaks(model, [source.opening(passage("filler")), chat[-PROBE_TOKENS:]])
     return {name for name, peak in peaks.items() if peak * MARGIN > FP16_MAX}
 
 
 def check_range(model: PreTrainedModel, source: Tokenizer, types: Mapping[str, int]) -> Measurement:
     """How far the matrices' inputs are from overflowing. `types` has each tensor's, by name."""
-    question, answer = passage("chat").strip().split("\n")
-    texts = [source.opening(passage(name)) for name in ("prose", "code", "languages")]
-    texts.append(source.ending(source.chat([user(question), assistant(answer)], False), TOKENS))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(types))
     commonest = max(
         set(types.values()) - {Type.F32}, key=list(types.values()).count, default=Type.F32
     )
     headrooms = {}
-    peaks = input_peaks(model, texts)
+    peaks = _linear_peaks(model, probe_texts(source))
     for name, peak in peaks.items():
         kind = types.get(names.get_name(name, try_suffixes=(".weight",)) or "", commonest)
         # Beside integers, only the scale of 32 inputs is in fp16: their largest over 127.

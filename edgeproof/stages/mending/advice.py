@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from edgeproof.checks.verdict import is_closeness
 from edgeproof.config.command import command_of, nearest_built_in, own_keys
 from edgeproof.config.pipeline import DEFAULT_ATTEMPTS, DEFAULT_RECIPE, LEAST_CONTEXT, Job, gates_of
-from edgeproof.config.recipe import Recipe, built_in
+from edgeproof.config.recipe import LitertlmRecipe, Recipe, built_in
 from edgeproof.formats import FORMATS
 from edgeproof.formats.programs import program_of, unexcused
 from edgeproof.formats.remedies import MOST_BITS
@@ -152,7 +152,13 @@ def _vocabulary(failure: Failure) -> Advice | None:
 
 def _range(failure: Failure) -> Advice | None:
     recipe = failure.job.recipe
-    if failure.check.key != "min_fp16_headroom":
+    is_range = failure.check.key == "min_fp16_headroom"
+    on_gpu = is_range or program_of(failure.check) == "gpu"
+    if isinstance(recipe, LitertlmRecipe) and on_gpu and recipe.quantized:
+        command = command_of(failure.job, fp32_activations=True)
+        advice = Advice(text="Ask a GPU for fp32.", command=command)
+        return None if recipe.fp32_activations else advice
+    if not is_range:
         return None
     name = MORE_RANGE.get(recipe.format)
     if not name or name == nearest_built_in(recipe).name:

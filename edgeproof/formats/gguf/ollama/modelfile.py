@@ -8,8 +8,8 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.formats.gguf.ollama.frames import Unlearnable
 from edgeproof.formats.gguf.ollama.template import TEMPLATES, restate
 from edgeproof.formats.gguf.ollama.tools import Tool
-from edgeproof.formats.gguf.sampling import sampling_of
 from edgeproof.formats.gguf.traits import MODELFILE
+from edgeproof.formats.sampling import sampling_of
 
 NAMES = {"repetition_penalty": "repeat_penalty"}
 

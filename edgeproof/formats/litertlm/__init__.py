@@ -1,0 +1,1 @@
+"""LiteRT-LM files, written from the graph and checked in the engine."""
