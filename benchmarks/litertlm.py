@@ -1,14 +1,13 @@
 """edgeproof beside litert-torch: `python -m benchmarks.litertlm MODEL --work DIR`.
 
-With `--task`, it prints both files' scores on those rows instead of their speeds.
+With `--task`, it prints the peer's score on those rows instead. `edgeproof convert` gives ours.
 """
 
 import argparse
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
-import edgeproof
 from benchmarks.building import build, plan_of
 from benchmarks.executorch import CONTEXT, NEW_TOKENS, PROMPT_TOKENS, Runs, cost_of, time_once
 from benchmarks.peers import litert_torch
@@ -17,6 +16,11 @@ from edgeproof.checkpoint.load import load_model
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.sidecars import write_tokenizer
 from edgeproof.checkpoint.tokenizer import Tokenizer
+from edgeproof.checks.answering import answer
+from edgeproof.checks.scorer import Scorer
+from edgeproof.config.rows import RowFile
+from edgeproof.data.questions import questions
+from edgeproof.formats.litertlm.running.runner import EngineRunner
 from edgeproof.formats.litertlm.running.speed import measure
 from edgeproof.formats.locate import locate
 
@@ -50,11 +54,13 @@ def time_in_turn(files: dict[str, Path], tokenizer: Tokenizer, rounds: int) -> d
     return runs
 
 
-def print_scores(files: dict[str, Path], task: Path) -> None:
-    compared = edgeproof.compare(files[OURS], files[PEER], task=task)
-    print_head("", "MB", "score")
-    for name, side in ((OURS, compared.first), (PEER, compared.second)):
-        print_row(name, f"{side.metrics['size_mb']:.1f}", f"{side.metrics['task_score']:.1%}")
+def print_score(file: Path, tokenizer: Tokenizer, task: Path) -> None:
+    """With training's prompts and stop tokens, so that only the file's weights can lose a row."""
+    runner = EngineRunner(file, CONTEXT)
+    runner.stop_ids = tokenizer.stop_ids
+    asked = list(questions(RowFile(task), tokenizer, runner.context))
+    answers = answer(runner, tokenizer, asked, lambda done, total: None)
+    print(f"{PEER}: {fmean(Scorer(None).scores(answers.rows)):.1%}")
 
 
 def main() -> None:
@@ -62,26 +68,23 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--work", type=Path, required=True, help="keeps the peer and its files")
     parser.add_argument("--also", nargs="*", default=[], help="further recipes of ours")
-    parser.add_argument("--calibration", help="training rows, for our 4-bit file")
     parser.add_argument("--task", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    plans = {OURS: plan_of(args.model, {"base": OURS, "calibration": args.calibration})}
-    plans |= {recipe: plan_of(args.model, recipe) for recipe in args.also}
-    files = {}
-    costs = {}
+    plans = {recipe: plan_of(args.model, recipe) for recipe in (OURS, *args.also)}
+    source = whole(plans[OURS].checkpoint, args.work)
+    peer, timing = litert_torch(source, PEER_RECIPE, CONTEXT, args.work)
+    if args.task:
+        print_score(peer, Tokenizer(source), args.task)
+        return
+
+    files = {PEER: peer}
+    costs = {PEER: f"{timing.seconds:.0f} s, {timing.peak_mb / 1e3:.1f} GB"}
     for name, plan in plans.items():
         entries = build(plan, checks=False)
         files[name] = locate(entries["lower"].folder)[1]
         costs[name] = cost_of(entries)
-    source = whole(plans[OURS].checkpoint, args.work)
-    files[PEER], timing = litert_torch(source, PEER_RECIPE, CONTEXT, args.work)
-    costs[PEER] = f"{timing.seconds:.0f} s, {timing.peak_mb / 1e3:.1f} GB"
-    if args.task:
-        print_scores(files, args.task)
-        return
-
     runs = time_in_turn(files, Tokenizer(source), args.rounds)
     speeds = ("prefill", "decode")
     print_head("", "MB", "KL", "top-1", *speeds, "RAM MB", "conversion")
