@@ -11,12 +11,11 @@ from onnx import helper
 from playwright.sync_api import CDPSession, sync_playwright
 
 from benchmarks.onnx_speed import TOOLS
-from edgeproof.formats.onnx.format import IR_VERSION, OPSETS
 from edgeproof.formats.onnx.running import javascript
 from edgeproof.formats.onnx.running.programs import find_browser
 from edgeproof.formats.onnx.running.server import serving
 from edgeproof.formats.onnx.writing import matrix, wasm
-from edgeproof.formats.onnx.writing.builder import Builder
+from edgeproof.formats.onnx.writing.builder import IR_VERSION, OPSETS, Builder
 from edgeproof.formats.onnx.writing.data import DataFiles
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 from uuid import uuid4
 
 from edgeproof.checks.function import stored
@@ -12,6 +12,7 @@ from edgeproof.config.pipeline import DEFAULT_RECIPE, Model, Overrides, Pipeline
 from edgeproof.config.sweep import DEFAULT_SWEEP_RECIPE, Sweep
 from edgeproof.config.target import Target
 from edgeproof.errors import InputError
+from edgeproof.formats.locate import encoding_beside
 from edgeproof.outcome import Outcome, Result
 from edgeproof.publish import release
 from edgeproof.publish.listing import Listed
@@ -34,9 +35,6 @@ from edgeproof.stages.sweep import points_of
 from edgeproof.stages.verify import verify_artifact
 from edgeproof.text.locations import Location, typed, typed_path
 from edgeproof.workspace import Workspace
-
-if TYPE_CHECKING:
-    from edgeproof.formats.loaded import LoadedModel
 
 Scoring = str | Callable[..., object]
 """A built-in scoring's name, FILE.py:NAME, or a function."""
@@ -246,8 +244,15 @@ def verify(
     return verify_artifact(typed_path(path), model, budget, context, machine, waive).result()
 
 
-def load(path: Location) -> "LoadedModel":
-    """Open an artifact of any format in its own runtime."""
+def load(path: Location) -> Any:
+    """Open an artifact of any format in its own runtime.
+
+    By its kind, what is returned has `generate`, `embed`, `rank` or `classify`.
+    """
+    if encoding_beside(typed_path(path)):
+        from edgeproof.formats.loaded_encoder import load_encoder_file
+
+        return load_encoder_file(typed_path(path))
     from edgeproof.formats.loaded import LoadedModel
 
     return LoadedModel(typed_path(path))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from edgeproof.errors import InputError
+from edgeproof.records.encoding import ENCODING, NOUNS
 from edgeproof.records.evidence import Gate
 from edgeproof.records.manifest import DEFAULT_KIND, Manifest
 
@@ -45,7 +46,21 @@ TEXT_GENERATION = Kind(
     optional_files=("chat_template.jinja", "additional_chat_templates/*", "model*.index.json"),
 )
 
-KINDS = {kind.name: kind for kind in (TEXT_GENERATION,)}
+ENCODERS = tuple(
+    Kind(
+        name=name,
+        hub_tag=name,
+        load="edgeproof.checkpoint.encoder:load_encoder",
+        functions={},
+        gates=("parity", "long-context", "runtime"),
+        files=("config.json", ENCODING, "tokenizer.json", "tokenizer_config.json"),
+        optional_files=("tokenizer.model",),
+    )
+    for name in NOUNS
+)
+"""Their stages have functions of their own, which the table of stages names."""
+
+KINDS = {kind.name: kind for kind in (TEXT_GENERATION, *ENCODERS)}
 
 
 def kind_of(manifest: Manifest) -> Kind:

@@ -144,6 +144,8 @@ def _figures_of(attempt: Attempt) -> str:
         "task_score": "task {:.1%}",
         "kl": "KL {:.3g}",
         "top1": "top-1 {:.1%}",
+        "cosine": "cosine {:.5f}",
+        "label_kl": "KL {:.3g}",
         "size_mb": "{:.1f} MB",
     }
     measured = {name: value for name, value in attempt.metrics.items() if value is not None}

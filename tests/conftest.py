@@ -18,6 +18,7 @@ LONGEST_FIRST = (
     "cli/test_commands.py",
     "checks/test_gates.py",
     "flows/test_interrupted.py",
+    "encoders/test_gates.py",
     "formats/litertlm/test_gates.py",
     "formats/test_fallback.py",
     "formats/test_old_executorch.py",

@@ -28,9 +28,29 @@ MERGE_ERROR = 1e-3
 
 @torch.no_grad()
 def merge(model: PreTrainedModel, adapter: Checkpoint) -> PreTrainedModel:
+    with _blaming_peft(adapter):
+        return _merge(model, adapter)
+
+
+@torch.no_grad()
+def merge_into_encoder(
+    model: PreTrainedModel, adapter: Checkpoint
+) -> tuple[PreTrainedModel, set[str]]:
+    """The merged model, and the names of the weights that the adapter has whole, as a head's."""
+    tensors = _renamed(read_tensors(adapter), model, multimodal=False)
+    with _blaming_peft(adapter):
+        wrapped = _wrapped(model, adapter, tensors)
+        before = _sample_output(wrapped)
+        merged = wrapped.merge_and_unload()
+    _check_merged(adapter, before, _sample_output(merged))
+    return merged, {key.removeprefix(PREFIX) for key in tensors}
+
+
+@contextmanager
+def _blaming_peft(adapter: Checkpoint) -> Iterator[None]:
     with _hidden("gptqmodel"):
         try:
-            return _merge(model, adapter)
+            yield
         except (ValueError, TypeError, KeyError, ImportError, NotImplementedError) as error:
             raise InputError(
                 f"{adapter.name}: peft cannot merge it into {adapter.full.name}: {error}"
@@ -61,8 +81,6 @@ def lora_factors(model: PreTrainedModel, adapter: Checkpoint) -> dict[str, tuple
 
 
 def _merge(model: PreTrainedModel, adapter: Checkpoint) -> PreTrainedModel:
-    from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
-
     tensors = _renamed(read_tensors(adapter), model, _on_multimodal(adapter))
     if not tensors:
         raise InputError(
@@ -74,6 +92,29 @@ def _merge(model: PreTrainedModel, adapter: Checkpoint) -> PreTrainedModel:
     _resize(model, tensors)
     tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
     head = model.get_output_embeddings()
+    wrapped = _wrapped(model, adapter, tensors)
+    if any(hasattr(module, "base_layer") for module in _tables(model)):
+        # The two uses of a tied table are adapted apart, so each needs its own copy to merge into.
+        head.weight = nn.Parameter(head.weight.clone())
+    before = _sample_output(wrapped)
+    merged = wrapped.merge_and_unload()
+    if any(table.weight[rows:].isnan().any() for table in _tables(merged)):
+        raise InputError(
+            f"{adapter.name} adds {model.config.vocab_size - rows} tokens, but lacks their rows in "
+            "the embedding or the head. Train with both in modules_to_save, or convert the model "
+            "that merge_and_unload() gives after training."
+        )
+    _check_merged(adapter, before, _sample_output(merged))
+    table, head = _tables(merged)
+    if tied and torch.equal(table.weight, head.weight):
+        head.weight = table.weight
+    return merged
+
+
+def _wrapped(model: PreTrainedModel, adapter: Checkpoint, tensors: dict[str, Tensor]) -> Any:
+    """The model in peft, with the adapter's tensors, all of which must fit."""
+    from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+
     config = _config(adapter, model, tensors)
     wrapped = PeftModel(model, config)
     expected = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
@@ -86,27 +127,21 @@ def _merge(model: PreTrainedModel, adapter: Checkpoint) -> PreTrainedModel:
         f"Name the model that it was trained on with {BASE}.",
     )
     set_peft_model_state_dict(wrapped, tensors)
-    if any(hasattr(module, "base_layer") for module in _tables(model)):
-        # The two uses of a tied table are adapted apart, so each needs its own copy to merge into.
-        head.weight = nn.Parameter(head.weight.clone())
+    return wrapped
+
+
+def _sample_output(model: Any) -> Tensor:
     tokens = torch.linspace(0, model.config.vocab_size - 1, 8).long()[None]
-    before = wrapped.eval()(input_ids=tokens).logits
-    merged = wrapped.merge_and_unload()
-    if any(table.weight[rows:].isnan().any() for table in _tables(merged)):
-        raise InputError(
-            f"{adapter.name} adds {model.config.vocab_size - rows} tokens, but lacks their rows in "
-            "the embedding or the head. Train with both in modules_to_save, or convert the model "
-            "that merge_and_unload() gives after training."
-        )
-    if (merged(tokens).logits - before).abs().max() > MERGE_ERROR * before.abs().max():
+    output: Tensor = model.eval()(input_ids=tokens)[0]
+    return output
+
+
+def _check_merged(adapter: Checkpoint, before: Tensor, after: Tensor) -> None:
+    if (after - before).abs().max() > MERGE_ERROR * before.abs().max():
         raise InputError(
             f"{adapter.name} gives other logits once merged into {adapter.full.name}, so no single "
             "file can stand for it. Train a plain LoRA."
         )
-    table, head = _tables(merged)
-    if tied and torch.equal(table.weight, head.weight):
-        head.weight = table.weight
-    return merged
 
 
 def _tables(model: PreTrainedModel) -> tuple[Any, Any]:
@@ -137,7 +172,8 @@ def _renamed(
             if multimodal and not in_text_half(key.removeprefix(PREFIX), model):
                 continue
             name = text_name(key.removeprefix(PREFIX))
-            if name.partition(".")[0] in inner:  # Trained on the model without its head.
+            is_headless = model.base_model is not model and name.partition(".")[0] in inner
+            if is_headless:  # It was trained on the model without its head.
                 name = f"{model.base_model_prefix}.{name}"
             key = PREFIX + name
         renamed[ADAPTER_NAME.sub("", key)] = tensor

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from edgeproof.checkpoint.auto_tokenizer import portable
-from edgeproof.checkpoint.load import architecture
+from edgeproof.checkpoint.load import architecture, config_of
 from edgeproof.checkpoint.record import Checkpoint
 
 Config = dict[str, Any]
@@ -23,7 +23,7 @@ STALE_KEYS = ("quantization_config", "quantization")
 
 def shipped_config(checkpoint: Checkpoint, model: PreTrainedModel) -> Config:
     """The text model's config. Keys that the source leaves to transformers are spelt out."""
-    _, unchanged = architecture(checkpoint)
+    unchanged = config_of(checkpoint) if checkpoint.encoding else architecture(checkpoint)[1]
     before = _spelt_out(unchanged)
     after = _spelt_out(model.config)
     config = _with_changes(before | _own_keys(checkpoint, model.config), before, after)

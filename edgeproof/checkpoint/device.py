@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from transformers import PreTrainedModel
 
 from edgeproof.errors import InputError
 
@@ -34,7 +33,7 @@ def choose_device(name: str, model_bytes: int) -> str:
 
 
 @contextmanager
-def on_device(model: PreTrainedModel, name: str) -> Iterator[None]:
+def on_device(model: torch.nn.Module, name: str) -> Iterator[None]:
     """Move the model, and make new tensors beside it."""
     device = choose_device(name, sum(weight.nbytes for weight in model.parameters()))
     try:

@@ -16,15 +16,20 @@ OTHER_SAVES = {
     r".*\.gguf": GGUF_ADVICE,
     r"(\d+_)?adapters\.(safetensors|npz)": "this is an MLX adapter, which peft cannot read. "
     "Run `mlx_lm.fuse --dequantize` with its --model and --adapter-path, and convert the result.",
+    r"modules\.json": "its transformer's files are not beside modules.json. Load it with "
+    "sentence-transformers, and save it again.",
     r"zero_to_fp32\.py": "this is a DeepSpeed ZeRO checkpoint, whose weights are still in shards. "
     "Gather them with its zero_to_fp32.py, and put config.json beside the result.",
 }
 TEMPLATES = "additional_chat_templates"
+MODULES = "modules.json"
 SENTENCE_TRANSFORMERS_FILES = (
-    "modules.json",
+    MODULES,
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
 )
+MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+"""Of sentence-transformers' modules after the first, such as 2_Dense."""
 SIDE_FILES = {
     *SENTENCE_TRANSFORMERS_FILES,
     ADAPTER_CONFIG,
@@ -43,15 +48,16 @@ TOKENIZER_FILE = re.compile(
     rf"{VOCABULARY_FILE.pattern}|merges\.txt|bpe\.codes|chat_template\.(jinja|json)"
     rf"|(added_tokens|emoji|special_tokens_map|tokenizer_config)\.json|{TEMPLATES}/[^/\\]+\.jinja"
 )
-"""Everything that AutoTokenizer may read for a decoder, beside config.json."""
+"""Everything that AutoTokenizer may read, beside config.json."""
 
 
 def is_side_file(name: str) -> bool:
-    return name in SIDE_FILES or any(kind.fullmatch(name) for kind in (LEGAL_FILE, TOKENIZER_FILE))
+    kinds = (LEGAL_FILE, TOKENIZER_FILE, MODULE_FILE)
+    return name in SIDE_FILES or any(kind.fullmatch(name) for kind in kinds)
 
 
 def names_in(folder: Path) -> list[str]:
-    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]
+    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*"), *folder.glob("[1-9]*_*/*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 

@@ -1,7 +1,7 @@
 """Load a checkpoint with stock transformers, and refuse one that does not load exactly."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from edgeproof.checkpoint import mlx, quantised
@@ -22,8 +22,7 @@ SAME_SAVE = "config.json and the weights must come from the same save."
 PLAIN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
-    """The text model's class and config."""
+def config_of(checkpoint: Checkpoint) -> PreTrainedConfig:
     settings = quantised.without_quantisation(checkpoint.full.json_file("config.json"))
     kind = settings["model_type"]
     if kind not in CONFIG_MAPPING:
@@ -35,12 +34,19 @@ def architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTrai
     try:
         # transformers writes infinity, which JSON lacks, as an object.
         whole = CONFIG_MAPPING[kind].from_dict(PreTrainedConfig._decode_special_floats(settings))
-        config = whole.get_text_config()
+        whole.get_text_config()
     except Exception as error:  # Each config class raises its own kinds.
         raise InputError(f"{checkpoint.name}: config.json is not valid: {error}") from None
+    return whole
+
+
+def architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """The text model's class and config."""
+    whole = config_of(checkpoint)
+    config = whole.get_text_config()
     found = text_class(whole)
     if not found:
-        raise InputError(f"{checkpoint.name}: {kind} is not a decoder language model.")
+        raise InputError(f"{checkpoint.name}: {whole.model_type} is not a decoder language model.")
     if getattr(whole, "tie_word_embeddings", False):  # A text half's config need not repeat it.
         config.tie_word_embeddings = True
     return found, config
@@ -81,7 +87,7 @@ def window_of(config: PreTrainedConfig, context: int) -> int | None:
     return window if sliding and window and window < context else None
 
 
-def check_finite(name: str, model: PreTrainedModel) -> None:
+def check_finite(name: str, model: nn.Module) -> None:
     for key, tensor in model.named_parameters():
         if not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise InputError(

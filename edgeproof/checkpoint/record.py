@@ -5,11 +5,12 @@ from typing import Any
 
 from edgeproof.checkpoint.files import read_json
 from edgeproof.records.base import Record, fingerprint
+from edgeproof.records.encoding import Encoding
 
 SYNONYMS = {
     "max_position_embeddings": ("n_positions", "max_seq_len", "max_target_positions"),
-    "hidden_size": ("n_embd", "d_model"),
-    "intermediate_size": ("n_inner", "decoder_ffn_dim", "ffn_dim"),
+    "hidden_size": ("n_embd", "d_model", "dim"),
+    "intermediate_size": ("n_inner", "decoder_ffn_dim", "ffn_dim", "hidden_dim"),
     "num_hidden_layers": ("n_layer", "n_layers", "decoder_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads", "decoder_attention_heads", "num_heads"),
 }
@@ -33,6 +34,8 @@ class Checkpoint(Record):
     warnings: tuple[str, ...] = ()
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     """What its chat template was given in training, which no file of it records."""
+    encoding: Encoding | None = None
+    """None for a model that writes text."""
 
     @property
     def key(self) -> str:

@@ -16,10 +16,7 @@ from edgeproof.errors import InputError
 
 def write_sidecars(checkpoint: Checkpoint, model: PreTrainedModel, folder: Path) -> Tokenizer:
     folder.mkdir()
-    for name in filter(LEGAL_FILE.fullmatch, checkpoint.full.digests | checkpoint.digests):
-        path = checkpoint.file(name)
-        if path:
-            shutil.copyfile(path, folder / name)
+    copy_legal_files(checkpoint, folder)
     write_tokenizer(checkpoint, folder)
     config = shipped_config(checkpoint, model)
     generation = portable(checkpoint.json_file("generation_config.json"))
@@ -38,6 +35,13 @@ def write_sidecars(checkpoint: Checkpoint, model: PreTrainedModel, folder: Path)
         folder / "generation_config.json", generation | {"eos_token_id": tokenizer.stop_ids or None}
     )
     return tokenizer
+
+
+def copy_legal_files(checkpoint: Checkpoint, folder: Path) -> None:
+    for name in filter(LEGAL_FILE.fullmatch, checkpoint.full.digests | checkpoint.digests):
+        path = checkpoint.file(name)
+        if path:
+            shutil.copyfile(path, folder / name)
 
 
 def write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:

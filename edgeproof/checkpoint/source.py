@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgeproof.checkpoint import hub, quantised, tekken, validate
-from edgeproof.checkpoint.embedding import check_not_embedding
+from edgeproof.checkpoint.encoding import encoding_of, warnings_of
 from edgeproof.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -31,7 +31,6 @@ BASE = "`base` (--base on the command line)"
 def resolve(model: str, workspace: Workspace, base: str | None = None) -> Checkpoint:
     """`base` takes the place of the model that an adapter's config names."""
     checkpoint = locate(model, workspace, adapter=bool(base))
-    check_not_embedding(checkpoint)
     if checkpoint.adapter_weights:
         validate.check_adapter(checkpoint.name, checkpoint.json_file(ADAPTER_CONFIG))
         checkpoint = _if_copy_of_base(checkpoint, model, workspace)
@@ -42,8 +41,13 @@ def resolve(model: str, workspace: Workspace, base: str | None = None) -> Checkp
     if not checkpoint.base and _is_quantised(checkpoint):
         raise InputError(f"{checkpoint.name} {quantised.ADVICE}")
     config = checkpoint.full.json_file("config.json")
-    validate.check_config(checkpoint.name, config)
+    validate.check_has_type(checkpoint.name, config)
+    encoding = encoding_of(checkpoint)
+    if not encoding:
+        validate.check_decoder(checkpoint.name, config)
     _check_tokenizer_files(model, checkpoint)
+    if encoding:
+        return checkpoint.but(encoding=encoding, warnings=warnings_of(checkpoint, encoding))
     return checkpoint.but(warnings=dropped_modalities(checkpoint.name, config))
 
 
@@ -201,7 +205,6 @@ def _with_base(adapter: Checkpoint, base: str | None, workspace: Workspace) -> C
         raise InputError(
             f"{adapter.name}: its base, {full.name}, is an adapter too. Merge that first."
         )
-    check_not_embedding(full)
     if _is_quantised(full):
         plain = re.sub(r"(-unsloth)?-bnb-[48]bit$", "", full.name)
         guess = f" It may be {plain}." if full.revision and plain != full.name else ""

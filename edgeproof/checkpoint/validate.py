@@ -12,6 +12,7 @@ GGUF_ADVICE = "GGUF files are already converted. Use the original safetensors ch
 DECODER_ENDINGS = ("ForCausalLM", "LMHeadModel", "WithLMHead", "GenerationDecoder")
 HALVES = {"text_config", "vision_config", "audio_config"}
 MERGED_ADAPTERS = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "VERA")
+TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS", "TOKEN_CLS")
 OLD_TORCH_SAVE = b"\x80\x02\x8a\x0al\xfc"
 
 
@@ -29,13 +30,16 @@ def check_adapter(name: str, config: dict[str, Any]) -> None:
             f"{name} is a {kind} adapter, and only {', '.join(MERGED_ADAPTERS)} are merged here. "
             "If peft's merge_and_unload() takes it, convert the result."
         )
-    if task not in (None, "CAUSAL_LM"):
-        raise InputError(f"{name} is an adapter for {task}. Only CAUSAL_LM can be converted.")
+    if task and task not in TASKS:
+        raise InputError(f"{name} is an adapter for {task}. Only {', '.join(TASKS)} are converted.")
 
 
-def check_config(name: str, config: dict[str, Any]) -> None:
+def check_has_type(name: str, config: dict[str, Any]) -> None:
     if not config.get("model_type"):
         raise InputError(f"{name}: config.json has no model_type. Save it with transformers.")
+
+
+def check_decoder(name: str, config: dict[str, Any]) -> None:
     architectures = config.get("architectures") or []
     endings: tuple[str, ...] = DECODER_ENDINGS
     if is_multimodal(config):
@@ -46,7 +50,10 @@ def check_config(name: str, config: dict[str, Any]) -> None:
     decoder |= bare and all(kind.endswith("Model") for kind in architectures)
     if config.get("is_encoder_decoder") or not decoder:
         kind = architectures[0] if architectures else config["model_type"]
-        raise InputError(f"{name} is a {kind}. Only decoder language models can be converted.")
+        raise InputError(
+            f"{name} is a {kind}. Only decoder language models, embedding models, rerankers and "
+            "classifiers can be converted."
+        )
 
 
 def check_not_lfs_pointer(path: Path) -> None:

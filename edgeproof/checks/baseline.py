@@ -20,6 +20,7 @@ def check_task_can_tell(rows: Sequence[Answered], scorer: Scorer, gates: Gates, 
         return
     scores = scorer.scores(rows)
     original = fmean(scores)
+    cause = _cause(rows, scores, writes_text=not scorer.measure)
     least = gates.min_task_score or 0
     allowed = gates.max_task_drop or 0
     if allowed == 1:  # The limit is turned off.
@@ -29,14 +30,14 @@ def check_task_can_tell(rows: Sequence[Answered], scorer: Scorer, gates: Gates, 
         f"{original:.1%} under {scorer.name} scoring"
     )
     if not least and original <= max(allowed, NEAR_ZERO):
-        raise InputError(f"{fault}, so nothing can drop. {_cause(rows, scores)}")
+        raise InputError(f"{fault}, so nothing can drop. {cause}")
     repeated = _commonest_answer(rows)
     baseline = fmean(scorer.scores([row.but(answer=repeated) for row in rows]))
     if baseline >= least and round(original - baseline, 9) <= allowed:
         raise InputError(
             f"{fault}, and a file that always answers {_quoted(repeated.text)} would pass with "
             f"{baseline:.1%}. Add rows with other answers, or score more strictly. "
-            f"{_cause(rows, scores)}".strip()
+            f"{cause}".strip()
         )
 
 
@@ -49,7 +50,7 @@ def _commonest_answer(rows: Sequence[Answered]) -> Said:
     return max(rights, key=lambda right: counts[right.text])
 
 
-def _cause(rows: Sequence[Answered], scores: Sequence[float]) -> str:
+def _cause(rows: Sequence[Answered], scores: Sequence[float], writes_text: bool) -> str:
     """Why the original loses rows, and what to do. Empty if it loses none."""
     missed = [row for row, score in zip(rows, scores, strict=True) if score < 1]
     if not missed:
@@ -59,6 +60,8 @@ def _cause(rows: Sequence[Answered], scores: Sequence[float]) -> str:
     example = f"At line {row.line} it answers {_quoted(row.answer.text)}"
     if row.expected:
         example += f", and the right answer is {_quoted(row.expected.text)}"
+    if not writes_text:
+        return f"{example}. Check that this is the fine-tuned model, and that these are its rows."
     cut_off = len(missed) - len(finished)
     if 2 * cut_off > len(missed):
         return (

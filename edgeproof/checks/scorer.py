@@ -8,19 +8,23 @@ from edgeproof.checks.function import Case, call_function
 from edgeproof.checks.wording import folded
 from edgeproof.config.scoring import Function
 from edgeproof.records.base import sha256
-from edgeproof.records.task import Answered, BuiltInScoring, Said, Scoring
+from edgeproof.records.task import Answered, BuiltInScoring, Measure, Said, Scoring
 
 DEFAULT: BuiltInScoring = "whole"
 
 
 class Scorer:
-    def __init__(self, scoring: BuiltInScoring | Function | None) -> None:
+    def __init__(
+        self, scoring: BuiltInScoring | Function | None, measure: Measure | None = None
+    ) -> None:
+        """An encoder's `measure` takes the place of any scoring: its answers are right or wrong."""
+        self.measure = measure
         self.function = scoring if isinstance(scoring, Function) else None
         self.built_in = scoring if isinstance(scoring, str) else DEFAULT
 
     @property
     def name(self) -> Scoring:
-        return "function" if self.function else self.built_in
+        return self.measure or ("function" if self.function else self.built_in)
 
     @property
     def code(self) -> tuple[str, str] | None:
@@ -37,6 +41,8 @@ class Scorer:
 
     def scores(self, rows: Sequence[Answered]) -> list[float]:
         """Each row's, from 0 to 1. They are all rows that it can score."""
+        if self.measure:
+            return [float(row.answer == row.expected) for row in rows]
         if self.function:
             return _function_scores(self.function, rows)
         rights = {row.expected.content for row in rows if row.expected}
@@ -48,7 +54,7 @@ class Scorer:
         ]
 
     def agree(self, first: Said, second: Said) -> bool:
-        return matching.agree(self.built_in, first, second)
+        return first == second if self.measure else matching.agree(self.built_in, first, second)
 
 
 def _function_scores(function: Function, rows: Sequence[Answered]) -> list[float]:

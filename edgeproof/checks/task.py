@@ -37,7 +37,7 @@ class Paired:
         cls, first: Answers, second: Answers, scoring: BuiltInScoring | Function | None
     ) -> "Paired":
         """On the rows that the second answered, all of which the first did too."""
-        scorer = Scorer(scoring)
+        scorer = Scorer(scoring, second.measure)
         asked = {row.index for row in second.rows}
         first_rows = [row for row in first.rows if row.index in asked]
         first_scores = _scores(scorer, first_rows)

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from edgeproof.config.gates import Gates
-from edgeproof.records.evidence import ON_TASK_ROWS, Figure, Gate, Measurement
+from edgeproof.config.gates import ENCODER_LIMITS, Gates
+from edgeproof.records.evidence import ON_EVALUATION, ON_TASK_ROWS, Figure, Gate, Measurement
 from edgeproof.records.manifest import Check
 
 MAY_NOT_APPLY: dict[str, tuple[Gate, str]] = {
@@ -13,8 +13,8 @@ MAY_NOT_APPLY: dict[str, tuple[Gate, str]] = {
     "min_stop_ratio": ("generation", "the original ends too few turns to compare with"),
 }
 """The limits whose figure a model or a file of rows may not give, each with its gate and why."""
-CLOSENESS = ("max_kl", "min_top1", "max_perplexity_ratio")
-"""The limits on the distance between two models' next tokens."""
+CLOSENESS = ("max_kl", "min_top1", "max_perplexity_ratio", *ENCODER_LIMITS)
+"""The limits on the distance between two models' outputs."""
 FOLLOW_CLOSENESS = (
     "max_evaluation_kl",
     "min_recall_ratio",
@@ -30,7 +30,7 @@ def is_closeness(check: Check) -> bool:
 
 
 def is_on_users_rows(check: Check) -> bool:
-    is_evaluation = check.key == "max_evaluation_kl"
+    is_evaluation = check.key == "max_evaluation_kl" or check.name.endswith(ON_EVALUATION)
     return check.gate == "task" or is_evaluation or check.name.endswith(ON_TASK_ROWS)
 
 
@@ -128,7 +128,8 @@ def _sentence(check: Check) -> str:
     )
     if check.limit is None:
         return f"{check.gate}: {check.name}: {check.detail}{where}"
-    figure = "not a number" if check.value is None else f"{check.value:.4g}"
+    digits = 7 if check.key in ("min_cosine", "min_worst_cosine") else 4
+    figure = "not a number" if check.value is None else f"{check.value:.{digits}g}"
     limit = f"a limit of {check.limit:g} (gates.{check.key})"
     detail = f" ({check.detail})" if check.gate == "task" and check.detail else ""
     return f"{check.gate}: {check.name} is {figure} against {limit}{where}{detail}"

@@ -10,13 +10,22 @@ import edgeproof
 from edgeproof.data.messages import Message
 from edgeproof.data.tools import read_tools
 from edgeproof.errors import InputError
-from edgeproof.formats.locate import locate
+from edgeproof.formats.locate import encoding_beside, locate
 from edgeproof.text.locations import typed_path
 from edgeproof.text.names import printable
 from edgeproof.workspace import Workspace
 
 
+def _check_writes_text(path: Path) -> None:
+    encoding = encoding_beside(typed_path(path))
+    if encoding:
+        raise InputError(
+            f"{path} is {encoding.noun}, which cannot chat. Open it with edgeproof.load."
+        )
+
+
 def in_browser(path: Path, system: str | None) -> None:
+    _check_writes_text(path)
     traits, file = locate(typed_path(path))
     if traits.name != "onnx":
         raise InputError(
@@ -33,6 +42,7 @@ def in_terminal(
     path: Path, system: str | None, prompt: str | None, tools_file: Path | None, max_tokens: int
 ) -> None:
     """After the model has called tools, each of the next lines is the result of one call."""
+    _check_writes_text(path)
     tools = read_tools(typed_path(tools_file)) if tools_file else None
     logging.disable(logging.WARNING)  # Importing torchao warns of its own deprecations.
     try:

@@ -35,7 +35,12 @@ FIGURES = {
     "task KL": ("kl_task", ".2g"),
     "trim loss": ("vocabulary_loss", "+.1%"),
     "top-1": ("top1", ".1%"),
+    "cosine": ("cosine", ".5f"),
+    "score KL": ("label_kl", ".2g"),
+    "same label": ("label_agreement", ".1%"),
+    "same order": ("rank_agreement", ".1%"),
     "tok/s": ("decode_tok_s", ".0f"),
+    "texts/s": ("texts_s", ".0f"),
 }
 
 

@@ -96,7 +96,8 @@ def _cells(result: "Result") -> dict[str, str]:
         "task": score,
         "agreement": "" if score else figure(metrics.get("task_agreement"), ".1%"),
         "task KL": figure(metrics.get("kl_task"), ".2g"),
-        "KL": figure(metrics.get("kl"), ".2g"),
+        "KL": figure(metrics.get("kl", metrics.get("label_kl")), ".2g"),
+        "cosine": figure(metrics.get("cosine"), ".5f"),
         "tok/s": figure(metrics.get("decode_tok_s"), ".0f"),
     }
 

@@ -39,6 +39,17 @@ class Gates(Settings):
     min_task_score: float | None = Field(default=None, ge=0, le=1)
     max_vocabulary_loss: float | None = Field(default=None, ge=0)
     """How much a smaller vocabulary may add to a text's loss, as a share of the original's."""
+    min_cosine: float | None = Field(default=None, ge=0, le=1)
+    """The mean, between an embedding model's vectors and its original's."""
+    min_worst_cosine: float | None = Field(default=None, ge=0, le=1)
+    min_neighbour_overlap: float | None = Field(default=None, ge=0, le=1)
+    """The share of the original's nearest neighbours that it finds."""
+    min_rank_agreement: float | None = Field(default=None, ge=0, le=1)
+    """The share of pairs of documents that a reranker orders as its original does."""
+    min_label_agreement: float | None = Field(default=None, ge=0, le=1)
+    max_label_kl: float | None = Field(default=None, gt=0)
+    """The mean over texts, of a classifier's or a reranker's probabilities."""
+    max_worst_label_kl: float | None = Field(default=None, gt=0)
     require: ProgramNames | None = None
     """Programs that a job cannot go without, though they are optional or waived."""
     waive: ProgramNames | None = None
@@ -71,7 +82,20 @@ def _assignments(text: str) -> dict[str, str]:
     return dict(zip(keys, values, strict=True))
 
 
-def _budget(kl: float, top1: float, perplexity: float) -> Gates:
+ENCODER_LIMITS = {
+    "min_cosine": (0.99999, 0.9995, 0.995, 0.98),
+    "min_worst_cosine": (0.9999, 0.998, 0.98, 0.93),
+    "min_neighbour_overlap": (0.99, 0.95, 0.88, 0.75),
+    "min_rank_agreement": (0.99, 0.98, 0.93, 0.85),
+    "min_label_agreement": (0.99, 0.97, 0.92, 0.8),
+    "max_label_kl": (1e-5, 1e-3, 0.01, 0.05),
+    "max_worst_label_kl": (1e-4, 0.01, 0.2, 1.0),
+}
+"""For 32, 16, 8 and 4 bits."""
+
+
+def _budget(bits: int, kl: float, top1: float, perplexity: float) -> Gates:
+    column = (32, 16, 8, 4).index(bits)
     return Gates(
         max_kl=kl,
         min_top1=top1,
@@ -89,15 +113,15 @@ def _budget(kl: float, top1: float, perplexity: float) -> Gates:
         max_vocabulary_loss=0.1,
         require=(),
         waive=(),
-    )
+    ).but(**{key: limits[column] for key, limits in ENCODER_LIMITS.items()})
 
 
 BUDGETS: dict[str, Gates] = {
-    "fp32": _budget(1e-5, 0.99, 1.001).but(identical_greedy=True),
-    "fp16": _budget(1e-3, 0.97, 1.01),
-    "8bit": _budget(0.05, 0.88, 1.10),
-    "4bit": _budget(0.20, 0.76, 1.35),
-    "awq-gemm": _budget(0.30, 0.70, 1.50),
+    "fp32": _budget(32, 1e-5, 0.99, 1.001).but(identical_greedy=True),
+    "fp16": _budget(16, 1e-3, 0.97, 1.01),
+    "8bit": _budget(8, 0.05, 0.88, 1.10),
+    "4bit": _budget(4, 0.20, 0.76, 1.35),
+    "awq-gemm": _budget(4, 0.30, 0.70, 1.50),
 }
 """The budget `task` has no limits of its own: see `Recipe.default_gates`."""
 BUDGET_OF_BITS = {4: "4bit", 8: "8bit", 16: "fp16", 32: "fp32"}

@@ -32,6 +32,8 @@ class Columns:
     prompt: tuple[str, ...] = ()
     """Their texts are joined in this order."""
     answer: str | None = None
+    also: tuple[str, ...] = ()
+    """Further usual names, which a reader adds for its kind of model."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ IDENTIFIER = re.compile(r"|#|(.*_)?(id|idx|index|uuid)|unnamed:_\d+|__index_leve
 
 def prompt_columns(named: Columns) -> set[str]:
     """The names under which a row's prompt may stand."""
-    return {*CHATS, *QUESTIONS, *INPUTS, *TEXTS, *named.prompt}
+    return {*CHATS, *QUESTIONS, *INPUTS, *TEXTS, *named.prompt, *named.also}
 
 
 def read_columns(named: Columns) -> set[str]:

@@ -12,6 +12,7 @@ from edgeproof.formats.pt2.traits import Pt2
 from edgeproof.formats.traits import Traits
 
 if TYPE_CHECKING:
+    from edgeproof.formats.encoder_interface import EncoderFormat
     from edgeproof.formats.interface import Format
 
 FORMATS: dict[str, Traits] = {
@@ -22,3 +23,8 @@ FORMATS: dict[str, Traits] = {
 
 def get(name: str) -> "Format":
     return cast("Format", import_module(f"{__name__}.{FORMATS[name].package}.format"))
+
+
+def get_for_encoders(name: str) -> "EncoderFormat":
+    module = import_module(f"{__name__}.{FORMATS[name].package}.encoder.format")
+    return cast("EncoderFormat", module)

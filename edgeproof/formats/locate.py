@@ -5,6 +5,7 @@ from pathlib import Path
 from edgeproof.errors import InputError
 from edgeproof.formats import FORMATS
 from edgeproof.formats.traits import Traits
+from edgeproof.records.encoding import ENCODING, Encoding
 from edgeproof.records.manifest import MANIFEST, read_manifest
 
 
@@ -40,3 +41,13 @@ def _check_not_lost(folder: Path) -> None:
     missing = [name for name in read_manifest(folder).files if not (folder / name).is_file()]
     if missing:
         raise InputError(f"{folder} lacks {', '.join(missing)}. Copy or convert the model again.")
+
+
+def encoding_beside(path: Path) -> Encoding | None:
+    """That of an artifact, or None if it writes text."""
+    traits, file = locate(path)
+    stated = traits.folder_of(file) / ENCODING
+    try:
+        return Encoding.read(stated) if stated.is_file() else None
+    except ValueError:
+        raise InputError(f"{stated} is damaged. Copy or convert the model again.") from None

@@ -5,7 +5,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from edgeproof.config.recipe import Recipe
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.config.recipe import DEFAULT_BITS_PER_WEIGHT, Recipe
 from edgeproof.errors import InputError
 from edgeproof.formats.programs import Program
 from edgeproof.formats.remedies import (
@@ -15,11 +16,18 @@ from edgeproof.formats.remedies import (
     more_calibration,
     wider_calibration,
 )
+from edgeproof.quantize.inventory import Inventory
 from edgeproof.quantize.layout import Scheme
 from edgeproof.records.manifest import Manifest, Route
 
 SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "additional_chat_templates/*")
 ADDED_BYTES = 2048
+
+
+def with_default_bits(inventory: Inventory, half_head: bool) -> float:
+    """An encoder's `default_mb`. Its table may be half of it, so that competes for the bits too."""
+    weights = sum(matrix.size for matrix in (*inventory.blocks, *inventory.tables))
+    return (DEFAULT_BITS_PER_WEIGHT * weights + 32 * inventory.floats) / 8e6
 
 
 class Traits:
@@ -36,6 +44,7 @@ class Traits:
     """The packages that write and run it. Their versions are part of its stages' keys."""
     side_files: tuple[str, ...] = (
         "config.json",
+        "encoding.json",
         "generation_config.json",
         "tokenizer.json",
         "tokenizer_config.json",
@@ -99,6 +108,14 @@ class Traits:
     def scheme(self, recipe: Recipe, route: Route) -> Scheme:
         """The layouts that the quantiser may use for a 4-bit or 8-bit recipe."""
         raise NotImplementedError(f"{self.name} files are not quantised.")
+
+    def refusal_of_encoder(self, checkpoint: Checkpoint, recipe: Recipe) -> str | None:
+        """Why its runtime cannot serve this embedding model, reranker or classifier, or None."""
+        return "it takes only models that write text"
+
+    def encoder_scheme(self, recipe: Recipe, family: str) -> Scheme:
+        """As `scheme`, for such a model. `family` is its model type."""
+        raise NotImplementedError(f"{self.name} takes no encoders.")
 
     def claims(self, file: Path) -> bool:
         """Whether a file that matches `pattern` is of this format."""

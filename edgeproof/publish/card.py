@@ -15,7 +15,16 @@ from markupsafe import Markup
 from edgeproof.checkpoint.files import LEGAL_FILE
 from edgeproof.formats import FORMATS
 from edgeproof.kinds import kind_of
-from edgeproof.publish.figures import changes, figures, number, percent, setting, trimming_costs
+from edgeproof.publish.figures import (
+    CLOSENESS,
+    changes,
+    figure,
+    figures,
+    number,
+    percent,
+    setting,
+    trimming_costs,
+)
 from edgeproof.publish.places import variant_of
 from edgeproof.publish.proof import is_least
 from edgeproof.records.base import Record
@@ -58,6 +67,7 @@ TEMPLATES.filters.update(number=number, percent=percent, setting=setting, varian
 # For a fenced block: exact, and with its texts' line ends escaped, so that none closes the fence.
 TEMPLATES.filters.update(json=lambda value, indent=None: Markup(json.dumps(value, indent=indent)))
 TEMPLATES.filters.update(shell=_shell_words, changes=changes, trimming_costs=trimming_costs)
+TEMPLATES.filters.update(closeness=CLOSENESS.get, figure=figure)
 TEMPLATES.tests.update(least=is_least)
 TEMPLATES.globals.update(formats=FORMATS)
 
@@ -74,6 +84,7 @@ def write_card(folder: Path, manifest: Manifest) -> None:
         metadata=_metadata([manifest]),
         figures=figures(metrics),
         notices=notices,
+        files=[path.name for path in folder.iterdir()],
         legal=sorted(path.name for path in folder.iterdir() if LEGAL_FILE.fullmatch(path.name)),
     )
     _replace(folder / CARD, card.encode())

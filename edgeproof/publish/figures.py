@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from edgeproof.config.languages import LANGUAGES
+from edgeproof.records.encoding import CLASSIFIER, EMBEDDER, RERANKER, TAGGER
+from edgeproof.records.manifest import DEFAULT_KIND
 from edgeproof.records.task import Pair
 
 LABELS = {
@@ -12,6 +14,14 @@ LABELS = {
     "task_agreement": "Agreement with the original's answers",
     "vocabulary_loss": "Loss that the smaller vocabulary adds, at worst",
     "kl": "Mean KL from the original, nats",
+    "cosine": "Mean cosine with the original's vectors",
+    "cosine_worst": "Worst cosine",
+    "neighbour_overlap": "The original's nearest neighbours that it finds",
+    "index_overlap": "The same, in an index that the original built",
+    "rank_agreement": "Pairs of documents in the original's order",
+    "label_agreement": "Same label as the original",
+    "label_kl": "Mean KL from the original's probabilities, nats",
+    "label_kl_worst": "Worst KL",
     "kl_task": "Mean KL on the task's rows",
     "top1_task": "Same next token on the task's rows",
     "kl_apart": "Mean KL on the probes kept apart",
@@ -35,12 +45,23 @@ LABELS = {
     "vocabulary": "Tokens kept",
     "prefill_tok_s": "Prefill, tokens/s",
     "decode_tok_s": "Decode, tokens/s",
+    "texts_s": "Short texts a second, one at a time",
+    "node_texts_s": "The same in Node",
+    "wasm_texts_s": "The same in the browser (WASM)",
     "ram_mb": "RAM, MB",
     "node_decode_tok_s": "Decode in Node, tokens/s",
     "wasm_decode_tok_s": "Decode in the browser (WASM), tokens/s",
     "node_load_s": "Loading in Node, seconds",
     "wasm_load_s": "Loading in the browser, seconds",
 }
+CLOSENESS = {
+    DEFAULT_KIND: {"kl": "Mean KL", "top1": "Same next token"},
+    EMBEDDER: {"cosine": "Mean cosine", "neighbour_overlap": "Same neighbours"},
+    RERANKER: {"label_kl": "Mean KL", "rank_agreement": "Same order"},
+    CLASSIFIER: {"label_kl": "Mean KL", "label_agreement": "Same label"},
+    TAGGER: {"label_kl": "Mean KL", "label_agreement": "Same label"},
+}
+"""The two figures that sum up each kind's distance from its original."""
 TEXTS = {
     "task": "the task's rows",
     "evaluation": "the evaluation text",
@@ -92,11 +113,20 @@ def marks(pair: Pair, which: int) -> list[str]:
 def number(value: float | None) -> str:
     if value is None:
         return "–"
+    if 0.999 < value < 1:  # A cosine.
+        return f"{value:.6g}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def percent(value: float | None) -> str:
     return "–" if value is None else f"{value:z.1%}"
+
+
+def figure(metric: str, value: float | None) -> str:
+    is_share = metric.startswith(("top1", "task_", "vocabulary_"))
+    return (
+        percent(value) if is_share or metric.endswith(("_overlap", "_agreement")) else number(value)
+    )
 
 
 def setting(value: object) -> str:
@@ -114,9 +144,7 @@ def changes(keys: Mapping[str, object]) -> str:
 def figures(metrics: Mapping[str, float | None]) -> dict[str, str]:
     """Label and text of each figure that was measured."""
     texts = {
-        name: percent(value) if name.startswith(("top1", "task_", "vocabulary_")) else number(value)
-        for name in LABELS
-        if (value := metrics.get(name)) is not None
+        name: figure(name, value) for name in LABELS if (value := metrics.get(name)) is not None
     }
     if "kl" in texts and (error := metrics.get("kl_error")) is not None:
         texts["kl"] += f" ± {error:.2g}"

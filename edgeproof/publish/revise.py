@@ -130,23 +130,18 @@ def _hold_back(place: Snapshot, artifact: Artifact, undone: list[Withdrawn]) -> 
         )
 
 
-def _comparable_kl(artifact: Artifact) -> float | None:
-    """On the probes that every file reads. `kl` may be on longer ones."""
-    metrics = artifact.manifest.metrics
-    return metrics.get("kl_first", metrics.get("kl"))
-
-
 def _refuse_regression(place: Snapshot, new: Artifact, allowed: float) -> None:
     old = place.last_published(new.slot)
-    before = _comparable_kl(old) if old else None
-    after = _comparable_kl(new)
+    before = old.manifest.distance if old else None
+    after = new.manifest.distance
     if before is None:
         return
     if after is not None and after <= before * (1 + allowed) + KL_NOISE:
         return
     figure = "unknown" if after is None else f"{after:.4g}"
+    name = "error of cosine" if "cosine" in new.manifest.metrics else "KL"
     raise PublishError(
-        f"{place.store.location} keeps its release: the new one's KL is {figure}, more than "
+        f"{place.store.location} keeps its release: the new one's {name} is {figure}, more than "
         f"{allowed:.0%} above the published {before:.4g}. Raise max_regression to publish it."
     )
 

@@ -40,7 +40,7 @@ def estimate_costs(
     network = bases.network
     costs: Costs = {}
     with closing(network.start(rows, Kernels(network.weights))) as original:
-        for unit in (*sizes.units, Unit((network.inventory.head,))):
+        for unit in (*sizes.units, *network.inventory.head_units):
             layouts = sizes.layouts.get(unit.first.name, ())
             if len(layouts) > 1 and unit.first.observed:
                 x = original.input_of(unit).flatten(0, -2)

@@ -102,16 +102,16 @@ class UnitFitter:
             for batch in batches:
                 hessians = hessians + expert_hessians(batch.quantized, unit.first.experts)
             return hessians / tokens, None
+        # Weights with another use must stay near the source's. A head may be the embedding too.
+        corrects = self.bases.network.corrects_drift and not (unit.first.is_head or unit.reused)
         hessian = torch.zeros(unit.width, unit.width)
         input_drift = torch.zeros(unit.width, unit.width)
         for batch in batches:
             columns = batch.quantized.T.contiguous()
             hessian.add_(linear(columns, columns), alpha=1 / tokens)
-            input_drift.add_(linear(batch.original.T - columns, columns), alpha=1 / tokens)
-        # Weights with another use must stay near the source's. A head may be the embedding too.
-        if unit.first.is_head or unit.reused:
-            return hessian, None
-        return hessian, weight.float() @ input_drift
+            if corrects:
+                input_drift.add_(linear(batch.original.T - columns, columns), alpha=1 / tokens)
+        return hessian, weight.float() @ input_drift if corrects else None
 
     def _useful_share(self, unit: Unit, weight: Tensor, basis: Basis, correction: Tensor) -> float:
         """The share of a correction that does most good on held-out tokens. The rest is overfit."""

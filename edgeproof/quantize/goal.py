@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from edgeproof.config.gates import Gates
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import UnmetLimit
+from edgeproof.records.encoding import EMBEDDER
 
 MARGIN = 0.7
 """The search aims this far below a limit, since the gates use other text than calibration does."""
@@ -39,6 +40,12 @@ class Goal:
             limits.append(math.log(gates.max_perplexity_ratio or math.e))  # It is about the KL.
         strictest = min(limit for limit in limits if limit is not None)
         return cls(strictest, max(min_top1, gates.min_top1 or 0))
+
+    @classmethod
+    def of_encoder(cls, kind: str, gates: Gates) -> "Goal":
+        """For an embedding model, one less the cosine stands for the KL."""
+        distance = 1 - (gates.min_cosine or 0) if kind == EMBEDDER else gates.max_label_kl
+        return cls(distance or 0, min_top1=0)
 
     def allowed_share(self, found: Distance) -> float:
         """The share of the KL found that would be safely within both limits. From 1, it is met."""

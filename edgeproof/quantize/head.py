@@ -17,7 +17,7 @@ from edgeproof.quantize.inventory import Matrix
 from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.network import Kernels, Network
 from edgeproof.quantize.rounding import round_activations, round_to
-from edgeproof.quantize.simulate import distance_between, multiply
+from edgeproof.quantize.simulate import multiply
 from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.store import Weights
 
@@ -60,7 +60,7 @@ def mend_head(network: Network, recipe: Recipe, goal: Goal, sample: Tensor) -> s
     if not scheme.head_mend or not layouts or not head.observed:
         return None
     rounded = RoundedHead(network.weights, layouts[-1])
-    distance = distance_between(network, Kernels(network.weights), rounded, sample)
+    distance = network.distance(sample, Kernels(network.weights), rounded)
     if distance.kl <= TOLERATED_KL:
         return None
     if scheme.head_mend == "columns":

@@ -105,6 +105,11 @@ class Inventory:
         return next(table for table in self.tables if table.is_head)
 
     @property
+    def head_units(self) -> list[Unit]:
+        """The head as a unit. An encoder has none."""
+        return [Unit((table,)) for table in self.tables if table.is_head]
+
+    @property
     def embedding(self) -> Matrix:
         return next(table for table in self.tables if table.is_embedding)
 

@@ -91,7 +91,11 @@ class Scheme(Record):
     """The runtime multiplies each layer's input by a gain and a Hadamard matrix."""
     rotated_head: bool = False
     """It does so for the head, whose input may have outliers that no tied table can absorb."""
+    smoothed: bool = False
+    """The runtime multiplies each layer's input by a gain alone, which tames its outliers."""
     int8_activations: bool = False
+    one_range: bool = False
+    """They are rounded in one range for a whole batch."""
     activation_group: int | None = None
     """They are rounded symmetrically in groups of this many. Unset, in one range for a token."""
     half_activations: bool = False

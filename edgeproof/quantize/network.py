@@ -3,10 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.matmul import widened_matmul
+from edgeproof.checkpoint.sampling import draw
+from edgeproof.checks.divergence import compare, summary
 from edgeproof.quantize.awq import Fold
+from edgeproof.quantize.goal import Distance
 from edgeproof.quantize.inventory import Inventory, Matrix, Unit
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.store import Weights
@@ -44,6 +48,9 @@ class ForwardPass(ABC):
 
 
 class Network(ABC):
+    corrects_drift = True
+    """Whether each unit is fitted to make up for the error of those before it."""
+
     def __init__(self, inventory: Inventory, weights: Weights, scheme: Scheme) -> None:
         self.inventory = inventory
         self.weights = weights
@@ -60,6 +67,26 @@ class Network(ABC):
     @abstractmethod
     def start(self, tokens: Tensor, kernels: Kernels) -> ForwardPass:
         """A pass over [batch, tokens] that has not run yet."""
+
+    def drawn_gradient(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """A random `g` for which half of `(g·e)²` is, on average, what an error `e` in them costs.
+
+        It is the gradient of the cross-entropy of tokens that are drawn from the logits.
+        """
+        drawn = draw(logits.flatten(0, 1), generator)
+        gradient = logits.flatten(0, 1).softmax(-1)
+        gradient[torch.arange(len(drawn)), drawn] -= 1
+        return gradient.view_as(logits)
+
+    def distance(self, tokens: Tensor, first: Kernels, second: Kernels) -> Distance:
+        """From the model with the first kernels to that with the second, over all positions."""
+        rows = (self.logits_by_row(tokens, first), self.logits_by_row(tokens, second))
+        scores = []
+        for expected, actual in zip(*rows, strict=True):
+            positions = zip(expected.cpu(), actual.cpu(), strict=True)
+            scores += [compare(p, q, 0, None) for p, q in positions]
+        found = summary(scores)
+        return Distance(found["kl"], found["top1"], len(scores))
 
     def fold_for(self, unit: Unit) -> Fold | None:
         """Where a division of the unit's input can go at no cost, if that is known."""

@@ -12,7 +12,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.sampling import draw
 from edgeproof.quantize.backward import frozen_linear
 from edgeproof.quantize.coupling import Coupling
 from edgeproof.quantize.inventory import Matrix
@@ -83,9 +82,5 @@ def measure_sensitivity(
     generator = torch.Generator().manual_seed(seed)
     for batch in rows.split(1 if network.inventory.vocabulary > LARGE_VOCABULARY else 2):
         logits = network.logits(batch, sensitivity)
-        with torch.no_grad():  # The gradient of the drawn tokens' cross-entropy.
-            drawn = draw(logits.flatten(0, 1), generator)
-            gradient = logits.flatten(0, 1).softmax(-1)
-            gradient[torch.arange(len(drawn)), drawn] -= 1
-        logits.backward(gradient.view_as(logits))
+        logits.backward(network.drawn_gradient(logits.detach(), generator))
     return sensitivity

@@ -14,7 +14,7 @@ from edgeproof.quantize.coupling import Coupling
 from edgeproof.quantize.fitting import ROUNDING, Fit, UnitFitter
 from edgeproof.quantize.gptq import gptq
 from edgeproof.quantize.grid import KEPT
-from edgeproof.quantize.inventory import Matrix, Unit
+from edgeproof.quantize.inventory import Matrix, Part, Unit
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rotation import rotate
 from edgeproof.quantize.rounding import Quantized, round_to
@@ -66,14 +66,16 @@ class Sequential:
         if not self.rows or not self.bases.methods:
             return []
         units = list(self.sizes.units)
-        head = self.sizes.inventory.head
-        if head.name in choice and (choice[head.name].bits < 8 or self.sizes.scheme.rotated_head):
-            units.append(Unit((head,)))
+        for head in self.sizes.inventory.head_units:
+            layout = choice.get(head.first.name)
+            if layout and (layout.bits < 8 or self.sizes.scheme.rotated_head):
+                units.append(head)
         return [u for u in units if u.first.observed and u.first.name not in self.bases.kept]
 
     def _round(self, matrix: Matrix, layout: Layout) -> str:
         """Store a matrix without calibration, and return the method."""
-        search = bool(self.bases.methods) and not matrix.observed and layout.bits < 8
+        cannot_be_fitted = not matrix.observed or matrix.part == Part.EMBEDDING
+        search = bool(self.bases.methods) and cannot_be_fitted and layout.bits < 8
         importance = torch.ones(matrix.width) if search else None
         weight = self.weights.source(matrix.weight)
         self.weights.put_matrix(matrix.name, round_to(weight, layout, importance))

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS, linear
-from edgeproof.checks.divergence import compare, summary
 from edgeproof.quantize.goal import Distance
 from edgeproof.quantize.inventory import Matrix
 from edgeproof.quantize.layout import Scheme
@@ -61,6 +60,8 @@ class QuantizedKernels(Kernels):
 
 def runtime_inputs(x: Tensor, scheme: Scheme) -> Tensor:
     """`x` as the runtime multiplies it: rounded to 8 bits, if it does that."""
+    if scheme.one_range:
+        return round_activations(x.flatten()).view_as(x)
     return round_activations(x, scheme.activation_group) if scheme.int8_activations else x
 
 
@@ -75,15 +76,4 @@ def multiply(x: Tensor, matrix: Quantized) -> Tensor:
 def measure_distance(network: Network, weights: Weights, rows: Tensor) -> Distance:
     """From the original to the model in `weights`, over every position of `rows`."""
     quantized = QuantizedKernels(weights, network.scheme)
-    return distance_between(network, Kernels(weights), quantized, rows)
-
-
-def distance_between(network: Network, first: Kernels, second: Kernels, rows: Tensor) -> Distance:
-    original = network.logits_by_row(rows, first)
-    quantized = network.logits_by_row(rows, second)
-    scores = []
-    for expected, actual in zip(original, quantized, strict=True):
-        positions = zip(expected.cpu(), actual.cpu(), strict=True)
-        scores += [compare(p, q, 0, None) for p, q in positions]
-    found = summary(scores)
-    return Distance(found["kl"], found["top1"], len(scores))
+    return network.distance(rows, Kernels(weights), quantized)

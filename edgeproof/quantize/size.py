@@ -253,12 +253,12 @@ class SizeModel:
         return floats * FLOAT_BITS[scheme.float_type] + unfit_bits + 8 * overhead_bytes
 
     def _rotation_floats(self) -> int:
-        """One Hadamard matrix, and a gain for each input that is rotated."""
+        """One Hadamard matrix, and a gain for each input that is rotated or smoothed."""
         widths = []
         if self.scheme.rotated:
             widths += [unit.width for unit in self.units if unit.first.experts == 1]
         if self.scheme.rotated_head:
             widths.append(self.inventory.head.width)
         if not widths:
-            return 0
+            return sum(unit.width for unit in self.units) if self.scheme.smoothed else 0
         return ROTATION_BLOCK**2 + sum(width + ROTATION_FLOATS for width in widths)

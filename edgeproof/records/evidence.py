@@ -15,6 +15,7 @@ Gate = Literal["parity", "long-context", "generation", "runtime", "task", "vocab
 Status = Literal["passed", "failed", "not applicable", "not run"]
 ON_TASK_ROWS = " on the task's rows"
 """Ends the name of each check of closeness that the budget `task` judges by."""
+ON_EVALUATION = " on the evaluation text"
 
 
 class Measurement(Record):

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from edgeproof.errors import InputError
 from edgeproof.records.base import Record
+from edgeproof.records.encoding import Encoding
 from edgeproof.records.evidence import Example, Figure, Gate, Sample, Serving, Status
 from edgeproof.records.task import Task
 
@@ -21,6 +22,7 @@ Route = Literal["direct", "second"]
 DIRECT: Final = "direct"
 FALLBACK: Final = "second"
 """As recipes and manifests spell the fallback route."""
+DISTANCES = ("kl_first", "kl", "label_kl", "cosine_error")
 
 
 class Source(Record):
@@ -76,6 +78,7 @@ class Quantization(Record):
     """What the blocks, the embedding, the head and the rest take."""
     calibration: str | None
     held_out_kl: Figure
+    """For an embedding model, one less the cosine."""
     half_head: bool = False
     """Whether the head stays in fp16."""
     tuning: Tuning | None = None
@@ -124,6 +127,8 @@ class Manifest(Record):
     name: str
     """What {model} stands for in a target."""
     kind: str = DEFAULT_KIND
+    encoding: Encoding | None = None
+    """Of every kind but the one that writes text."""
     origin: str | None = None
     """What the versions of one model have in common, so that no other takes their place."""
     source: Source
@@ -162,6 +167,12 @@ class Manifest(Record):
     """Every file of the folder but this one and, unless it is to be published, the report."""
 
     @property
+    def distance(self) -> float | None:
+        """From the original, on the probes that every file reads. `kl` may be on longer ones."""
+        found = [self.metrics[name] for name in DISTANCES if name in self.metrics]
+        return found[0] if found else None
+
+    @property
     def notes(self) -> tuple[str, ...]:
         notes = []
         if self.route == FALLBACK:
@@ -170,6 +181,14 @@ class Manifest(Record):
             notes.append(self.balance.note)
         if self.quantization and self.quantization.note:
             notes.append(self.quantization.note)
+        overlap = self.metrics.get("index_overlap")
+        if overlap is not None and self.status == "passed":
+            notes.append(
+                f"It can search an index that the original built: it finds {overlap:.0%} of the "
+                "original's nearest neighbours there."
+            )
+        elif overlap is not None:
+            notes.append("Do not search an index that the original built with it.")
         if self.recipe.get("budget") == "task" and self.status == "passed":
             notes.append("It is proven for its task alone.")
         return tuple(notes)

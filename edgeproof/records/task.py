@@ -7,7 +7,9 @@ from edgeproof.records.base import Record
 ANSWERS = "answers.json"
 BuiltInScoring = Literal["whole", "exact", "json", "contains", "chrf"]
 BUILT_IN_SCORINGS: tuple[BuiltInScoring, ...] = get_args(BuiltInScoring)
-Scoring = Literal[BuiltInScoring, "function"]
+Measure = Literal["accuracy", "nearest neighbour", "recall@1"]
+"""How an encoder's task is scored. Its rows decide."""
+Scoring = Literal[BuiltInScoring, Measure, "function"]
 
 
 class ToolCall(Record):
@@ -47,6 +49,8 @@ class Answers(Record):
     """A digest of the prompts, whole."""
     prefill_tok_s: float | None = None
     decode_tok_s: float | None = None
+    measure: Measure | None = None
+    texts_s: float | None = None
 
 
 class Pair(Record):

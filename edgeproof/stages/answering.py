@@ -4,7 +4,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from edgeproof.config.rows import RowFile
+from edgeproof.data.labelled_task import task_examples
 from edgeproof.errors import InputError, RunnerError
+from edgeproof.formats.locate import encoding_beside
 from edgeproof.process.children import Children
 from edgeproof.process.count import OnCount, counter
 from edgeproof.records.base import Record
@@ -33,14 +35,29 @@ def answers_of(request: AnswerRequest, on_count: OnCount | None = None) -> Answe
 
 def perform(argument: str, folder: Path) -> None:
     """Write the artifact's answers. This runs in the child, which alone imports torch."""
+    request = AnswerRequest.model_validate_json(argument)
+    answers = _of_encoder if encoding_beside(request.artifact) else _of_decoder
+    try:
+        answers(request, counter(folder)).write(folder / ANSWERS)
+    except RunnerError as error:
+        raise InputError(f"{request.artifact} does not run: {error}") from None
+
+
+def _of_decoder(request: AnswerRequest, count: OnCount) -> Answers:
     from edgeproof.checks.answering import answer
     from edgeproof.data.questions import questions
     from edgeproof.formats.loaded import open_artifact
 
-    request = AnswerRequest.model_validate_json(argument)
-    try:
-        runner, tokenizer = open_artifact(request.artifact)
-        asked = list(questions(request.task, tokenizer, runner.context, request.calibration))
-        answer(runner, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
-    except RunnerError as error:
-        raise InputError(f"{request.artifact} does not run: {error}") from None
+    runner, tokenizer = open_artifact(request.artifact)
+    asked = list(questions(request.task, tokenizer, runner.context, request.calibration))
+    return answer(runner, tokenizer, asked, count)
+
+
+def _of_encoder(request: AnswerRequest, count: OnCount) -> Answers:
+    from edgeproof.encoders.task import answer
+    from edgeproof.formats.loaded_encoder import open_encoder
+
+    model, reader = open_encoder(request.artifact)
+    return answer(
+        model, reader, task_examples(request.task, model.encoding, request.calibration), count
+    )

@@ -8,8 +8,10 @@ from edgeproof.checks.function import call_function
 from edgeproof.checks.task import Paired
 from edgeproof.config.rows import RowFile
 from edgeproof.config.scoring import Function
+from edgeproof.data.labelled_task import task_examples
 from edgeproof.data.task import task_rows
-from edgeproof.formats.locate import locate
+from edgeproof.errors import InputError
+from edgeproof.formats.locate import encoding_beside, locate
 from edgeproof.process.count import Counted
 from edgeproof.records.base import Record
 from edgeproof.records.manifest import MANIFEST, read_manifest
@@ -46,7 +48,7 @@ def compare_artifacts(
     for traits, _ in located:
         traits.check_installed()
     task = task or RowFile(Path(str(files("edgeproof.checks.probes") / "questions.txt")))
-    task_rows(task)
+    _check_rows(paths, task, scoring)
     if isinstance(scoring, Function):
         call_function(scoring)
 
@@ -67,13 +69,17 @@ def compare_artifacts(
         folder = traits.folder_of(file)
         manifest = read_manifest(folder) if (folder / MANIFEST).is_file() else None
         ours = manifest and file.relative_to(folder).as_posix() in manifest.files
+        measured = manifest.metrics if manifest and ours else {}
         metrics = {
             "size_mb": traits.model_bytes(file) / 1e6,
-            "kl": manifest.metrics.get("kl") if manifest and ours else None,
+            "kl": measured.get("kl"),
             "prefill_tok_s": found.prefill_tok_s,
             "decode_tok_s": found.decode_tok_s,
             "task_score": paired.score(which) if scored else None,
         }
+        if found.measure:
+            metrics |= {name: measured[name] for name in ("cosine", "label_kl") if name in measured}
+            metrics["texts_s"] = found.texts_s
         return Side(path=paths[which], metrics=metrics)
 
     return Comparison(
@@ -86,3 +92,19 @@ def compare_artifacts(
         drop_error=paired.error if scored else None,
         differing=tuple(pair for pair in paired.pairs if not pair.same),
     )
+
+
+def _check_rows(paths: tuple[Path, Path], task: RowFile, scoring: object) -> None:
+    first, second = map(encoding_beside, paths)
+    kinds = [each.noun if each else "a model that writes text" for each in (first, second)]
+    if kinds[0] != kinds[1]:
+        raise InputError(f"{paths[0]} is {kinds[0]}, and {paths[1]} is {kinds[1]}.")
+    if not first or not second:
+        task_rows(task)
+        return
+    if scoring:
+        raise InputError(
+            f"scoring: it is for models that write text, and each is {kinds[0]}. Remove it."
+        )
+    task_examples(task, first)
+    task_examples(task, second)

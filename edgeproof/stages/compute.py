@@ -18,7 +18,8 @@ from edgeproof.stages.limits import with_command
 from edgeproof.stages.records import StageInput
 from edgeproof.stages.table import STAGES
 
-FUNCTIONS = {name: resolve_name(stage.path) for name, stage in STAGES.items()}
+FUNCTIONS = {name: resolve_name(stage.path(False)) for name, stage in STAGES.items()}
+FOR_ENCODERS = {name: resolve_name(stage.path(True)) for name, stage in STAGES.items()}
 for _kind in KINDS.values():  # These too are loaded once, and not in each child.
     for _function in (_kind.load, *_kind.functions.values()):
         resolve_name(_function)
@@ -35,6 +36,6 @@ def perform(argument: str, folder: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
     try:
         with torch.no_grad():
-            FUNCTIONS[given.stage](given, folder)
+            (FOR_ENCODERS if given.plan.encoding else FUNCTIONS)[given.stage](given, folder)
     except UnmetLimit as unmet:
         raise with_command(given.plan, unmet) from None

@@ -6,7 +6,12 @@ from edgeproof.errors import InputError
 
 
 def context_of(job: Job, checkpoint: Checkpoint) -> int:
-    """The job's own context, or else the default as far as the model has positions."""
+    """The job's own context, or else the default as far as the model has positions.
+
+    An encoder never reads more than its original does, since that would change its outputs.
+    """
+    if checkpoint.encoding:
+        return min(job.context or DEFAULT_CONTEXT, checkpoint.encoding.limit)
     limit = checkpoint.text_config().get("max_position_embeddings")
     default = min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
     context = job.context or max(LEAST_CONTEXT, default)

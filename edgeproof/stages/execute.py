@@ -7,7 +7,7 @@ from edgeproof.formats import FORMATS
 from edgeproof.process.children import Children
 from edgeproof.process.count import OnCount
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.records.manifest import FALLBACK
+from edgeproof.records.manifest import DIRECT, FALLBACK
 from edgeproof.stages.footprint import peak_memory
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.keys import key_of
@@ -84,6 +84,8 @@ def with_route(plan: JobPlan, workspace: Workspace) -> JobPlan:
     Until the export has run, a stand-in tells. The route stays None if the config alone does not
     give a model, and an InputError is raised if the recipe cannot take the one that is needed.
     """
+    if plan.encoding:
+        return plan.but(route=DIRECT)
     recipe = plan.job.recipe
     trace_error = None
     if recipe.route != FALLBACK:

@@ -23,6 +23,7 @@ TOKEN_BYTES = 700
 STATE_COPIES = 4
 """A recurrent layer's state, and its snapshots."""
 MIN_TOKENS = 8192
+SMOOTHED_TOKENS = 4096
 TOKENS_PER_COLUMN = 16
 CALIBRATION_WORK = 2.7e12
 """The most tokens times the blocks' weights: under five minutes of two cores."""
@@ -38,6 +39,8 @@ def settled(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
     An 8-bit one that must narrow layers fits them as its format's 4-bit recipe does, unless it
     names methods of its own.
     """
+    if checkpoint.encoding and recipe.bits == 8 and not recipe.max_size:
+        return _fitted_if_smoothed(checkpoint, recipe)
     if not recipe.calibrated:
         return recipe
     if recipe.bits == 8 and recipe.max_size:
@@ -52,10 +55,25 @@ def settled(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
     return recipe.but(calibration_tokens=calibration_tokens(checkpoint, recipe))
 
 
+def _fitted_if_smoothed(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+    """Smoothing makes weights harder to round, so a built-in recipe fits them at 8 bits too."""
+    base = nearest_built_in(recipe)
+    scheme = size_model(checkpoint, recipe, DIRECT, None).scheme
+    if scheme.smoothed and recipe.methods == base.methods:
+        recipe = recipe.but(methods=(*base.methods, "gptq"))
+        if recipe.calibration_tokens == base.calibration_tokens:
+            recipe = recipe.but(calibration_tokens=SMOOTHED_TOKENS)
+    if not recipe.calibrated:
+        return recipe
+    return recipe.but(calibration_tokens=calibration_tokens(checkpoint, recipe))
+
+
 def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
     """A fit to few tokens for each column learns their noise, so a small model takes more."""
     if recipe.calibration_tokens:
         return recipe.calibration_tokens
+    if checkpoint.encoding:  # Its texts are short, and more of them gain little.
+        return MIN_TOKENS
     shape = Shape(checkpoint)
     wanted = min(TOKENS_PER_COLUMN * shape.inner, CALIBRATION_WORK / max(shape.block_weights, 1))
     return MIN_TOKENS * max(1, int(wanted / MIN_TOKENS))
@@ -64,6 +82,12 @@ def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
 def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> int:
     """The bytes that the job's largest stage takes."""
     shape = Shape(checkpoint)
+    if checkpoint.encoding:
+        tokens = calibration_tokens(checkpoint, recipe) if recipe.calibrated else 0
+        # The original is held twice while sentence-transformers loads it, and written once.
+        weights = 12 * shape.parameters
+        working = max(_attention_bytes(shape, context), _quantizer_bytes(shape, tokens, FALLBACK))
+        return int(LIBRARIES_BYTES + weights + working)
     traits = FORMATS[recipe.format]
     table = shape.vocabulary * shape.width
     fp32 = 4 * shape.parameters
@@ -86,6 +110,11 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Rou
         stages["calibrate"] = generating + sampled
         stages["quantize"] = shape.stored_bytes + _quantizer_bytes(shape, tokens, route) + logits
     return int(LIBRARIES_BYTES + max(stages.values()))
+
+
+def _attention_bytes(shape: Shape, context: int) -> int:
+    """An encoder's scores for one whole text, in the few copies that a runtime holds."""
+    return 3 * 4 * shape.heads * context**2
 
 
 def _quantizer_bytes(shape: Shape, tokens: int, route: Route) -> int:
@@ -119,6 +148,11 @@ def download_mb(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> float:
 def device_mb(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> float:
     """The file, a full cache, a packed copy of the head and the tokenizer, as in ExecuTorch."""
     shape = Shape(checkpoint, _tokens(checkpoint, recipe, route))
+    if checkpoint.encoding:  # A runtime packs its layers beside the file, at up to a byte a weight.
+        packed = shape.block_weights * max(recipe.bits, 8) / 8
+        return (
+            file_mb(checkpoint, recipe, route) + (packed + _attention_bytes(shape, context)) / 1e6
+        )
     window = context
     if isinstance(recipe, ExecutorchRecipe | Pt2Recipe) and recipe.ring_cache:
         window = min(checkpoint.text_config().get("sliding_window") or context, context)
@@ -148,7 +182,11 @@ def size_model(
 ) -> SizeModel:
     """For a quantised recipe, with so many tokens or with all."""
     shape = Shape(checkpoint, tokens)
-    scheme = FORMATS[recipe.format].scheme(recipe, route)
+    traits = FORMATS[recipe.format]
+    if checkpoint.encoding:
+        scheme = traits.encoder_scheme(recipe, checkpoint.text_config()["model_type"])
+    else:
+        scheme = traits.scheme(recipe, route)
     if recipe.max_size:
         beside = estimated_side_bytes(checkpoint, recipe, shape.vocabulary, shape.all_tokens)
         scheme = scheme.but(side_bytes=beside)

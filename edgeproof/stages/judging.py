@@ -104,6 +104,7 @@ def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Ma
     return Manifest(
         name=job.name,
         kind=plan.kind,
+        encoding=plan.encoding,
         origin=job.origin,
         license=job.license,
         source=_source(plan.checkpoint),
@@ -112,7 +113,10 @@ def _manifest(plan: JobPlan, folders: dict[str, Path], evidence: Evidence) -> Ma
         chat_template_kwargs=job.chat_template_kwargs,
         context=plan.context,
         window=read_json(folders["reference"] / "probes.json")["window"],
-        versions={"edgeproof": version("edgeproof"), **versions(recipe.format)},
+        versions={
+            "edgeproof": version("edgeproof"),
+            **versions(recipe.format, bool(plan.encoding)),
+        },
         runtime=dict(FORMATS[recipe.format].oldest),
         gates=job.gates.model_dump(mode="json"),
         changed_limits=job.gates.changed_from(budget),

@@ -39,7 +39,7 @@ def with_stages(plan: JobPlan, *names: str) -> JobPlan:
 def key_of(stage: Stage, plan: JobPlan, earlier: dict[str, str]) -> str:
     """The stage's key in the workspace. `earlier` has those of the job's stages before it."""
     kind = KINDS[plan.kind]
-    functions = [stage.path, kind.load]
+    functions = [stage.path(bool(plan.encoding)), kind.load]
     if stage.name in kind.functions:
         functions.append(kind.functions[stage.name])
     modules = [function.partition(":")[0] for function in functions]
@@ -53,16 +53,17 @@ def key_of(stage: Stage, plan: JobPlan, earlier: dict[str, str]) -> str:
         {name: earlier.get(name) for name in stage.needs},
         stage.settings(plan),
         format_name,
-        versions(format_name),
+        versions(format_name, bool(plan.encoding)),
         code(*modules),
     )
 
 
 @cache
-def versions(format_name: str | None = None) -> dict[str, str]:
+def versions(format_name: str | None = None, of_encoder: bool = False) -> dict[str, str]:
     """The version of each library that every stage uses, and of each that a format needs."""
     needs = FORMATS[format_name].needs if format_name else ()
-    return {name: version(name) for name in (*BASE_LIBRARIES, *needs)}
+    references = ("sentence-transformers",) if of_encoder else ()
+    return {name: version(name) for name in (*BASE_LIBRARIES, *references, *needs)}
 
 
 @cache

@@ -105,7 +105,11 @@ def _too_small(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> UnmetLim
     tokens = enough if recipe.vocabulary == "auto" else recipe.kept_tokens
     sizes = size_model(checkpoint, recipe, route, tokens)
     fault = sizes.too_small(recipe, about=True)
-    if recipe.vocabulary != "auto" and tokenizer_file(checkpoint).trimmable:
+    if (
+        recipe.vocabulary != "auto"
+        and not checkpoint.encoding
+        and tokenizer_file(checkpoint).trimmable
+    ):
         room = tokens_that_fit(checkpoint, recipe, route)
         if room >= enough:
             return UnmetLimit(f"{fault} Keep fewer tokens:", {"vocabulary": "auto"}, True)

@@ -23,6 +23,7 @@ from edgeproof.stages.programs import check_programs, waiving
 from edgeproof.stages.records import JobPlan
 from edgeproof.stages.route import choose_route
 from edgeproof.stages.rows import RowChecks, check_has_files
+from edgeproof.stages.suiting import check_suits
 from edgeproof.stages.table import trims
 from edgeproof.workspace import Workspace
 
@@ -49,6 +50,7 @@ def plan_checks(
 
 
 def _without_keys(job: Job, checkpoint: Checkpoint, workspace: Workspace) -> JobPlan:
+    check_suits(job, checkpoint)
     as_given = job
     checkpoint = checkpoint.but(chat_template_kwargs=job.chat_template_kwargs)
     job = job.but(recipe=settled(checkpoint, job.recipe))
@@ -87,8 +89,6 @@ def preflight(jobs: list[Job], workspace: Workspace, here: bool = True) -> list[
             check_programs(job)
         check_has_files(job)
         choose_route(job.recipe, trace_error=None)
-    rows = RowChecks()
-    row_warnings = [rows.warnings(job) for job in jobs]
 
     @cache
     def resolved(model: str, base: str | None) -> Checkpoint | InputError:
@@ -97,10 +97,15 @@ def preflight(jobs: list[Job], workspace: Workspace, here: bool = True) -> list[
         except InputError as error:
             return error
 
+    sources = [resolved(job.model, job.base) for job in jobs]
+    rows = RowChecks()
+    row_warnings = [
+        rows.warnings(job, source.encoding) if isinstance(source, Checkpoint) else []
+        for job, source in zip(jobs, sources, strict=True)
+    ]
     planned: list[JobPlan | Outcome] = []
-    for job, warnings in zip(jobs, row_warnings, strict=True):
+    for job, checkpoint, warnings in zip(jobs, sources, row_warnings, strict=True):
         try:
-            checkpoint = resolved(job.model, job.base)
             if isinstance(checkpoint, InputError):
                 raise checkpoint
             plan = plan_job(job, checkpoint, workspace)
@@ -118,6 +123,12 @@ def _warnings(plan: JobPlan) -> list[str]:
     """The warnings that the checkpoint and the recipe give cause for."""
     recipe = plan.job.recipe
     warnings = list(plan.checkpoint.warnings)
+    own = plan.checkpoint.encoding
+    if own and plan.context < own.limit:
+        warnings.append(
+            f"It reads the first {plan.context:,} tokens of a text, and the original reads "
+            f"{own.limit:,}. A larger context raises that."
+        )
     start = long_rope_start(plan.checkpoint, plan.context)
     if start:
         warnings.append(

@@ -6,6 +6,7 @@ from typing import Any
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.pipeline import Job
 from edgeproof.records.base import Record
+from edgeproof.records.encoding import Encoding
 from edgeproof.records.evidence import Gate
 from edgeproof.records.manifest import DEFAULT_KIND, Route
 
@@ -28,7 +29,6 @@ class JobPlan(Record):
     """The job as the user wrote it: before planning and remedies, and with the user's paths."""
     checkpoint: Checkpoint
     context: int
-    kind: str = DEFAULT_KIND
     route: Route | None = None
     """The one that is expected, once that has been looked into. The export has the last word."""
     memory_bytes: int
@@ -43,6 +43,16 @@ class JobPlan(Record):
     warnings: tuple[str, ...] = ()
     credits: dict[str, Any] = {}  # noqa: RUF012
     """The licence and origin that a file may state."""
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """The checkpoint's, with the job's own limit."""
+        source = self.checkpoint.encoding
+        return source.but(limit=self.context) if source else None
+
+    @property
+    def kind(self) -> str:
+        return self.encoding.kind if self.encoding else DEFAULT_KIND
 
     @property
     def stages(self) -> list[str]:

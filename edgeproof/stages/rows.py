@@ -8,10 +8,13 @@ from edgeproof.checks.task_budget import rows_needed
 from edgeproof.config.pipeline import Job, Overrides
 from edgeproof.config.rows import Columns, RowFile
 from edgeproof.data.columns import listed
+from edgeproof.data.labelled import read_examples
+from edgeproof.data.labelled_task import held_out, task_examples
 from edgeproof.data.overlap import left_out, shared_rows
 from edgeproof.data.rows import read_rows
 from edgeproof.data.task import task_rows, unread_columns
 from edgeproof.errors import InputError
+from edgeproof.records.encoding import Encoding
 from edgeproof.records.task import ANSWERS, Answers
 
 
@@ -55,18 +58,25 @@ class RowChecks:
     def __init__(self) -> None:
         self.found: dict[object, list[str]] = {}
 
-    def warnings(self, job: Job) -> list[str]:
+    def warnings(self, job: Job, encoding: Encoding | None) -> list[str]:
         """Refuse a bad row, and return warnings. They are published, so they name no path."""
         limits = (job.gates.max_evaluation_kl, job.gates.min_task_score, _task_regression(job))
         least = job.recipe.budget == "task" and rows_needed(job.gates)
-        key = (*job.row_files.items(), job.scoring, least, *(limit is None for limit in limits))
+        reading = (
+            job.scoring,
+            least,
+            encoding and (encoding.kind, encoding.labels, encoding.activation),
+        )
+        key = (*job.row_files.items(), *reading, *(limit is None for limit in limits))
         if key not in self.found:
-            self.found[key] = check_rows(job)
+            self.found[key] = check_rows(job, encoding)
         return self.found[key]
 
 
-def check_rows(job: Job) -> list[str]:
+def check_rows(job: Job, encoding: Encoding | None) -> list[str]:
     """Refuse a bad row in any of the job's files, and return warnings."""
+    if encoding:
+        return _check_examples(job, encoding)
     warnings = []
     if job.recipe.budget == "task":
         _check_enough_rows(job)
@@ -76,6 +86,22 @@ def check_rows(job: Job) -> list[str]:
         warnings += _check_evaluation(job, job.evaluation_file)
     if job.calibration_file and not job.task and not job.evaluation:  # Those read it too.
         _count(job.calibration_file)
+    return warnings
+
+
+def _check_examples(job: Job, encoding: Encoding) -> list[str]:
+    """The same for an encoder, whose rows have other columns."""
+    calibration = job.calibration_file
+    if job.task_file:
+        examples = task_examples(job.task_file, encoding, calibration)
+        if not any(each.has_answer for each in examples):
+            _refuse_scores(job, job.task_file)
+    warnings = []
+    for file in job.row_files.values():
+        examples = read_examples(file, encoding)
+        if calibration and file != calibration:
+            shared = len(examples) - len(held_out(examples, calibration, encoding))
+            warnings += [left_out(shared, len(examples), file, calibration)] if shared else []
     return warnings
 
 
@@ -144,9 +170,13 @@ def _refuse_scores(job: Job, file: RowFile) -> None:
 def check_original(job: Job, answers: Path) -> None:
     """Refuse a task that would pass a broken file. `answers` is the folder of the original's."""
     assert job.task_file
-    judged = {row.index for row in task_rows(job.task_file, job.calibration_file)}
-    rows = [row for row in Answers.read(answers / ANSWERS).rows if row.index in judged]
-    check_task_can_tell(rows, Scorer(job.scoring), job.gates, job.task_file.path.name)
+    original = Answers.read(answers / ANSWERS)
+    rows = list(original.rows)
+    if not original.measure:  # An encoder's original has left out calibration's rows already.
+        judged = {row.index for row in task_rows(job.task_file, job.calibration_file)}
+        rows = [row for row in rows if row.index in judged]
+    scorer = Scorer(job.scoring, original.measure)
+    check_task_can_tell(rows, scorer, job.gates, job.task_file.path.name)
 
 
 def _task_regression(job: Job) -> float | None:

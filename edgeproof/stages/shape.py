@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from edgeproof.checkpoint.kind import ENCODERS
 from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.quantize.inventory import NODES_PER_MATRIX, Inventory, Matrix, Part, Unit
 from edgeproof.records.manifest import FALLBACK, Route
@@ -35,6 +36,7 @@ class Shape:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int | None = None) -> None:
         """`vocabulary` is how many tokens are kept, if not all."""
         config = checkpoint.text_config()
+        self.encoding = checkpoint.encoding
         self.width: int = config.get("hidden_size") or 1
         self.layers = [_block(config, at) for at in range(config.get("num_hidden_layers", 0))]
         self.inner = max((layer.inner for layer in self.layers), default=0)
@@ -42,6 +44,9 @@ class Shape:
         self.cache_bytes_per_token = 4 * sum(layer.cached for layer in self.layers)
         self.positions: int = config.get("n_positions") or 0
         """The rows of its table of learned positions."""
+        if self.encoding and _is_bert(config):
+            self.positions = self.encoding.limit
+        self.heads: int = config.get("num_attention_heads") or 1
         self.multimodal = "text_config" in config
         self.lookup_width = len(self.layers) * (config.get("hidden_size_per_layer_input") or 0)
         """The width of the embeddings that the layers have for themselves, side by side."""
@@ -62,6 +67,7 @@ class Shape:
         self.block_weights = max(min(self._described, others), 0)
         head = all_tokens * self.width
         self.tied: bool = config.get("tie_word_embeddings", others < self.block_weights + head)
+        self.tied |= bool(self.encoding)  # It has no head of tokens.
         self._stored_in_blocks = others if self.tied else others - head
 
     def inventory(self, route: Route) -> Inventory:
@@ -79,21 +85,37 @@ class Shape:
             units=tuple(Unit((matrix,)) for matrix in matrices),
             tables=self._tables(),
             unquantized=(),
-            floats=self.width * (2 * len(self.layers) + self.positions),
+            floats=self.width * (2 * len(self.layers) + self.positions) + self._encoder_floats(),
             nodes=NODES_PER_MATRIX * len(matrices),
             vocabulary=self.vocabulary,
         )
+
+    def _encoder_floats(self) -> int:
+        """Biases, and the layers that follow the pooling."""
+        if not self.encoding:
+            return 0
+        biases = len(self.layers) * (7 * self.width + self.inner) if self.positions else 0
+        after = sum(step.kind == "Dense" for step in self.encoding.steps) + (
+            not self.encoding.pooling
+        )
+        return biases + after * self.width**2
 
     def _tables(self) -> tuple[Matrix, ...]:
         widths = {Part.TIED: self.width}
         if not self.tied:
             widths = {Part.EMBEDDING: self.width, Part.HEAD: self.width}
+        if self.encoding:
+            widths = {Part.EMBEDDING: self.width}
         if self.lookup_width:
             widths[Part.OTHER_TABLES] = self.lookup_width
         return tuple(
             Matrix(part.name, part.name, self.vocabulary, width, part)
             for part, width in widths.items()
         )
+
+
+def _is_bert(config: Config) -> bool:
+    return config.get("model_type") in ENCODERS and config["model_type"] != "modernbert"
 
 
 def _bytes_per_weight(config: Config, apparent: float) -> int:
@@ -167,7 +189,8 @@ def _of_layer(value: Any, index: int) -> Any:
 
 def _feed_forward(config: Config, width: int, inner: int) -> Shapes:
     shapes = {"mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-    if "activation_function" not in config:  # Only families with no gate have that key.
+    # Only families with no gate have that key.
+    if "activation_function" not in config and not _is_bert(config):
         shapes["mlp.gate_proj"] = (inner, width)
     if config.get("hidden_size_per_layer_input"):
         shapes["per_layer_input"] = (3 * config["hidden_size_per_layer_input"], width)

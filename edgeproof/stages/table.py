@@ -46,10 +46,12 @@ class Stage:
     gate: Gate | None = None
     """The gate that it writes evidence for. If its process crashes, the file has failed."""
     before_download: bool = False
+    for_encoders: str | None = None
+    """Its function for embedding models, rerankers and classifiers, if they have it."""
 
-    @property
-    def path(self) -> str:
-        return f"edgeproof.stages.steps.{self.function}"
+    def path(self, for_encoders: bool) -> str:
+        function = self.for_encoders if for_encoders else None
+        return f"edgeproof.stages.steps.{function or self.function}"
 
 
 def balances(plan: JobPlan) -> bool:
@@ -102,7 +104,13 @@ def _judges_of_tokens(plan: JobPlan) -> object:
 
 def _sample(plan: JobPlan) -> object:
     recipe = plan.job.recipe
-    return _file(plan, "calibration"), recipe.calibration_tokens, recipe.seed, recipe.own_samples
+    sample = (recipe.calibration_tokens, recipe.seed, recipe.own_samples)
+    return _file(plan, "calibration"), *sample, *_of_encoder(plan, plan.context)
+
+
+def _of_encoder(plan: JobPlan, *settings: object) -> tuple[object, ...]:
+    """Settings that shape a stage only for an encoder."""
+    return settings if plan.encoding else ()
 
 
 def _recipe(plan: JobPlan) -> dict[str, object]:
@@ -113,6 +121,8 @@ def _recipe(plan: JobPlan) -> dict[str, object]:
 def _quantization(plan: JobPlan) -> object:
     lowering_keys = plan.job.recipe.LOWERING_KEYS
     keys = {key: value for key, value in _recipe(plan).items() if key not in lowering_keys}
+    if plan.encoding:
+        return keys, Goal.of_encoder(plan.kind, plan.job.gates)
     return keys, Goal.of(plan.job.recipe, plan.job.gates)
 
 
@@ -122,7 +132,7 @@ def _lowering(plan: JobPlan) -> object:
     if traits.named_files:
         settings["name"] = plan.job.name
         settings["credits"] = plan.credits
-    if traits.serves_chats:
+    if traits.serves_chats and not plan.encoding:
         settings["tools"] = json.dumps(task_tools(plan.job.task_file))  # Their keys' order counts.
     return settings
 
@@ -145,6 +155,7 @@ def _gate(
     applies: Callable[[JobPlan], object] | None = None,
     gate: Gate | None = None,
     more_needs: tuple[str, ...] = (),
+    for_encoders: str = "encoder_gates:compare",
 ) -> Stage:
     """A stage that runs the artifact. By default, a job has it if its kind of model does."""
     return Stage(
@@ -155,6 +166,7 @@ def _gate(
         settings=lambda plan: (plan.artifact_digest, settings(plan)),
         uses_format=True,
         gate=gate or cast(Gate, name),
+        for_encoders=for_encoders,
     )
 
 
@@ -176,7 +188,7 @@ ROWS = (
     Stage(
         "rows",
         "rows:check_rows",
-        applies=lambda plan: plan.job.row_files,
+        applies=lambda plan: plan.job.row_files and not plan.encoding,
         settings=lambda plan: (_every_file(plan), plan.context),
     ),
     Stage("balance", "balance:balance", applies=balances, settings=_balance, uses_format=True),
@@ -192,6 +204,7 @@ ROWS = (
     Stage(
         "export",
         "export:export",
+        for_encoders="encoder_files:export",
         applies=_converts,
         needs=("trim",),
         settings=lambda plan: plan.context,
@@ -199,6 +212,7 @@ ROWS = (
     Stage(
         "accept",
         "convert:accept",
+        for_encoders="encoder_files:accept",
         applies=_converts,
         needs=("trim", "export"),
         settings=_lowering,
@@ -207,19 +221,26 @@ ROWS = (
     Stage(
         "reference",
         "original:reference",
+        for_encoders="encoder_gates:reference",
         applies=lambda plan: True,
         needs=("trim",),
-        settings=lambda plan: plan.context,
+        settings=lambda plan: (plan.context, *_of_encoder(plan, _scored_rows(plan, "evaluation"))),
     ),
     Stage(
         "answers",
         "original:answers",
+        for_encoders="encoder_gates:answers",
         applies=lambda plan: plan.job.task,
-        settings=lambda plan: (_file(plan, "task"), plan.context),
+        settings=lambda plan: (
+            _file(plan, "task"),
+            plan.context,
+            *_of_encoder(plan, _file(plan, "calibration")),
+        ),
     ),
     Stage(
         "calibrate",
         "calibrate:calibrate",
+        for_encoders="encoder_files:calibrate",
         applies=lambda plan: _converts(plan) and plan.job.recipe.calibrated,
         needs=("trim",),
         settings=_sample,
@@ -227,6 +248,7 @@ ROWS = (
     Stage(
         "quantize",
         "convert:quantize",
+        for_encoders="encoder_files:quantize",
         applies=lambda plan: _converts(plan) and plan.job.recipe.quantized,
         needs=("trim", "export", "calibrate"),
         settings=_quantization,
@@ -235,6 +257,7 @@ ROWS = (
     Stage(
         "lower",
         "convert:lower",
+        for_encoders="encoder_files:lower",
         applies=_converts,
         needs=("trim", "export", "quantize"),
         settings=_lowering,
@@ -244,10 +267,11 @@ ROWS = (
     _gate(LONGER_PROBES, applies=_on_demand, gate="parity"),
     _gate("long-context"),
     _gate("generation"),
-    _gate("runtime", "gates:runtime", _runtimes),
+    _gate("runtime", "gates:runtime", _runtimes, for_encoders="encoder_gates:runtime"),
     _gate(
         "task",
         "gates:task",
+        for_encoders="encoder_gates:task",
         settings=lambda plan: _scored_rows(plan, "task"),
         applies=lambda plan: plan.job.task,
     ),

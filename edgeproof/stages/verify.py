@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.checkpoint.source import download, resolve
 from edgeproof.config import document
 from edgeproof.config.gates import Gates
@@ -15,7 +16,7 @@ from edgeproof.formats.traits import Traits
 from edgeproof.outcome import Outcome
 from edgeproof.publish.card import CARD
 from edgeproof.records.evidence import Evidence, confirm
-from edgeproof.records.manifest import Manifest
+from edgeproof.records.manifest import DEFAULT_KIND, Manifest
 from edgeproof.stages.execute import CHILDREN, only
 from edgeproof.stages.inputs import unchanged
 from edgeproof.stages.judging import judged
@@ -48,9 +49,10 @@ def verify_artifact(
     traits.check_installed()
     check_programs(job)
     check_has_task(reference)
-    check_rows(job)
     checkpoint = resolve(job.model, workspace, job.base)
-    size = trimmed_size(folder, manifest, checkpoint)
+    check_rows(job, checkpoint.encoding)
+    _check_same_kind(path, manifest, checkpoint)
+    size = None if checkpoint.encoding else trimmed_size(folder, manifest, checkpoint)
     languages = trimmed_for(manifest) if size else ()
     job = job.but(recipe=job.recipe.but(vocabulary=size, languages=languages))
     digests = {each: workspace.digest(each) for each in traits.files_read(file)}
@@ -74,7 +76,7 @@ def verify_artifact(
         with workspace.in_use():
             machine.begin(job, "download")
             download(checkpoint, workspace)
-            if job.context is None and traits.declares_context:
+            if job.context is None and traits.declares_context and not plan.encoding:
                 plan = planned(job.but(context=_declared_context(plan, machine)))
             with unchanged(digests, workspace):  # Even if every stage is cached.
                 outcome = advised_on_file(decided(plan, checked).outcome)
@@ -85,6 +87,15 @@ def verify_artifact(
         raise
     except EdgeproofError as error:
         return Outcome(job=job, folder=path, error=str(error))
+
+
+def _check_same_kind(path: Path, manifest: Manifest | None, checkpoint: Checkpoint) -> None:
+    kind = checkpoint.encoding.kind if checkpoint.encoding else DEFAULT_KIND
+    if manifest and manifest.kind != kind:
+        raise InputError(
+            f"{path} is a {manifest.kind} model, and {checkpoint.name} is a {kind} one. Give the "
+            "model that it was made from."
+        )
 
 
 def _job(
@@ -112,7 +123,8 @@ def _job(
         gates = gates.but(require=required, waive=())  # Only who verifies it can waive.
     settings = {"models": reference, "recipes": recipe, "gates": gates}
     settings["chat_template_kwargs"] = manifest.chat_template_kwargs if manifest else {}
-    context = context or (manifest.context if manifest else None)
+    # An encoder's own limit may be under the least that a job can ask for.
+    context = context or (max(manifest.context, LEAST_CONTEXT) if manifest else None)
     (job,) = document.validate(Pipeline, settings | {"context": context}).jobs()
     return waiving(job, waived)
 

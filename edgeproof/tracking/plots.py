@@ -72,6 +72,10 @@ SCORE = Quality("task_score", "task_drop_error", "Task score")
 AGREEMENT = Quality("task_agreement", None, "Agreement with the original")
 KL = Quality("kl", "kl_error", "KL on the probes, nats")
 TASK_KL = Quality("kl_task", "kl_task_error", "KL on the task's rows, nats")
+OF_ENCODERS = (
+    Quality("cosine_error", None, "One less the mean cosine"),
+    Quality("label_kl", None, "KL of the scores, nats"),
+)
 SIZE = Cost("size", "Download, MB", lambda outcome: download_mb(outcome.result()))
 SPEED = Cost(
     "speed", "Decode, tokens/s", lambda outcome: outcome.result().metrics.get("decode_tok_s")
@@ -83,7 +87,9 @@ def plots(outcomes: Sequence[Outcome], costs: Sequence[Cost]) -> list[Plot]:
     metrics = [outcome.manifest.metrics for outcome in outcomes if outcome.manifest]
     on_task = SCORE if any(SCORE.metric in each for each in metrics) else AGREEMENT
     kl = TASK_KL if all(each.job.recipe.budget == "task" for each in outcomes) else KL
-    drawn = (_plot(outcomes, quality, cost) for quality in (on_task, kl) for cost in costs)
+    drawn = (
+        _plot(outcomes, quality, cost) for quality in (on_task, kl, *OF_ENCODERS) for cost in costs
+    )
     return [plot for plot in drawn if plot]
 
 
@@ -112,6 +118,8 @@ def _plot(outcomes: Sequence[Outcome], quality: Quality, cost: Cost) -> Plot | N
 
 def _rules(quality: Quality, outcomes: list[Outcome]) -> list[Rule]:
     """The original's score and the limit, each only if every point has the same."""
+    if quality in OF_ENCODERS:
+        return []
     if not quality.is_share:
         limit = _common([outcome.job.gates.max_kl for outcome in outcomes])
         highest = max(each.result().metrics[quality.metric] or 0 for each in outcomes)

@@ -8,7 +8,16 @@ from markupsafe import Markup
 
 from edgeproof.checks.task import SHOWN
 from edgeproof.outcome import Outcome, Result
-from edgeproof.publish.figures import changes, figures, marks, number, percent, trimming_costs
+from edgeproof.publish.figures import (
+    CLOSENESS,
+    changes,
+    figure,
+    figures,
+    marks,
+    number,
+    percent,
+    trimming_costs,
+)
 from edgeproof.publish.proof import is_least
 from edgeproof.publish.smallest import conclusion, is_sweep, succeeded
 from edgeproof.text.names import printable
@@ -24,17 +33,23 @@ TILES = {
     "decode_tok_s": "decode tokens/s",
     "node_decode_tok_s": "tokens/s in Node",
     "wasm_decode_tok_s": "tokens/s in the browser",
+    "texts_s": "texts/s",
+    "node_texts_s": "texts/s in Node",
+    "wasm_texts_s": "texts/s in the browser",
 }
 COLUMNS = {
     "kl_task": "KL on task",
     "kl": "KL",
     "top1": "Top-1",
+    "cosine": "Cosine",
+    "label_kl": "KL of scores",
     "size_mb": "MB",
     "ram_mb": "RAM, MB",
     "prefill_tok_s": "Prefill tok/s",
     "decode_tok_s": "Decode tok/s",
     "node_decode_tok_s": "Node tok/s",
     "wasm_decode_tok_s": "Browser tok/s",
+    "texts_s": "Texts/s",
 }
 """Of a run's table, where some job has the metric."""
 
@@ -74,6 +89,7 @@ TEMPLATES = Environment(
 TEMPLATES.filters.update(number=number, percent=percent, agreed=_agreed)
 TEMPLATES.filters.update(marks=marks, trimming_costs=trimming_costs)
 TEMPLATES.filters.update(changes=changes, task_figure=task_figure)
+TEMPLATES.filters.update(closeness=CLOSENESS.get, figure=figure)
 TEMPLATES.tests.update(least=is_least)
 
 

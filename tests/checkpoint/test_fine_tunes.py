@@ -328,7 +328,7 @@ ADAPTER_REFUSALS = {
     "MLX adapter.*mlx_lm.fuse": as_mlx,
     "no adapter_config.json": lambda folder: (folder / "adapter_config.json").unlink(),
     "PROMPT_TUNING adapter": settings(peft_type="PROMPT_TUNING"),
-    "adapter for SEQ_CLS": settings(task_type="SEQ_CLS"),
+    "adapter for SEQ_2_SEQ_LM": settings(task_type="SEQ_2_SEQ_LM"),
     "peft cannot merge.*aLoRA": settings(alora_invocation_tokens=[7]),
 }
 

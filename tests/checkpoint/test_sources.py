@@ -287,7 +287,7 @@ REFUSALS = {
     ),
     "already quantised": as_4_bit,
     "quantised. Use the original": config(quantization_config={"quant_method": "bitnet"}),
-    "Only decoder": config(architectures=["BertForMaskedLM"], model_type="bert"),
+    "Only decoder": config(architectures=["BertForQuestionAnswering"], model_type="bert"),
     "needs remote code": config(model_type="novel", auto_map={"AutoConfig": "novel.Config"}),
     "context: 128 is beyond the 100 positions": config(max_position_embeddings=100),
     "not valid JSON": lambda folder: (folder / "config.json").write_text("{"),

@@ -1,10 +1,11 @@
 from collections.abc import Mapping
 
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.recipe import ExecutorchRecipe, Recipe
 from edgeproof.formats.remedies import rotation, whole_head
-from edgeproof.formats.traits import Traits
+from edgeproof.formats.traits import Traits, with_default_bits
 from edgeproof.quantize.layout import Layout, Scheme
-from edgeproof.records.manifest import FALLBACK, Manifest, Route
+from edgeproof.records.manifest import DIRECT, FALLBACK, Manifest, Route
 
 CONSTANTS_CHECK = "its constants outlive loading in ExecuTorch before 1.6"
 ROWS_8 = Layout(bits=8)
@@ -17,6 +18,7 @@ class Executorch(Traits):
     pattern = "*.pte"
     needs = ("executorch", "pytorch-tokenizers")
     oldest: Mapping[str, str] = {"executorch": "1.4.0"}
+    side_files = (*Traits.side_files, "tokenizer.model")
     declares_context = True
     has_fallback = True
     remedies = (rotation, *Traits.remedies, whole_head)
@@ -26,6 +28,21 @@ class Executorch(Traits):
         if any(check.name == CONSTANTS_CHECK for check in manifest.checks):
             return None
         return "is a .pte from edgeproof 0.1.0, which crashes or gives NaN on phones"
+
+    def refusal_of_encoder(self, checkpoint: Checkpoint, recipe: Recipe) -> str | None:
+        if checkpoint.text_config()["model_type"] == "deberta-v2":
+            return "XNNPACK has no operator that gathers DeBERTa's scores by distance"
+        return None
+
+    def encoder_scheme(self, recipe: Recipe, family: str) -> Scheme:
+        scheme = self.scheme(recipe, DIRECT)
+        return scheme.but(
+            tables=scheme.other_tables,
+            two_stage_head=None,
+            rotated_head=False,
+            smoothed="awq" in recipe.methods and not scheme.rotated,
+            default_mb=with_default_bits,
+        )
 
     def scheme(self, recipe: Recipe, route: Route) -> Scheme:
         rotated = "rotate" in recipe.methods

@@ -1,27 +1,25 @@
 """The fallback route's model, as the quantiser runs it: transformers' own forward pass.
 
-Each linear layer and table calls the quantiser's kernels. A pass that must wait before a layer is
-a greenlet, so nothing is assumed about how a model arranges its blocks.
+Each linear layer and table calls the quantiser's kernels.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
 import torch
-from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from edgeproof.formats.fallback.layers import Experts, embed_with, make_plain
 from edgeproof.graph.evaluate import places_for
 from edgeproof.graph.nodes import EmbedPosition
-from edgeproof.quantize.inventory import NODES_PER_MATRIX, Inventory, Matrix, Part, Unit
+from edgeproof.quantize.inventory import NODES_PER_MATRIX, Inventory, Matrix, Part
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.network import ForwardPass, Kernels, Network
 from edgeproof.quantize.store import EMBEDDING, Weights
+from edgeproof.quantize.waiting import CallRecorder, WaitingPass
 
 BATCH = 2
 """So many rows' logits are held at once."""
@@ -42,7 +40,7 @@ class ModuleNetwork(Network):
                 vars(module)["forward"] = partial(embed_with, partial(_lookup, matrix), module)
             elif type(module) is nn.Linear:
                 vars(module)["forward"] = partial(_linear, matrix, module)
-        calls = _CallRecorder(weights)
+        calls = CallRecorder(weights)
         self.logits(torch.arange(3)[None], calls)
         super().__init__(_inventory(model, matrices, calls), weights, scheme)
 
@@ -59,57 +57,7 @@ class ModuleNetwork(Network):
             yield from self.logits(batch, kernels)
 
     def start(self, tokens: Tensor, kernels: Kernels) -> ForwardPass:
-        return _ModulePass(self, tokens, kernels)
-
-
-class _ModulePass(ForwardPass):
-    def __init__(self, network: ModuleNetwork, tokens: Tensor, kernels: Kernels) -> None:
-        self.kernels = _WaitingKernels(kernels)
-        self.greenlet = greenlet(lambda: network.logits(tokens, self.kernels))
-        self.input = torch.empty(0)
-
-    def input_of(self, unit: Unit) -> Tensor:
-        if self.kernels.wait_at != unit.first.name:
-            self.kernels.wait_at = unit.first.name
-            self.input = self.greenlet.switch()
-            assert not self.greenlet.dead, f"The model did not call {unit.first.name}."
-        return self.input
-
-    def close(self) -> None:
-        self.greenlet.throw()
-
-
-class _WaitingKernels(Kernels):
-    """Other kernels, which hand one matrix's input to the parent greenlet before they use it."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__(kernels.weights)
-        self.kernels = kernels
-        self.wait_at: str | None = None
-
-    def lookup(self, table: Matrix, tokens: Tensor) -> Tensor:
-        return self.kernels.lookup(table, tokens)
-
-    def linear(self, matrix: Matrix, x: Tensor) -> Tensor:
-        if matrix.name == self.wait_at:
-            parent = getcurrent().parent
-            assert parent is not None
-            parent.switch(x)
-        return self.kernels.linear(matrix, x)
-
-
-class _CallRecorder(Kernels):
-    """The original's kernels, which note what each matrix reads first, and how often it is used."""
-
-    def __init__(self, weights: Weights) -> None:
-        super().__init__(weights)
-        self.first_inputs: dict[Matrix, Tensor] = {}
-        self.uses = Counter[Matrix]()
-
-    def linear(self, matrix: Matrix, x: Tensor) -> Tensor:
-        self.first_inputs.setdefault(matrix, x)
-        self.uses[matrix] += 1
-        return super().linear(matrix, x)
+        return WaitingPass(self, tokens, kernels)
 
 
 def matrices_of(model: PreTrainedModel) -> dict[nn.Module, Matrix]:
@@ -140,24 +88,18 @@ def matrices_of(model: PreTrainedModel) -> dict[nn.Module, Matrix]:
 
 
 def _inventory(
-    model: PreTrainedModel, matrices: dict[nn.Module, Matrix], calls: _CallRecorder
+    model: PreTrainedModel, matrices: dict[nn.Module, Matrix], calls: CallRecorder
 ) -> Inventory:
     expert_counts = {each.count for each in model.modules() if isinstance(each, Experts)}
-    by_input: dict[int, list[Matrix]] = {}
-    unquantized = []
-    for matrix, x in calls.first_inputs.items():
+
+    def stays_in_floats(matrix: Matrix) -> bool:
         # Rounding a router would choose other experts.
         is_router = matrix.rows in expert_counts and matrix.name.endswith(("gate", "router"))
-        if matrix.is_head:
-            continue
-        if matrix.is_tiny or is_router:
-            unquantized.append(matrix)
-        else:
-            by_input.setdefault(id(x), []).append(matrix)
-    units = [
-        Unit(tuple(readers), reused=any(calls.uses[matrix] > 1 for matrix in readers))
-        for readers in by_input.values()
-    ]
+        return matrix.is_tiny or is_router
+
+    blocks = [matrix for matrix in calls.first_inputs if not matrix.is_head]
+    unquantized = list(filter(stays_in_floats, blocks))
+    units = calls.units(matrix for matrix in blocks if not stays_in_floats(matrix))
     head = matrices[model.get_output_embeddings()]
     tables = [replace(head, observed=head in calls.first_inputs)]
     if not head.is_embedding:

@@ -1,7 +1,7 @@
 """The file in llama-server, started as its card says, and asked as apps ask it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
@@ -47,7 +47,7 @@ class Served:
 def check_llama_server(
     file: Path, runner: GgufRunner, source: Tokenizer, serving: Serving, requests: list[Request]
 ) -> tuple[list[Measurement], list[Served]]:
-    with llama_server(file, runner.context, serving) as server:
+    with llama_server(file, runner.context, serving.flags) as server:
         fault = _prompt_fault(server, source, requests)
         served = [_ask(server, source, each) for each in requests if each.new_tokens]
     measurements = [confirm("runtime", PROMPTS, not fault, fault)]
@@ -64,11 +64,13 @@ def check_llama_server(
 
 
 @contextmanager
-def llama_server(file: Path, context: int, serving: Serving) -> Iterator[Server]:
+def llama_server(
+    file: Path, context: int, flags: Sequence[object], slots: int = 1
+) -> Iterator[Server]:
     port = free_port()
     command = [files("edgeproof_llama") / "llama-server", "--model", file, "--ctx-size", context]
-    command += [*serving.flags, "--host", HOST, "--port", port, "--offline"]
-    command += ["--threads", torch.get_num_threads(), "--parallel", 1, "--cache-ram", 0]
+    command += [*flags, "--host", HOST, "--port", port, "--offline"]
+    command += ["--threads", torch.get_num_threads(), "--parallel", slots, "--cache-ram", 0]
     with (
         TemporaryDirectory() as home,
         running("llama-server", command, environment(Path(home)), port, "/health") as server,

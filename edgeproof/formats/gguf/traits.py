@@ -6,12 +6,15 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
+from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.recipe import GgufRecipe, Recipe
+from edgeproof.formats.gguf.encoder_refusals import refusal_of
 from edgeproof.formats.programs import Program
 from edgeproof.formats.remedies import half_head
-from edgeproof.formats.traits import Traits
+from edgeproof.formats.traits import Traits, with_default_bits
+from edgeproof.quantize.inventory import Inventory
 from edgeproof.quantize.layout import Scheme
-from edgeproof.records.manifest import Route
+from edgeproof.records.manifest import DIRECT, Route
 
 MODELFILE = "Modelfile"
 TYPES = {4: "Q4_0", 8: "Q8_0", 16: "F16"}
@@ -57,6 +60,18 @@ class Gguf(Traits):
         from edgeproof.formats.gguf.scheme import scheme_of
 
         return scheme_of(recipe.of(GgufRecipe))
+
+    def refusal_of_encoder(self, checkpoint: Checkpoint, recipe: Recipe) -> str | None:
+        return refusal_of(checkpoint)
+
+    def encoder_scheme(self, recipe: Recipe, family: str) -> Scheme:
+        scheme = self.scheme(recipe, DIRECT)
+
+        def default_mb(inventory: Inventory, half_head: bool) -> float:
+            tokenizer_mb = scheme.bytes_per_token * inventory.vocabulary / 1e6
+            return with_default_bits(inventory, half_head) + tokenizer_mb
+
+        return scheme.but(half_head=False, head_mend=None, default_mb=default_mb)
 
     def model_files(self, folder: Path) -> list[Path]:
         """Without vision towers and importance matrices, which repos keep beside their models."""

@@ -69,14 +69,14 @@ def _with_tokens(template: str, source: Tokenizer) -> str:
 
 def mend(writer: gguf.GGUFWriter, source: Tokenizer, name: str) -> None:
     """Correct what the converter guessed as it wrote the vocabulary."""
-    writer.add_name(_tokenizer_name(name, source))
+    writer.add_name(tokenizer_name(name, source))
     _mark_added(writer, source)
     _set_ends(writer, source)
     model, splitter = (_value(writer, key) for key in (KEYS.MODEL, KEYS.PRE))
     if model == "llama":
-        _choose_space(writer, source)
+        choose_space(writer, source)
     elif model == "gpt2" and splitter == "default":
-        _choose_splitter(writer, source)
+        choose_splitter(writer, source)
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def _value(writer: gguf.GGUFWriter, key: str) -> Any:
     return writer.kv_data[0][key].value if key in writer.kv_data[0] else None
 
 
-def _tokenizer_name(name: str, source: Tokenizer) -> str:
+def tokenizer_name(name: str, source: Tokenizer) -> str:
     """The name to store in the file.
 
     Whether special tokens swallow the spaces after them, llama.cpp reads from the name.
@@ -163,7 +163,7 @@ def _set_ends(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
         writer.add_uint32(slot, token)
 
 
-def _choose_space(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
+def choose_space(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
     """Set whether a space is put before a text, by which way gives more of the source's ids.
 
     llama.cpp puts one after every special token and at the start, or in neither place.
@@ -181,7 +181,7 @@ def _choose_space(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
     writer.add_add_space_prefix(min(faults, key=faults.__getitem__, default=False))
 
 
-def _choose_splitter(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
+def choose_splitter(writer: gguf.GGUFWriter, source: Tokenizer) -> None:
     """Set the pre-tokenizer whose ids are nearest to the source's.
 
     The converter knows a tokenizer by a hash of some ids, which any change of them defeats.

@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-import onnx
-from onnx import helper
-
 from edgeproof.checkpoint.files import read_json, write_json
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.config.recipe import OnnxRecipe
@@ -19,9 +16,6 @@ from edgeproof.formats.onnx.writing.data import DataFiles
 from edgeproof.formats.onnx.writing.decoder import Decoder
 from edgeproof.formats.onnx.writing.model_type import loadable
 from edgeproof.formats.onnx.writing.precision import half_nodes
-
-OPSETS = {"": 21, "com.microsoft": 1}
-IR_VERSION = 10
 
 
 def accept(export: Export) -> None:
@@ -52,14 +46,7 @@ def write(export: Export, folder: Path) -> list[str]:
     half = half_nodes(export) if export.recipe.of(OnnxRecipe).half else set()
     decoder = Decoder(b, export.graph, export.weights, half, export.context)
     decoder.build()
-    model = helper.make_model(
-        helper.make_graph(b.nodes, "decoder", b.inputs, b.outputs, b.initializers),
-        opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
-        ir_version=IR_VERSION,
-        producer_name="edgeproof",
-    )
-    helper.set_model_props(model, {"context_length": str(export.context)})
-    onnx.save(model, file)
+    b.save("decoder", export.context)
     config = loadable(read_json(folder / "config.json"), export.graph)
     switch = decoder.state.switch
     devices = wasm.overrides(switch.size) if switch else {}

@@ -3,12 +3,14 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from edgeproof.config.recipe import Recipe
+from edgeproof.checkpoint.kind import DECODERS
+from edgeproof.checkpoint.record import Checkpoint
+from edgeproof.config.recipe import OnnxRecipe, Recipe
 from edgeproof.formats.onnx import folder
 from edgeproof.formats.onnx.running.programs import BROWSER, NODE, missing_runtimes
-from edgeproof.formats.traits import Traits
+from edgeproof.formats.traits import Traits, with_default_bits
 from edgeproof.quantize.layout import Layout, Scheme
-from edgeproof.records.manifest import Route
+from edgeproof.records.manifest import DIRECT, Route
 
 
 class Onnx(Traits):
@@ -32,6 +34,30 @@ class Onnx(Traits):
             allocates_other_tables=recipe.bits == 8,
             head_mend="columns",
             bytes_per_node=2400,
+        )
+
+    def refusal_of_encoder(self, checkpoint: Checkpoint, recipe: Recipe) -> str | None:
+        return "it computes such models only in fp32" if recipe.of(OnnxRecipe).half else None
+
+    def encoder_scheme(self, recipe: Recipe, family: str) -> Scheme:
+        """BERT's kin take plain integer products, which are the fastest in Node and in WASM.
+
+        A few tokens of the other families are thousands of times as large as the rest, and need
+        MatMulNBits, which rounds each block of each token by itself.
+        """
+        scheme = self.scheme(recipe, DIRECT)
+        rows = Layout(bits=8)
+        narrower = scheme.blocks[:-1]
+        scheme = scheme.but(
+            tables=(*narrower, rows.but(scale_type="float16")),
+            fused=False,
+            head_mend=None,
+            default_mb=with_default_bits,
+        )
+        if family in (*DECODERS, "modernbert"):
+            return scheme
+        return scheme.but(
+            blocks=(*narrower, rows), smoothed=True, int8_activations=True, one_range=True
         )
 
     def folder_of(self, file: Path) -> Path:

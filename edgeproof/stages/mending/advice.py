@@ -76,7 +76,7 @@ def _failure(outcome: Outcome, job: Job, can_trim: bool) -> Failure | None:
     if not manifest or manifest.status == "passed":
         return None
     checks = [*failures(manifest.checks), *unexcused(manifest.checks, needed(job))]
-    return Failure(job, manifest, min(checks, key=is_closeness), can_trim)
+    return Failure(job, manifest, min(checks, key=is_closeness), can_trim and not manifest.encoding)
 
 
 def _whose_limit(failure: Failure) -> str:
@@ -230,11 +230,14 @@ def _structure(failure: Failure) -> Advice:
         text = "Make the file again, in case its disk or its memory failed."
         return Advice(text=text, command=f"{command_of(job)} --force")
     may_fall_back = FORMATS[recipe.format].has_fallback and recipe.route == "auto"
+    may_fall_back &= not failure.manifest.encoding
     is_arithmetic = failure.check.gate != "runtime" and not getattr(recipe, "ring_cache", False)
     if may_fall_back and is_arithmetic and failure.manifest.route == DIRECT:
         text = "More bits would not mend that. The fallback route writes the file in another way."
         return Advice(text=text, command=command_of(job, route=FALLBACK))
     other = "gguf-q8" if recipe.format == "executorch" else DEFAULT_RECIPE
+    if failure.manifest.encoding and recipe.format != "onnx":  # That serves every kind.
+        other = "onnx-q8"
     text = (
         "No setting mends that in this format. Correct the checkpoint if the reason names one of "
         "its files, or else use another runtime."

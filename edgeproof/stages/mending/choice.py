@@ -16,6 +16,7 @@ LEAST_SHARE = 0.02
 """A file that must lose more of its KL than this has another fault than rounding."""
 UNKNOWN_SHARE = 0.5
 """For a check whose figure does not tell how far the KL must fall."""
+AGREEMENTS = ("min_top1", "min_label_agreement", "min_rank_agreement", "min_neighbour_overlap")
 FULL = 0.95
 """A file that takes this much of `max_size` has no room to grow."""
 
@@ -39,9 +40,11 @@ def allowed_share(check: Check) -> float:
     passed = check.status != "failed"
     if value is None or limit is None or not is_closeness(check):
         return math.inf if passed else UNKNOWN_SHARE
-    if check.key in ("max_kl", "max_evaluation_kl"):
+    if check.key in ("max_kl", "max_evaluation_kl", "max_label_kl", "max_worst_label_kl"):
         return _ratio(limit, value)
-    if check.key == "min_top1":  # Misses grow about as the square root of KL.
+    if check.key in ("min_cosine", "min_worst_cosine"):
+        return _ratio(1 - limit, 1 - value)
+    if check.key in AGREEMENTS:  # Misses grow about as the square root of KL.
         return _ratio(1 - limit, 1 - value) ** 2
     if check.key == "max_perplexity_ratio":
         return _ratio(math.log(limit), math.log(max(value, 1)))

@@ -36,7 +36,16 @@ FOR_THE_VERDICT = ("runtime", "task", TASK_PARITY)
 """The stages that a file goes through only if the search may end with it."""
 CLEAR = 1.1
 """A mended file should pass with this much to spare, since other probes give its verdict."""
-SHOWN = ("size_mb", "download_mb", "bits_per_weight", "kl", "top1", "task_score")
+SHOWN = (
+    "size_mb",
+    "download_mb",
+    "bits_per_weight",
+    "kl",
+    "top1",
+    "cosine",
+    "label_kl",
+    "task_score",
+)
 
 RunStages = Callable[[JobPlan, list[str]], Iterable[Entry]]
 """Gives the entries of these stages of a plan, in order."""
@@ -168,7 +177,7 @@ class Search:
         for_task = job.recipe.but(budget="task")
         if job.recipe.budget == "task" or for_task.default_gates != job.recipe.default_gates:
             return False
-        if not job.task:
+        if not job.task or first.plan.encoding:
             return False
         first = self._completed(first)
         if not first.manifest.task or first.manifest.task.rows < rows_needed(job.gates):
@@ -257,4 +266,4 @@ def _passes(made: Made) -> bool:
 
 def _kl(made: Made) -> float:
     """On the first probes, which every attempt reads."""
-    return made.manifest.metrics.get("kl_first") or 1e-12
+    return made.manifest.distance or 1e-12

@@ -34,12 +34,12 @@ def compare(given: StageInput, folder: Path) -> None:
         calibration=job.calibration_file,
     )
     measure = function_of_kind(given)
-    _measured(given, lambda: measure(sides)).write(folder / EVIDENCE)
+    measured(given, lambda: measure(sides)).write(folder / EVIDENCE)
 
 
 def runtime(given: StageInput, folder: Path) -> None:
     plan = given.plan
-    file = _model_file(given)
+    file = model_file(given)
     artifact_folder = formats.FORMATS[plan.job.recipe.format].folder_of(file)
     # First, so that a wrong tokenizer is named as the cause.
     evidence = check_tokenizer(artifact_folder, checkpoint_of(given), bool(plan.artifact))
@@ -52,7 +52,7 @@ def runtime(given: StageInput, folder: Path) -> None:
         task=plan.job.task_file,
     )
     target = formats.get(plan.job.recipe.format)
-    evidence += _measured(given, lambda: target.check_runtime(subject))
+    evidence += measured(given, lambda: target.check_runtime(subject))
     evidence.write(folder / EVIDENCE)
 
 
@@ -65,7 +65,7 @@ def task(given: StageInput, folder: Path) -> None:
         answer(_open(given), tokenizer, asked, counter(folder)).write(folder / ANSWERS)
         return Evidence()
 
-    _measured(given, write_answers).write(folder / EVIDENCE)
+    measured(given, write_answers).write(folder / EVIDENCE)
 
 
 def task_parity(given: StageInput, folder: Path) -> None:
@@ -76,7 +76,7 @@ def task_parity(given: StageInput, folder: Path) -> None:
     def measure() -> Evidence:
         return on_task_rows(_open(given), load(given), tokenizer, asked, original)
 
-    _measured(given, measure).write(folder / EVIDENCE)
+    measured(given, measure).write(folder / EVIDENCE)
 
 
 def _questions(given: StageInput, tokenizer: Tokenizer) -> list[Question]:
@@ -93,25 +93,25 @@ def inspect(given: StageInput, folder: Path) -> None:
     (folder / DECLARED_CONTEXT).write_text(str(context))
 
 
-def _measured(given: StageInput, measure: Callable[[], Evidence]) -> Evidence:
+def measured(given: StageInput, measure: Callable[[], Evidence]) -> Evidence:
     """What `measure` finds, or a failed check if the runtime rejects the file."""
     try:
         return measure()
     except RunnerError as error:
-        message = str(error).replace(f"{_model_file(given).parent}{os.sep}", "")
+        message = str(error).replace(f"{model_file(given).parent}{os.sep}", "")
         assert given.gate
         failure = confirm(given.gate, "runs", False, message, error.position)
         return Evidence(measurements=(failure,))
 
 
-def _model_file(given: StageInput) -> Path:
+def model_file(given: StageInput) -> Path:
     traits = formats.FORMATS[given.plan.job.recipe.format]
     return given.plan.artifact or traits.model_files(given.inputs["lower"])[0]
 
 
 def _open(given: StageInput) -> Runner:
     target = formats.get(given.plan.job.recipe.format)
-    return target.load(_model_file(given), given.plan.context)
+    return target.load(model_file(given), given.plan.context)
 
 
 def _source_tokenizer(given: StageInput) -> Tokenizer:

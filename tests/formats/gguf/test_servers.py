@@ -157,7 +157,7 @@ def test_the_cards_request_gets_a_reply_from_the_server(caller, tmp_path):
     card = (tmp_path / "README.md").read_text()
     (command,) = (line for line in card.splitlines() if line.startswith("curl"))
     request = json.loads(shlex.split(command)[-1])
-    with llama_server.llama_server(file, CONTEXT, Serving()) as server:
+    with llama_server.llama_server(file, CONTEXT, []) as server:
         reply = server.post("/v1/chat/completions", request | {"max_tokens": 1})
     assert request["tools"]
     assert reply["usage"]["prompt_tokens"] == len(example.ids)

@@ -26,3 +26,19 @@ def _run(path: str, texts: list[str], ids: list[int]) -> tuple[list[list[int]], 
             return []
 
     return [encode(text) for text in texts], "".join(map(native.decode, ids))
+
+
+def framed_ids(path: Path, texts: list[str], framed: bool) -> list[list[int]]:
+    """From a tokenizer.json or a tokenizer.model. `framed` asks for its special tokens too."""
+    ids: list[list[int]] = call(
+        "ExecuTorch's tokenizer", _framed, str(path), texts, framed, cause=CAUSE
+    )
+    return ids
+
+
+def _framed(path: str, texts: list[str], framed: bool) -> list[list[int]]:
+    from pytorch_tokenizers import CppHFTokenizer, CppSPTokenizer
+
+    native = CppHFTokenizer() if path.endswith(".json") else CppSPTokenizer()
+    native.load(path)
+    return [list(native.encode(text, int(framed), int(framed))) for text in texts]

@@ -61,6 +61,8 @@ class Assembler:
                 return self._add("Int", int_val=item)
             case float():
                 return self._add("Double", double_val=item)
+            case str():
+                return self._add("String", string_val=item)
             case Tensor():
                 return self.constant(item)
         items = [self._argument(each) for each in item]

@@ -1,7 +1,7 @@
 """A graph and its weights as a `.pte` with the methods that ExecuTorch's LLM runners call."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from edgeproof.config.recipe import ExecutorchRecipe
@@ -65,6 +65,13 @@ def write_program(
         "enable_dynamic_shape": [True],
         RING_FACT: ring,
     }
+    write_methods(path, forward, facts)
+
+
+def write_methods(
+    path: Path, forward: Callable[[Container], Table], facts: Mapping[str, Sequence[int | str]]
+) -> None:
+    """Each fact that has an answer is a method too."""
     with (
         tempfile.TemporaryFile(dir=path.parent) as constants,
         tempfile.TemporaryFile(dir=path.parent) as others,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def plain(x: Subgraph, node: n.Node, inputs: Sequence[int]) -> int:
     a = inputs[0]
     match node:
         case n.Activation():
-            return _activated(x, node.kind, a)
+            return activated(x, node.kind, a)
         case n.Add() | n.Mul() | n.Div():
             return x.binary(BINARY[node.op], *inputs)
         case n.Clamp():
@@ -47,7 +48,15 @@ def plain(x: Subgraph, node: n.Node, inputs: Sequence[int]) -> int:
     raise ValueError(f"{node.name} does not run in XNNPACK")
 
 
-def normalized(x: Subgraph, node: n.Norm, a: int, gain: Tensor | float) -> int:
+class Norm(Protocol):
+    @property
+    def eps(self) -> float: ...
+
+    @property
+    def centred(self) -> bool: ...
+
+
+def normalized(x: Subgraph, node: Norm, a: int, gain: Tensor | float) -> int:
     if node.centred:
         a = x.sub(a, _mean(x, a))
     variance = _mean(x, x.unary("Square", a), torch.tensor([node.eps]))
@@ -83,8 +92,10 @@ def _mean(x: Subgraph, a: int, plus: Tensor | None = None) -> int:
     return x.linear(a, torch.full((1, size), 1 / size), plus)
 
 
-def _activated(x: Subgraph, kind: str, a: int) -> int:
+def activated(x: Subgraph, kind: str, a: int) -> int:
     match kind:
+        case "relu":
+            return clamped(x, a, 0, None)
         case "silu":
             return x.mul(a, x.unary("Sigmoid", a))
         case "gelu_tanh":

@@ -30,7 +30,7 @@ def embed(m: Assembler, graph: Graph, node: Embed, weights: Weights, tokens: Val
         return _head_rows(m, head, weights.matrix(REMAINDER), weights.gain(graph.head.name), tokens)
     table = weights.matrix(EMBEDDING if main else node.name)
     if table:
-        return _rows(m, table, tokens)
+        return rows_of(m, table, tokens)
     floats = weights.tensor(node.weight).float()
     out = m.tensor(*tokens.shape, *node.shape)
     return m.call("embedding.out", floats, tokens, -1, False, False, out=out)
@@ -39,7 +39,7 @@ def embed(m: Assembler, graph: Graph, node: Embed, weights: Weights, tokens: Val
 def _head_rows(
     m: Assembler, head: Quantized, remainder: Quantized | None, gain: Tensor | None, tokens: Value
 ) -> Value:
-    rows = _rows(m, head, tokens, shared=True)
+    rows = rows_of(m, head, tokens, shared=True)
     if remainder is None and gain is None:
         return rows
     x = Subgraph(m)
@@ -49,7 +49,7 @@ def _head_rows(
         # The head's bytes are in XNNPACK's order, so its rows come out with neighbours swapped.
         pairs = x.reshape(y, (1, math.prod(out.shape) // 2, 2))
         y = x.reshape(x.linear(pairs, torch.eye(2).flip(0)), out.shape)
-        y = x.add(y, x.input(_rows(m, remainder, tokens)))
+        y = x.add(y, x.input(rows_of(m, remainder, tokens)))
     x.call({y if gain is None else x.mul(rotated(x, y), x.constant(gain)): out})
     return out
 
@@ -75,7 +75,7 @@ def rescore(
         x.call({y: hidden})
     flat = m.view(logits, vocabulary)
     best = _highest(m, flat)
-    rows = _rows(m, remainder, best)
+    rows = rows_of(m, remainder, best)
     column = m.call("mm.out", rows, m.view(hidden, width, 1), out=m.tensor(*best.shape, 1))
     change = m.view(column, *best.shape)
     return m.view(
@@ -106,7 +106,7 @@ def _highest(m: Assembler, logits: Value) -> Value:
     return m.call("index_select.out", candidates, 0, m.topk(scores, RESCORED)[1], out=best)
 
 
-def _rows(m: Assembler, table: Quantized, indices: Value, shared: bool = False) -> Value:
+def rows_of(m: Assembler, table: Quantized, indices: Value, shared: bool = False) -> Value:
     """The kernel reads a byte's high half first. XNNPACK, if it shares the bytes, reads the low."""
     rows, width = table.values.shape
     out = m.tensor(*indices.shape, width)

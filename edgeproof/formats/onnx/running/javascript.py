@@ -101,6 +101,12 @@ def install(tools: Path) -> Path:
 def run(
     file: Path, provider: Provider, request: Request, tools: Path, threads: int | None = None
 ) -> Report:
+    return Report(**report_of(file, provider, request, tools, threads))
+
+
+def report_of(
+    file: Path, provider: Provider, request: Record, tools: Path, threads: int | None = None
+) -> dict[str, Any]:
     """Raises RunnerError if the file is at fault, and a plain EdgeproofError if the machine is."""
     packages = install(tools)
     folder = folder_of(file.absolute())
@@ -126,7 +132,7 @@ def run(
         )
     if "error" in report:  # It is published, so it must not name this machine's folders.
         raise RunnerError(report["error"].replace(str(folder), "."))
-    return Report(**report)
+    return report
 
 
 def _launch(job: dict[str, Any], scratch: Path) -> dict[str, Any]:

@@ -4,19 +4,24 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
+import onnx
 import torch
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
 from edgeproof.formats.onnx.writing.data import TYPES, DataFiles
 
+OPSETS = {"": 21, "com.microsoft": 1}
+IR_VERSION = 10
 CONTRIB = {
     "CausalConvWithState",
+    "DynamicQuantizeMatMul",
     "FastGelu",
     "GroupQueryAttention",
     "LinearAttention",
     "MatMulIntegerToFloat",
     "MatMulNBits",
+    "MultiHeadAttention",
     "RotaryEmbedding",
     "SkipSimplifiedLayerNormalization",
 }
@@ -113,3 +118,13 @@ class Builder:
     def output(self, name: str, dtype: torch.dtype, *shape: int | str) -> str:
         self.outputs.append(helper.make_tensor_value_info(name, TYPES[dtype], shape))
         return name
+
+    def save(self, name: str, context: int) -> None:
+        model = helper.make_model(
+            helper.make_graph(self.nodes, name, self.inputs, self.outputs, self.initializers),
+            opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
+            ir_version=IR_VERSION,
+            producer_name="edgeproof",
+        )
+        helper.set_model_props(model, {"context_length": str(context)})
+        onnx.save(model, self.data.model)

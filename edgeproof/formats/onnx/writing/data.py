@@ -14,6 +14,7 @@ TYPES = {
     torch.float32: TensorProto.FLOAT,
     torch.float16: TensorProto.FLOAT16,
     torch.bool: TensorProto.BOOL,
+    torch.int8: TensorProto.INT8,
     torch.uint8: TensorProto.UINT8,
     torch.int32: TensorProto.INT32,
     torch.int64: TensorProto.INT64,

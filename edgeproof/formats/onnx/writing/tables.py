@@ -52,17 +52,24 @@ def look_up(b: Builder, ids: str, table: Quantized | Tensor, dtype: torch.dtype)
     def gather(pieces: Iterable[Tensor]) -> str:
         return b.cast(b.concat([b.op("Gather", piece, ids) for piece in pieces], 2), torch.float32)
 
-    rows = gather(_bytes(piece, table.bits) for piece in groups)  # [batch, tokens, groups, bytes]
-    if table.bits == 4:
-        high = b.op("Floor", b.op("Mul", rows, torch.tensor(1 / 16)))
-        low = b.op("Sub", rows, b.op("Mul", high, torch.tensor(16.0)))
-        rows = b.op("Concat", low, high, axis=3)
-    signed = b.op("Sub", rows, torch.tensor(2.0 ** (table.bits - 1)))
+    rows = gather(
+        unsigned_bytes(piece, table.bits) for piece in groups
+    )  # [batch, tokens, groups, bytes]
+    signed = integers_in(b, rows, table.bits)
     scales = b.op("Unsqueeze", gather(table.scales.split(step, 1)), [3])
     return b.op("Reshape", b.op("Mul", signed, scales), [0, 0, table.values.shape[1]])
 
 
-def _bytes(groups: Tensor, bits: int) -> Tensor:
+def integers_in(b: Builder, stored: str, bits: int) -> str:
+    """From `unsigned_bytes` that have been cast to floats."""
+    if bits == 4:
+        high = b.op("Floor", b.op("Mul", stored, torch.tensor(1 / 16)))
+        low = b.op("Sub", stored, b.op("Mul", high, torch.tensor(16.0)))
+        stored = b.op("Concat", low, high, axis=-1)
+    return b.op("Sub", stored, torch.tensor(2.0 ** (bits - 1)))
+
+
+def unsigned_bytes(groups: Tensor, bits: int) -> Tensor:
     """Unsigned. At 4 bits, a group's first half is in the low halves of its bytes."""
     if bits == 8:
         return groups.view(torch.uint8) ^ 128

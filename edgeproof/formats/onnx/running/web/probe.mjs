@@ -1,9 +1,10 @@
 // Use a model as an app would, in Node or a browser, and report what happened. Python judges it.
+import { encode } from "./encode.mjs";
 
 // What the model throws becomes `error`.
 export async function attempt(transformers, name, request) {
   try {
-    return await probe(transformers, name, request);
+    return await (request.task ? encode : probe)(transformers, name, request);
   } catch (error) {
     const text = String(error?.message ?? error).split("\n")[0];
     if (text.startsWith("no available backend")) throw error; // onnxruntime itself did not start.

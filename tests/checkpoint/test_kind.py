@@ -7,6 +7,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from edgeproof.errors import InputError
+from tests.encoders.sources import save_modules
 from tests.models import EOS, tiny_model
 from tests.vocabularies import checkpoint_of, edit, with_rules
 
@@ -25,7 +26,6 @@ def with_eos(folder):
 
 
 SIGNS = {
-    "modules.json": file("modules.json", "[]"),
     "config_sentence_transformers.json": file("config_sentence_transformers.json", "{}"),
     "pipeline_tag sentence-similarity": file(
         "README.md", "---\npipeline_tag: sentence-similarity\n---\n"
@@ -43,7 +43,7 @@ def folder(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("sign", SIGNS)
-def test_it_is_refused_by_any_sign(folder, sign):
+def test_one_that_has_lost_its_modules_is_refused_by_any_sign(folder, sign):
     SIGNS[sign](folder)
     with pytest.raises(InputError, match=f"model is an embedding or ranking model: .*{sign}"):
         checkpoint_of(folder)
@@ -55,19 +55,14 @@ def test_a_language_model_with_a_like_sign_is_taken(folder):
     assert checkpoint_of(folder).name == "model"
 
 
-@pytest.mark.parametrize(
-    ("task", "marked", "cause"),
-    [
-        ("FEATURE_EXTRACTION", None, "tuned is an embedding.*FEATURE_EXTRACTION"),
-        (None, "tuned", "tuned is an embedding.*modules.json"),
-        (None, "model", "model is an embedding.*modules.json"),
-    ],
-)
-def test_an_adapter_for_embeddings_or_on_an_embedding_model(folder, tmp_path, task, marked, cause):
-    lora = peft.LoraConfig(target_modules=["q_proj"], task_type=task)
+@pytest.mark.parametrize("marked", [None, "tuned", "model"])
+def test_an_adapter_for_embeddings_needs_modules_of_its_own_or_its_bases(folder, tmp_path, marked):
+    lora = peft.LoraConfig(target_modules=["q_proj"], task_type="FEATURE_EXTRACTION")
     peft.get_peft_model(tiny_model("qwen2").model, lora).save_pretrained(tmp_path / "tuned")
     edit(tmp_path / "tuned/adapter_config.json", base_model_name_or_path=str(folder))
     if marked:
-        SIGNS["modules.json"](tmp_path / marked)
-    with pytest.raises(InputError, match=cause):
+        save_modules(tmp_path / marked, pooling="lasttoken")
+        assert checkpoint_of(tmp_path / "tuned").encoding.pooling == ("lasttoken",)
+        return
+    with pytest.raises(InputError, match=r"tuned is an embedding.*FEATURE_EXTRACTION"):
         checkpoint_of(tmp_path / "tuned")

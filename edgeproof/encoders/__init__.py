@@ -1,0 +1,1 @@
+"""Models that read a text whole: embedding models, rerankers and classifiers."""

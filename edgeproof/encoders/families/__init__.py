@@ -1,0 +1,1 @@
+"""Each family's layers, from token ids to a vector for each token."""
