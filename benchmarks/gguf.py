@@ -15,12 +15,14 @@ from benchmarks.quality import KINDS, figures, print_head, print_row
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.quantize.calibration import LENGTH
 
-MIXTURES = ("Q4_K_M", "Q4_0", "Q8_0")
+MIXTURES = ["Q4_K_M", "IQ4_XS", "Q3_K_M", "Q8_0"]
+AT_IQ4_XS = "gguf-q4-xs"
 
 
 def ours(model: str, recipe: str, work: Path) -> Path:
     """Its calibration text is left beside it."""
-    entries = build(plan_of(model, recipe), checks=False)
+    keys = {"base": "gguf-q4", "mixture": "IQ4_XS"} if recipe == AT_IQ4_XS else recipe
+    entries = build(plan_of(model, keys), checks=False)
     (file,) = entries["lower"].folder.glob("*.gguf")
     if "calibrate" in entries:
         rows = load_file(entries["calibrate"].folder / "rows.safetensors")["rows"]
@@ -44,14 +46,17 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model alone")
     parser.add_argument("--text", type=Path, default=KINDS["prose"], help="the prose to score on")
-    parser.add_argument("--recipes", nargs="*", default=["gguf-q4", "gguf-q8", "gguf-f16"])
+    parser.add_argument(
+        "--recipes", nargs="*", default=["gguf-q4", AT_IQ4_XS, "gguf-q3", "gguf-q8"]
+    )
+    parser.add_argument("--mixtures", nargs="*", default=MIXTURES)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     needed = dict.fromkeys(["gguf-q4", "gguf-f16", *args.recipes])
     files = {name: ours(args.model, name, args.work) for name in needed}
-    files |= {name: theirs(files["gguf-f16"], name, args.work) for name in MIXTURES}
+    files |= {name: theirs(files["gguf-f16"], name, args.work) for name in args.mixtures}
     print_head("", "MB", "KL", "top-1")
-    for name in (*args.recipes, *MIXTURES):
+    for name in (*args.recipes, *args.mixtures):
         file = files[name]
         found = figures(file, args.model, {"prose": args.text})["prose"]
         kl = f"{found['kl']:.3g} ± {found['kl_error']:.1g}"

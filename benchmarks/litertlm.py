@@ -59,7 +59,7 @@ def print_score(file: Path, tokenizer: Tokenizer, task: Path) -> None:
     runner = EngineRunner(file, CONTEXT)
     runner.stop_ids = tokenizer.stop_ids
     asked = list(questions(RowFile(task), tokenizer, runner.context))
-    answers = answer(runner, tokenizer, asked, lambda done, total: None)
+    answers = answer(runner, tokenizer, asked)
     print(f"{PEER}: {fmean(Scorer(None).scores(answers.rows)):.1%}")
 
 

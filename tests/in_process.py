@@ -13,7 +13,6 @@ from time import monotonic
 import pytest
 
 from edgeproof.formats.executorch.running import native_tokenizer, stock_runner
-from edgeproof.process.count import COUNT
 from edgeproof.process.memory import own_peak_mb
 from edgeproof.stages import compute
 from edgeproof.stages.execute import CHILDREN
@@ -26,7 +25,6 @@ WITH_TORCH.set_forkserver_preload(["torch", native_tokenizer.__name__, stock_run
 def perform(name, argument, folder, log, minutes, on_count=None):
     started = monotonic()
     compute.perform(argument.model_dump_json(), folder)
-    (folder / COUNT).unlink(missing_ok=True)
     return Usage(seconds=round(monotonic() - started, 2), peak_mb=round(own_peak_mb()))
 
 

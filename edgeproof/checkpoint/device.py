@@ -1,6 +1,9 @@
 """Put the original on a GPU, if there is one that it fits."""
 
-from collections.abc import Iterator
+import gc
+import os
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -9,6 +12,8 @@ from edgeproof.errors import InputError
 
 WORKING_BYTES = 4e9
 """Beside the weights: Hessians, logits, and the calibration text's activations."""
+FULL = re.compile(r"(CUDA error:|MPS backend) out of memory|STATUS_ALLOC_FAILED")
+"""How a GPU's own libraries say it."""
 
 
 def check_device(name: str) -> None:
@@ -36,9 +41,26 @@ def choose_device(name: str, model_bytes: int) -> str:
 def on_device(model: torch.nn.Module, name: str) -> Iterator[None]:
     """Move the model, and make new tensors beside it."""
     device = choose_device(name, sum(weight.nbytes for weight in model.parameters()))
+    model.to(device)
+    with nullcontext() if device == "cpu" else torch.device(device):
+        yield
+
+
+def keep_fp32() -> None:
+    """CUDA would round a convolution's inputs to TF32, and in some images a product's too."""
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def or_on_cpu(work: Callable[[str], None], name: str) -> None:
+    """Call `work` with the device's name. If `auto`'s GPU runs out of memory, again with cpu."""
     try:
-        model.to(device)
-        with nullcontext() if device == "cpu" else torch.device(device):
-            yield
-    except torch.OutOfMemoryError:
-        raise InputError(f"device: {device} ran out of memory. Use cpu.") from None
+        return work(name)
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or FULL.search(str(error))):
+            raise
+    if name != "auto":
+        raise InputError(f"device: {name} ran out of memory. Use cpu.")
+    gc.collect()  # Only here has the error let go of the tensors.
+    torch.cuda.empty_cache()
+    return work("cpu")

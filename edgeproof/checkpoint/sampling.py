@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from edgeproof.process.count import between, counted
+
 BATCH = 96
 BLOCK = 256
 
@@ -42,8 +44,10 @@ def continue_texts(
     if model._supports_sdpa and not getattr(model.config, "attn_logit_softcapping", None):
         model.config._attn_implementation = "sdpa"
     try:
-        for batch in texts.split(BATCH):
-            _fill(model, batch, temperature, banned, generator)
+        for start in range(0, len(texts), BATCH):
+            batch = texts[start : start + BATCH]
+            with between(start / len(texts), (start + len(batch)) / len(texts)):
+                _fill(model, batch, temperature, banned, generator)
     finally:
         model.config._attn_implementation = "eager"
     return texts
@@ -58,7 +62,7 @@ def _fill(
 ) -> None:
     """Rows advance together, with no padding: one still in its prompt ignores what was drawn."""
     cache = DynamicCache(config=model.config)
-    for position in range(1, batch.shape[1]):
+    for position in counted(range(1, batch.shape[1])):
         logits = model(batch[:, position - 1 : position], cache=cache).logits[:, 0]
         if banned:
             logits[:, list(banned)] = -torch.inf

@@ -14,7 +14,7 @@ from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.decoding import greedy_tokens
 from edgeproof.checks.runner import Runner
 from edgeproof.data.questions import Question, as_said
-from edgeproof.process.count import OnCount
+from edgeproof.process.count import counted, reached
 from edgeproof.records.base import fingerprint
 from edgeproof.records.task import Answered, Answers, Said
 
@@ -82,17 +82,14 @@ class Speed:
         return self.tokens / self.seconds
 
 
-def answer(
-    runner: Runner, tokenizer: Tokenizer, questions: Sequence[Question], count: OnCount
-) -> Answers:
+def answer(runner: Runner, tokenizer: Tokenizer, questions: Sequence[Question]) -> Answers:
     """The artifact's answers, each ended where its runtime would stop."""
     reader = Reader(tokenizer)
     stops = runner.stop_ids or tokenizer.stop_ids
     prefill = Speed()
     decode = Speed()
     written: dict[int, list[int]] = {}
-    for asked in questions:
-        count(len(written), len(questions))
+    for asked in counted(questions):
         tokens: list[int] = []
         room = asked.room
         times = [time.perf_counter()]
@@ -113,7 +110,7 @@ def answer(
 
 
 def answer_in_batches(
-    model: PreTrainedModel, tokenizer: Tokenizer, questions: Sequence[Question], count: OnCount
+    model: PreTrainedModel, tokenizer: Tokenizer, questions: Sequence[Question]
 ) -> Answers:
     """The original's answers. Its time goes on reading fp32 weights, once for a whole batch."""
     reader = Reader(tokenizer)
@@ -124,7 +121,7 @@ def answer_in_batches(
 
     waiting = list(questions)
     while waiting:
-        count(len(questions) - len(waiting), len(questions))
+        reached(len(questions) - len(waiting), len(questions))
         waiting.sort(key=lambda asked: len(so_far(asked)))
         # Each round reads its texts again, so a long answer takes ever longer rounds.
         steps = max(STEPS, 3 * len(written[waiting[-1].index]))

@@ -9,6 +9,7 @@ from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, expected_for, score, stepwise
 from edgeproof.config.rows import RowFile
 from edgeproof.data.windows import answered_chats, evaluation_windows
+from edgeproof.process.count import counted
 from edgeproof.records.evidence import Evidence, Measurement
 
 TOKENS = 8192
@@ -37,7 +38,7 @@ def check_evaluation(
     if not windows:
         return Evidence()
     scores = []
-    for window in windows:
+    for window in counted(windows):
         is_led = window[: len(lead.tokens)] == lead.tokens[: len(window)]
         start = first_scored(lead.tokens) if is_led else 0
         scores += score_texts(runner, model, [window])[start:]

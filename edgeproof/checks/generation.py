@@ -22,6 +22,7 @@ from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import expected_for, score, stepwise
 from edgeproof.checks.turns import check_turns
 from edgeproof.errors import RunnerError
+from edgeproof.process.count import between, counted
 from edgeproof.records.evidence import Evidence, Measurement, Sample, confirm, not_applicable
 
 GATE: Final = "generation"
@@ -36,7 +37,8 @@ def check_generation(
     probes = reference.probes
     runner = load()
     fresh = _conversation(runner, probes)
-    tokens, logits = _long_answer(runner, probes)
+    with between(0.05, 0.6):
+        tokens, logits = _long_answer(runner, probes)
     stopping = _stop_probability(runner, reference)
     differences = (_conversation(runner, probes) - fresh).abs().amax(-1)
     turns = check_turns(runner, probes)
@@ -88,7 +90,7 @@ def _long_answer(runner: Runner, probes: Probes) -> tuple[list[int], dict[int, T
     kept = {}
     runner.reset()
     fed = list(tokens)
-    for position in range(first, length):
+    for position in counted(range(first, length)):
         logits = runner.feed(fed)[-1]
         if not logits.isfinite().all():
             raise RunnerError(f"its logits are NaN or infinite at position {position}", position)

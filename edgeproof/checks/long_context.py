@@ -11,6 +11,7 @@ from edgeproof.checks.reference import Probes, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, score, stepwise
 from edgeproof.errors import RunnerError
+from edgeproof.process.count import between, counted
 from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 GATE: Final = "long-context"
@@ -35,7 +36,9 @@ def check_long_context(runner: Runner, reference: Reference) -> Evidence:
     late_span = range(probes.late_start + start + 1, probes.late_start + len(probes.early))
     boundary = _within(probes, (window or 0) - SAMPLES // 4, SAMPLES) if window else range(0)
     ends = {*_uneven(last, 2 * SAMPLES), *boundary, *late_span, last}
-    scored = score(stepwise(runner, tokens, {*ends, *probes.recalls}), expected, tokens)
+    kept = {*ends, *probes.recalls}
+    with between(0.1, 0.9):
+        scored = score(counted(stepwise(runner, tokens, kept), len(kept)), expected, tokens)
     scores = [each for each in scored if each.position in ends and each.position >= start]
     late = [each for each in scores if each.position in late_span]
     before = [each for each in early + scores if window and each.position < window]

@@ -9,6 +9,7 @@ from edgeproof.checks.divergence import Score, kl_measurement, mean_kl, summary
 from edgeproof.checks.reference import ANSWER_TOKENS, Reference
 from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, score
+from edgeproof.process.count import counted
 from edgeproof.records.evidence import Evidence, Measurement, Sample, confirm, not_applicable
 
 ANSWERS = "it answers where the original does"
@@ -17,7 +18,7 @@ ANSWERS = "it answers where the original does"
 def check_parity(runner: Runner, reference: Reference, tokenizer: Tokenizer) -> Evidence:
     probes = reference.probes
     by_kind = {}
-    for name, tokens in probes.passages.items():
+    for name, tokens in counted(probes.passages.items()):
         scores = score(everywhere(runner, tokens), partial(reference.logits, name), tokens)
         by_kind[name] = scores[probes.starts[name] :]
     close = closeness_by_kind(by_kind)

@@ -16,6 +16,7 @@ from edgeproof.checks import probes
 from edgeproof.checks.decoding import greedy
 from edgeproof.checks.original import TransformersRunner, final_states, logits_of
 from edgeproof.checks.soundness import loss_warnings, stop_warnings
+from edgeproof.process.count import between, counted
 from edgeproof.records.base import Record
 
 PASSAGE_TOKENS = 160
@@ -75,7 +76,8 @@ def write_reference(
     early = passages["prose"][: start + room // 3]
     late = early[len(lead.tokens) :]
     opening = lead.tokens + fact
-    filler = _filler(model, tokenizer, lead, context - len(opening) - len(late) - len(cue))
+    with between(0, 0.35):
+        filler = _filler(model, tokenizer, lead, context - len(opening) - len(late) - len(cue))
     long = opening + filler + late + cue
 
     def prompt(text: str) -> list[int]:
@@ -85,6 +87,15 @@ def write_reference(
     warnings = loss_warnings(lead, model.config.vocab_size)
     warnings += stop_warnings(model, tokenizer, context)
     runner = TransformersRunner(model, context, tokenizer.stop_ids)
+    with between(0.35, 0.7):
+        answers = [
+            Answer(
+                question=q,
+                prompt=prompt(q),
+                tokens=greedy(runner, prompt(q), runner.stop_ids, ANSWER_TOKENS),
+            )
+            for q in counted(probes.QUESTIONS)
+        ]
     Probes(
         context=context,
         window=window,
@@ -95,14 +106,7 @@ def write_reference(
         early=early,
         late_start=context - len(cue) - len(early),
         recalls=[context - len(cue) + at for at in recalls],
-        answers=[
-            Answer(
-                question=q,
-                prompt=prompt(q),
-                tokens=greedy(runner, prompt(q), runner.stop_ids, ANSWER_TOKENS),
-            )
-            for q in probes.QUESTIONS
-        ],
+        answers=answers,
         long_prompt=prompt(probes.LONG_QUESTION),
         finished_turns=turns,
         warnings=warnings,

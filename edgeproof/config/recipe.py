@@ -4,7 +4,7 @@ import os
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Final, Literal, Self, TypeVar
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
@@ -25,6 +25,7 @@ from edgeproof.text.locations import typed_path
 from edgeproof.text.names import safe_name
 
 DEFAULT_BITS_PER_WEIGHT = 5.25
+DEFAULT_MIXTURE: Final = "Q4_K_M"
 FEWEST_TOKENS = 256
 Method = Literal["search", "awq", "rotate", "gptq", "tune"]
 R = TypeVar("R", bound="Recipe")
@@ -59,7 +60,7 @@ class Recipe(Settings):
     """The longest that `tune` may take. It then keeps what it has."""
     group_size: int | Literal["row"] | None = None
     """How many weights share a scale."""
-    bits_per_weight: float | None = Field(default=None, ge=4, le=9)
+    bits_per_weight: float | None = Field(default=None, ge=3, le=9)
     """The most for each block weight, scales included. Unset, 5.25 unless the budget needs more."""
     max_kl: float | None = Field(default=None, gt=0)
     max_size: float | None = Field(default=None, gt=0)
@@ -260,10 +261,19 @@ class GgufRecipe(Recipe):
 
     head_bits: Literal[8, 16] = 8
     """16 leaves the head unquantised."""
+    mixture: Literal["Q3_K_M", "IQ4_XS", "Q4_K_M"] = DEFAULT_MIXTURE
+    """The file of llama-quantize whose size it fills, unless a limit gives another."""
+
+    @field_validator("mixture", mode="before")
+    @classmethod
+    def _in_capitals(cls, name: Any) -> Any:
+        return name.strip().upper() if isinstance(name, str) else name
 
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
         idle["group_size"] = "GGUF's block types fix it"
+        if self.bits != 4:
+            idle["mixture"] = f"it is for gguf-q3 and gguf-q4, not {self.name}"
         if not self.quantized:
             idle["head_bits"] = f"{self.name} does not quantise"
         return idle

@@ -13,7 +13,7 @@ from torch import Tensor
 from edgeproof.checkpoint.reader import Reader
 from edgeproof.data.labelled import Example
 from edgeproof.encoders.outputs import Model, scores
-from edgeproof.process.count import OnCount
+from edgeproof.process.count import reached
 from edgeproof.records.base import fingerprint
 from edgeproof.records.encoding import DOCUMENT, QUERY, RERANKER, TAGGER, Text, parts_of
 from edgeproof.records.task import Answered, Answers, Measure, Said
@@ -27,8 +27,8 @@ Reply = tuple[str | None, str]
 """A row's right answer, if it has one, and the model's."""
 
 
-def answer(model: Model, reader: Reader, examples: Sequence[Example], count: OnCount) -> Answers:
-    timed = _Timed(model, count)
+def answer(model: Model, reader: Reader, examples: Sequence[Example]) -> Answers:
+    timed = _Timed(model)
     measure: Measure = "accuracy"
     if model.encoding.kind == TAGGER:
         replies = _tags(timed, reader, examples)
@@ -55,17 +55,16 @@ def answer(model: Model, reader: Reader, examples: Sequence[Example], count: OnC
 
 
 class _Timed:
-    def __init__(self, model: Model, count: OnCount) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
         self.encoding = model.encoding
-        self.count = count
         self.speed = 0.0
 
     def outputs(self, texts: Sequence[Text], prompt_name: str | None = None) -> list[Tensor]:
         started = time.perf_counter()
         found: list[Tensor] = []
         while len(found) < len(texts):
-            self.count(len(found), len(texts))
+            reached(len(found), len(texts))
             found += self.model.outputs(texts[len(found) :][:AT_ONCE], prompt_name)
         self.speed = len(texts) / (time.perf_counter() - started)
         return found

@@ -1,6 +1,6 @@
 """What planning, verifying and publishing know of a format, without importing its runtime."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -163,6 +163,10 @@ class Traits:
     def variant(self, recipe: Mapping[str, Any]) -> str | None:
         """What tells a recipe's file from the others in a folder, if they can share one."""
         return None
+
+    def tag(self, manifest: Manifest, files: Iterable[str]) -> str | None:
+        """The name by which a runtime picks an artifact with these files from such a folder."""
+        return self.variant(manifest.recipe)
 
     def merge_config(self, published: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         """The config.json of a folder that variants share."""

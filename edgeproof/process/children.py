@@ -14,7 +14,7 @@ from threading import RLock
 
 from edgeproof.errors import EdgeproofError
 from edgeproof.process import launcher
-from edgeproof.process.count import COUNT, OnCount, pass_on
+from edgeproof.process.count import COUNT, OnCount, Watcher
 from edgeproof.process.subprocesses import PYTHON, Subprocess
 from edgeproof.records.base import Record
 from edgeproof.workspace import Usage
@@ -71,8 +71,9 @@ class Children:
                     self.warm_up()
                     send_handle(self.calls, theirs.fileno(), 0)
                 ours.send(launcher.Call(name, text, folder, log, minutes, environment, Path.cwd()))
-                while on_count and not ours.poll(0.25):
-                    pass_on(folder, on_count)
+                watcher = Watcher(folder, on_count) if on_count else None
+                while watcher and not ours.poll(0.25):
+                    watcher.look()
                 ending: Usage | EdgeproofError = ours.recv()
             except (EOFError, ConnectionError):
                 raise EdgeproofError(f"{name} was stopped.") from None

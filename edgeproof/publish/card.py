@@ -79,12 +79,14 @@ def write_card(folder: Path, manifest: Manifest) -> None:
     metrics = dict(manifest.metrics)
     if manifest.quantization:
         metrics["bits_per_weight"] = manifest.quantization.bits_per_weight
+    files = [path.name for path in folder.iterdir()]
     card = TEMPLATES.get_template("card.md.jinja").render(
+        tag=FORMATS[manifest.recipe["format"]].tag(manifest, files),
         manifest=manifest,
         metadata=_metadata([manifest]),
         figures=figures(metrics),
         notices=notices,
-        files=[path.name for path in folder.iterdir()],
+        files=files,
         legal=sorted(path.name for path in folder.iterdir() if LEGAL_FILE.fullmatch(path.name)),
     )
     _replace(folder / CARD, card.encode())

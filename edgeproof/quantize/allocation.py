@@ -35,7 +35,7 @@ def allocate(
     spare_in_blocks, spare_in_file = sizes.spare_bits(choice, limit)
     gain_wanted = (1 - kl_share) * sum(cost[choice[name]] for name, cost in costs.items())
     for upgrade in sorted(_upgrades(sizes, costs), key=lambda each: -each.gain / each.bits):
-        if gain_wanted <= 0:
+        if gain_wanted <= 0 or upgrade.gain < 0:
             break
         first = upgrade.names[0]
         block_bits = upgrade.bits if sizes.matrices[first].part == Part.BLOCKS else 0

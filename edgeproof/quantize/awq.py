@@ -7,7 +7,6 @@ The shrinking is folded into whatever makes the input. That is read from the gra
 """
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -17,7 +16,7 @@ from torch import Tensor
 from edgeproof.graph import nodes as n
 from edgeproof.quantize.inventory import Unit
 from edgeproof.quantize.layout import Layout
-from edgeproof.quantize.rounding import Quantized, integer_range, storable
+from edgeproof.quantize.scales import integer_range
 from edgeproof.quantize.store import Weights
 
 INPUT_POWERS = (0.0, 0.15, 0.25, 0.35, 0.5)
@@ -52,7 +51,7 @@ class Fold:
         stored = (gain / scale - offset).to(dtype).float() + offset
         return torch.where(gain * stored > 0, gain / stored, 1.0)
 
-    def apply(self, scale: Tensor, weights: Weights, layouts: Mapping[str, Layout]) -> None:
+    def apply(self, scale: Tensor, weights: Weights) -> None:
         """Divide the output of `into` by `scale`, [width]."""
         node = self.into
         divisor = self.pooled(scale)
@@ -66,8 +65,7 @@ class Fold:
             return
         matrix = weights.matrix(node.name)
         if matrix:
-            scales = storable(matrix.scales.float() / divisor[:, None], layouts[node.name])
-            weights.put_matrix(node.name, Quantized(matrix.values, scales, matrix.bits))
+            weights.put_matrix(node.name, matrix.divided(divisor))
         else:
             weights.put_tensor(self.weight, weights.tensor(self.weight).float() / divisor[:, None])
 

@@ -8,6 +8,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from edgeproof.process.count import counted
 from edgeproof.quantize.allocation import Costs
 from edgeproof.quantize.awq import SAMPLE
 from edgeproof.quantize.basis import BasisSearch
@@ -40,7 +41,7 @@ def estimate_costs(
     network = bases.network
     costs: Costs = {}
     with closing(network.start(rows, Kernels(network.weights))) as original:
-        for unit in (*sizes.units, *network.inventory.head_units):
+        for unit in counted((*sizes.units, *network.inventory.head_units)):
             layouts = sizes.layouts.get(unit.first.name, ())
             if len(layouts) > 1 and unit.first.observed:
                 x = original.input_of(unit).flatten(0, -2)

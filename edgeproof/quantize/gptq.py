@@ -10,14 +10,8 @@ from torch import Tensor
 
 from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.quantize.layout import Layout
-from edgeproof.quantize.rounding import (
-    Quantized,
-    choose_scales,
-    concatenate,
-    integer_range,
-    round_to,
-    rows_at_once,
-)
+from edgeproof.quantize.rounding import Quantized, concatenate, round_to, rows_at_once
+from edgeproof.quantize.scales import choose_scales, nearest_
 
 DAMPING = 0.3
 """High, since calibration has only a few tokens for each column. Held-out error was least here."""
@@ -122,21 +116,25 @@ def _round_rows(weight: Tensor, factor: Factor, layout: Layout, search: bool) ->
     group = layout.group_for(width)
     importance = factor.importance.view(-1, group) if search else None
     parts = weight.unflatten(1, (-1, group)).split(rows_at_once(weight))
-    scales = torch.cat([choose_scales(part, layout, importance) for part in parts])
+    chosen = [choose_scales(part, layout, importance) for part in parts]
+    scales = torch.cat([scales for scales, _ in chosen])
+    shifts = [offsets for _, offsets in chosen if offsets is not None]
+    offsets = torch.cat(shifts) if shifts else None
+    if offsets is not None:
+        weight = (weight.unflatten(1, (-1, group)) - offsets[..., None]).flatten(1)
     steps = scales.float().T.contiguous()  # [groups, rows]
     group_of = (factor.order // group).tolist()
     feedback = factor.upper / factor.upper.diagonal()[:, None]
     columns = weight.T[factor.order].contiguous()  # [width, rows]; each becomes its own error.
     values = torch.empty_like(columns)
-    low, high = integer_range(layout.bits)
     for start in range(0, width, BLOCK):
         stop = min(start + BLOCK, width)
         for index in range(start, stop):
             column = columns[index]
             step = steps[group_of[index]]
             column.addmv_(columns[start:index].T, feedback[start:index, index], alpha=-1)
-            rounded = torch.div(column, step, out=values[index]).round_().clamp_(low, high)
+            rounded = nearest_(torch.div(column, step, out=values[index]), layout)
             column.addcmul_(rounded, step, value=-1)
         columns[stop:].addmm_(feedback[start:stop, stop:].T, columns[start:stop], alpha=-1)
     integers = values.to(torch.int8)[factor.order.argsort()].T.contiguous()
-    return Quantized(integers, scales, layout.bits)
+    return Quantized(integers, scales, layout, offsets)

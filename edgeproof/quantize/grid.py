@@ -8,14 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from edgeproof.quantize.inventory import Matrix
+from edgeproof.quantize.inventory import Matrix, Part
 from edgeproof.quantize.layout import Layout
-from edgeproof.quantize.rounding import (
-    Quantized,
+from edgeproof.quantize.rounding import Quantized, rows_at_once
+from edgeproof.quantize.scales import (
+    best_line,
     farthest,
-    integer_range,
-    rows_at_once,
+    range_of,
     storable,
+    storable_offsets,
     to_integers,
 )
 from edgeproof.quantize.size import Choice, SizeLimit, SizeModel
@@ -24,6 +25,8 @@ from edgeproof.quantize.store import Weights
 KEPT = "source grid"
 TOLERANCE = 2.0**-7
 """Relative to each weight: its own rounding to bf16, and its scale's."""
+TWO_LEVEL_TOLERANCE = 2.0**-7.5
+"""Relative to all the weights, since 16-bit floats leave a few scales of two levels in doubt."""
 FIRST_ROWS = 4
 """A few rows rule out nearly every matrix."""
 
@@ -34,12 +37,16 @@ def keep_grids(sizes: SizeModel, weights: Weights, limit: SizeLimit) -> tuple[Ch
     kept: Choice = {}
     block_layouts = sorted((*scheme.for_grids, *scheme.blocks), key=lambda layout: layout.bits)
     for unit in sizes.units:
-        kept |= _store_on_grid(unit.matrices, block_layouts, weights)
+        kept |= _store_on_grid(unit.matrices, block_layouts, weights, scheme.fused)
     for table in sizes.inventory.tables:
         layouts = list(sizes.layouts.get(table.name, ()))
         if table.is_head and scheme.two_stage_head:
             layouts += scheme.for_grids
-        kept |= _store_on_grid([table], layouts, weights)
+        elif len(layouts) > 1:  # Of two layouts of one size, the allocation is offered only one.
+            layouts = list(
+                scheme.other_tables if table.part == Part.OTHER_TABLES else scheme.tables
+            )
+        kept |= _store_on_grid([table], layouts, weights, scheme.fused)
     if not kept:
         return kept, None
 
@@ -55,30 +62,40 @@ def keep_grids(sizes: SizeModel, weights: Weights, limit: SizeLimit) -> tuple[Ch
 
 
 def _store_on_grid(
-    matrices: Sequence[Matrix], layouts: Sequence[Layout], weights: Weights
+    matrices: Sequence[Matrix], layouts: Sequence[Layout], weights: Weights, fused: bool
 ) -> Choice:
-    """Store them in the first layout that holds them all, and return it for each, if one does.
+    """Store each in the first layout that holds it, or all of them if they are `fused`.
 
     It is all or none, since a unit's matrices share their input's scales.
     """
-    for layout in layouts:
-        found = {}
-        for matrix in matrices:
-            fits = layout.fits(matrix.expert_width)
-            integers = on_grid(weights.source(matrix.weight), layout) if fits else None
-            if integers is None:
-                break
-            found[matrix.name] = integers
-        if len(found) == len(matrices):
-            for name, integers in found.items():
-                weights.put_matrix(name, integers)
-            return dict.fromkeys(found, layout)
-    return {}
+    found: dict[str, Quantized] = {}
+    for together in [matrices] if fused else [[matrix] for matrix in matrices]:
+        attempts = (_all_on_grid(together, layout, weights) for layout in layouts)
+        integers = next(filter(None, attempts), None)
+        if not integers:
+            return {}
+        found |= integers
+    for name, matrix in found.items():
+        weights.put_matrix(name, matrix)
+    return {name: matrix.layout for name, matrix in found.items()}
+
+
+def _all_on_grid(
+    matrices: Sequence[Matrix], layout: Layout, weights: Weights
+) -> dict[str, Quantized] | None:
+    found = {}
+    for matrix in matrices:
+        fits = layout.fits(matrix.expert_width)
+        integers = on_grid(weights.source(matrix.weight), layout) if fits else None
+        if integers is None:
+            return None
+        found[matrix.name] = integers
+    return found
 
 
 def on_grid(weight: Tensor, layout: Layout) -> Quantized | None:
     """The matrix as the layout holds it, if that loses only what 16-bit floats do."""
-    if layout.block or not _read_rows(weight[:FIRST_ROWS], layout):
+    if layout.codebook or not _read_rows(weight[:FIRST_ROWS], layout):
         return None
     matrix = Quantized.empty(weight, layout)
     count = rows_at_once(weight) // 8
@@ -92,23 +109,65 @@ def on_grid(weight: Tensor, layout: Layout) -> Quantized | None:
 
 def _read_rows(weight: Tensor, layout: Layout) -> Quantized | None:
     groups = weight.float().unflatten(1, (-1, layout.group_for(weight.shape[1])))
+    if layout.block:
+        read = _with_offsets if layout.offsets else _in_two_levels
+        matrix = read(groups, layout)
+        error = (matrix.dequantize() - weight).norm()
+        return matrix if error <= TWO_LEVEL_TOLERANCE * groups.norm() else None
     candidates = _candidate_scales(groups, layout)
-    steps = candidates.float()[..., None]
-    error = (to_integers(groups, steps, layout.bits) * steps - groups).abs()
+    error = _misses(groups, candidates, layout)
     matches = (error <= TOLERANCE * groups.abs()).all(-1)  # [candidates, rows, groups]
     if not matches.any(0).all():
         return None
     best = error.sum(-1).masked_fill(~matches, torch.inf).argmin(0, keepdim=True)
-    scales = candidates.gather(0, best)[0]
-    values = to_integers(groups, scales.float()[..., None], layout.bits)
-    return Quantized(values.flatten(1).to(torch.int8), scales, layout.bits)
+    return Quantized.nearest(groups, layout, candidates.gather(0, best)[0])
+
+
+def _misses(groups: Tensor, scales: Tensor, layout: Layout) -> Tensor:
+    return (to_integers(groups, scales, layout) * scales.float()[..., None] - groups).abs()
+
+
+def _in_two_levels(groups: Tensor, layout: Layout) -> Quantized:
+    candidates = _candidate_scales(groups, layout.but(block=None, scale_type="float32"))
+    best = _misses(groups, candidates, layout).sum(-1).argmin(0, keepdim=True)
+    return Quantized.nearest(groups, layout, storable(candidates.gather(0, best)[0], layout))
+
+
+def _with_offsets(groups: Tensor, layout: Layout) -> Quantized:
+    """A group's weights give its step, but not how many steps lie below the lowest of them."""
+    _, top = range_of(layout)
+    lowest, highest = groups.aminmax(dim=-1)
+    spans = torch.arange(top, top // 2, -1)[:, None, None]
+    steps = ((highest - lowest) / spans).clamp(min=1e-20)  # [spans, rows, groups]
+    integers = to_integers(groups, steps, layout, lowest)
+    steps, starts = best_line(groups, integers, torch.ones(groups.shape[-1]))
+    error = (integers * steps[..., None] + starts[..., None] - groups).square().sum(-1)
+    best = error.argmin(0, keepdim=True)
+    step, start, span = (
+        each.expand_as(error).gather(0, best)[0] for each in (steps, starts, spans)
+    )
+
+    assert layout.block
+    below = torch.arange(top // 2 + 1)[:, None, None]
+    tried = (start - below * step).unflatten(-1, (-1, layout.block // groups.shape[-1]))
+    too_high = (below + span > top).view_as(tried)  # [below, rows, blocks, groups]
+    # A block's farthest offset, which may be any group's, is the most of its units.
+    most = 2**layout.block_bits - 1
+    units = tried[:3].permute(0, 3, 1, 2).flatten(0, 1)[..., None].clamp(max=-1e-20) / -most
+    multiples = tried[:, None] / -units
+    misses = (multiples - multiples.round().clamp(0, most)).abs() * units
+    least, chosen = misses.masked_fill(too_high[:, None], torch.inf).min(0)
+    unit = least.square().sum(-1, keepdim=True).argmin(0, keepdim=True).expand_as(tried[:1])
+    offsets = storable_offsets(tried.gather(0, chosen.gather(0, unit))[0].flatten(1), layout)
+    return Quantized.nearest(groups, layout, storable(step, layout), offsets)
 
 
 def _candidate_scales(groups: Tensor, layout: Layout) -> Tensor:
     """[candidates, rows, groups]: two for each integer that a group's largest weight may be."""
-    low, high = integer_range(layout.bits)
+    low, high = range_of(layout)
     # It is near the end of the range, or of a narrower grid's, which lies within a wider one.
-    levels = sorted({*range(1, min(-low, 16) + 1), *range(high - 3, 1 - low)}, reverse=True)
+    near_end = range(max(high - 3, 1), 1 - low)
+    levels = sorted({*range(1, min(-low, 16) + 1), *near_end}, reverse=True)
     peak = -farthest(groups) if layout.signed else farthest(groups).abs()
     by_peak = peak / torch.tensor(levels)[:, None, None]
     values = (groups / by_peak[..., None]).nan_to_num().round()  # [levels, rows, groups, size]

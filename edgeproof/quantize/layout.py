@@ -1,7 +1,7 @@
 """The number formats that runtimes take."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
 
 from edgeproof.errors import InputError
 from edgeproof.quantize.inventory import Inventory
@@ -14,16 +14,22 @@ ROTATION_BLOCK = 64
 
 
 class Layout(Record):
-    """Symmetric integers with one scale for each group of a row."""
+    """Integers with one scale for each group of a row. By default, they are symmetric."""
 
-    bits: Literal[4, 5, 6, 8]
+    bits: Literal[3, 4, 5, 6, 8]
     groups: tuple[int, ...] = ()
     """The group sizes that may be used, best first. With none, a group is a whole row."""
     scale_type: FloatType = "float32"
     signed: bool = False
     """Scales may be negative, so a group's largest weight can take the longer end of the range."""
     block: int | None = None
-    """The scales of this many weights are 8-bit multiples of one number of `scale_type`."""
+    """The scales of this many weights are multiples of one number of `scale_type`."""
+    block_bits: int = 8
+    """The bits of each such multiple."""
+    offsets: bool = False
+    """The integers start at 0, and each group has an offset, which is stored as its scale is."""
+    codebook: tuple[int, ...] = ()
+    """The only integers, in rising order. The file holds their indices."""
 
     def fits(self, width: int) -> bool:
         """Whether it can hold rows of this many weights."""
@@ -54,7 +60,8 @@ class Layout(Record):
         scale_bits = FLOAT_BITS[self.scale_type]
         group = self.group_for(width)
         if self.block:
-            return self.bits + 8 / group + scale_bits / self.block
+            numbers = 2 if self.offsets else 1
+            return self.bits + numbers * (self.block_bits / group + scale_bits / self.block)
         return self.bits + scale_bits / group
 
     @property
@@ -62,6 +69,20 @@ class Layout(Record):
         if self.groups:
             return self.groups
         return (32,) if self.bits < 8 else (1,)  # Below 8 bits, even a whole row is packed.
+
+
+class Seconds(NamedTuple):
+    """For one token, in any unit."""
+
+    prefill: float
+    decode: float
+
+
+class Pace(NamedTuple):
+    of_weight: Mapping[Layout, Seconds]
+    """What one weight takes in each layout."""
+    limit: Seconds
+    """What all of them should stay within."""
 
 
 class Scheme(Record):
@@ -112,6 +133,13 @@ class Scheme(Record):
     """Room for what an app downloads beside the file: its tokenizer, configs and template."""
     default_mb: Callable[[Inventory, bool], float] | None = None
     """The size to fill if a recipe sets no limit, given `half_head`. Unset, 5.25 bits a weight."""
+    pace: Callable[[Inventory, bool, float], Pace] | None = None
+    """The speed to keep, given `half_head` and the file's MB, where layouts differ in speed."""
+
+    @property
+    def plainest(self) -> Layout:
+        """The narrowest layout of the blocks that is not only for rows of whole large blocks."""
+        return next(layout for layout in self.blocks if not layout.block)
 
     @property
     def remainder(self) -> Layout | None:

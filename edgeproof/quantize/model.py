@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from edgeproof.config.recipe import Recipe
-from edgeproof.process.count import OnCount
+from edgeproof.process.count import between
 from edgeproof.quantize.allocation import Costs, allocate
 from edgeproof.quantize.basis import BasisSearch
 from edgeproof.quantize.calibration import CalibrationRows
@@ -18,6 +18,7 @@ from edgeproof.quantize.grid import keep_grids
 from edgeproof.quantize.inventory import Part
 from edgeproof.quantize.network import Network
 from edgeproof.quantize.overflow import refuse_overflow
+from edgeproof.quantize.pace import allocate_at_pace
 from edgeproof.quantize.sensitivity import measure_sensitivity
 from edgeproof.quantize.sequential import Sequential
 from edgeproof.quantize.simulate import measure_distance
@@ -26,6 +27,8 @@ from edgeproof.quantize.tuning import tune
 from edgeproof.records.manifest import Layer, Quantization
 
 SENSITIVITY_ROWS = 16
+MEASURING_SHARE = 0.25
+"""Of the time, for the progress bar."""
 OVERSHOOT = 0.85
 """Each round of the search fits every layer again, so it widens a little more than it needs."""
 
@@ -35,7 +38,6 @@ def quantize_model(
     network: Network,
     recipe: Recipe,
     tokens: Tensor | None,
-    count: OnCount = lambda done, total: None,
     goal: Goal | None = None,
 ) -> Quantization:
     """Fill `network.weights` with integers, and return the record of what was chosen.
@@ -55,17 +57,18 @@ def quantize_model(
     costs: Costs = {}
     couplings: dict[str, Coupling] = {}
     if rows and (recipe.bits == 4 or sizes.has_choices):
-        costs, couplings = measure_costs(
-            sizes, bases, rows.training[:SENSITIVITY_ROWS], recipe.seed
-        )
-    sequential = Sequential(sizes, bases, couplings, rows, count)
-    choice, methods, kl = _search(sequential, costs, recipe, goal or Goal.of(recipe))
+        with between(0, MEASURING_SHARE):
+            sample = rows.training[:SENSITIVITY_ROWS]
+            costs, couplings = measure_costs(sizes, bases, sample, recipe.seed)
+    sequential = Sequential(sizes, bases, couplings, rows)
+    with between(MEASURING_SHARE if costs else 0, 1):
+        choice, methods, kl = _search(sequential, costs, recipe, goal or Goal.of(recipe))
     network.weights.put_head_columns(network.scheme.head_columns)
 
     tuning = None
     tunable = [unit for unit in sizes.units if unit.first.observed and unit.first.name not in kept]
     if rows and kl is not None and tunable and "tune" in recipe.methods:
-        tuning = tune(network, tunable, choice, rows, kl, recipe.tune_minutes, count)
+        tuning = tune(network, tunable, choice, rows, kl, recipe.tune_minutes)
         if tuning.kl_after is not None and tuning.kl_after < kl:
             kl = tuning.kl_after
     if kl is not None:
@@ -97,9 +100,11 @@ def measure_costs(
     embedding = sizes.inventory.embedding
     layouts = sizes.layouts.get(embedding.name, ())
     to_measure = layouts if len(layouts) > 1 and embedding.observed else ()
-    sensitivity = measure_sensitivity(bases.network, rows, seed, to_measure)
+    with between(0, 0.5):
+        sensitivity = measure_sensitivity(bases.network, rows, seed, to_measure)
     couplings = sensitivity.couplings() if uses_gptq else {}
-    return estimate_costs(sizes, bases, sensitivity, couplings, rows), couplings
+    with between(0.5, 1):
+        return estimate_costs(sizes, bases, sensitivity, couplings, rows), couplings
 
 
 def _search(
@@ -113,10 +118,11 @@ def _search(
     network = sequential.bases.network
     choice = sizes.narrowest
     if not recipe.max_kl:  # That asks for the fewest bits. Otherwise, take all that fit.
-        choice = allocate(sizes, costs, choice, sizes.first_limit(recipe))
+        choice = allocate_at_pace(sizes, costs, choice, sizes.first_limit(recipe))
     if recipe.min_size:
         hard = sizes.hard_limit(recipe)
-        choice = allocate(sizes, costs, choice, replace(hard, mb=min(hard.mb, recipe.min_size)))
+        filled = replace(hard, mb=min(hard.mb, recipe.min_size))
+        choice = allocate_at_pace(sizes, costs, choice, filled)
     while True:
         methods = sequential.quantize(choice)
         if not sequential.rows:

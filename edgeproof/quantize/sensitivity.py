@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from edgeproof.process.count import counted
 from edgeproof.quantize.backward import frozen_linear
 from edgeproof.quantize.coupling import Coupling
 from edgeproof.quantize.inventory import Matrix
@@ -80,7 +81,7 @@ def measure_sensitivity(
 ) -> Sensitivity:
     sensitivity = Sensitivity(network.weights, rows.numel(), embedding_layouts)
     generator = torch.Generator().manual_seed(seed)
-    for batch in rows.split(1 if network.inventory.vocabulary > LARGE_VOCABULARY else 2):
+    for batch in counted(rows.split(1 if network.inventory.vocabulary > LARGE_VOCABULARY else 2)):
         logits = network.logits(batch, sensitivity)
         logits.backward(network.drawn_gradient(logits.detach(), generator))
     return sensitivity

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 
 from edgeproof.checkpoint.matmul import ROWS
-from edgeproof.process.count import OnCount
+from edgeproof.process.count import reached
 from edgeproof.quantize.basis import BasisSearch
 from edgeproof.quantize.calibration import CalibrationRows
 from edgeproof.quantize.coupling import Coupling
@@ -29,7 +30,6 @@ class Sequential:
     bases: BasisSearch
     couplings: Mapping[str, Coupling]
     rows: CalibrationRows | None
-    count: OnCount
 
     @property
     def weights(self) -> Weights:
@@ -49,10 +49,11 @@ class Sequential:
         if self.rows and units:
             with closing(Streams(self.bases.network, self.rows)) as streams:
                 fitter = UnitFitter(self.bases, self.couplings, streams)
-                for done, unit in enumerate(units):
-                    self.count(done, len(units))
+                work = [sum(matrix.size for matrix in unit.matrices) for unit in units]
+                for unit, done in zip(units, accumulate(work, initial=0), strict=False):
+                    reached(done, sum(work))
                     fit = fitter.fit(unit, [choice[matrix.name] for matrix in unit.matrices])
-                    self._store(unit, fit, choice, streams)
+                    self._store(unit, fit, streams)
                     methods |= {matrix.name: fit.method for matrix in unit.matrices}
                     if unit.first.is_head:
                         head_fit = fit
@@ -81,9 +82,9 @@ class Sequential:
         self.weights.put_matrix(matrix.name, round_to(weight, layout, importance))
         return "search" if search else ROUNDING
 
-    def _store(self, unit: Unit, fit: Fit, choice: Choice, streams: Streams) -> None:
+    def _store(self, unit: Unit, fit: Fit, streams: Streams) -> None:
         if fit.basis.fold:
-            fit.basis.fold.apply(fit.basis.scale, self.weights, choice)
+            fit.basis.fold.apply(fit.basis.scale, self.weights)
         for matrix, integers in zip(unit.matrices, fit.integers, strict=True):
             self.weights.put_matrix(matrix.name, integers)
             if fit.basis.rotated:

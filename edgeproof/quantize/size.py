@@ -151,7 +151,7 @@ class SizeModel:
 
     def check_groups(self, recipe: Recipe) -> None:
         """Without a `group_size`, layers that do not fit take a wider type, unless none fits."""
-        narrowest = self.scheme.blocks[0]
+        narrowest = self.scheme.plainest
         weights_by_width = Counter[int]()
         for matrix in self.inventory.blocks:
             weights_by_width[matrix.expert_width] += matrix.size
@@ -191,7 +191,7 @@ class SizeModel:
         """Sentences on the matrices that have more bits, or fewer, than the recipe's name says."""
         notes = []
         blocks = self.inventory.blocks
-        unfit = [each for each in blocks if not self.scheme.blocks[0].fits(each.expert_width)]
+        unfit = [each for each in blocks if not self.scheme.plainest.fits(each.expert_width)]
         if unfit:
             widths = " or ".join(map(str, sorted({each.expert_width for each in unfit})))
             kinds = {

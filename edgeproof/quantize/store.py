@@ -6,9 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import Quantized
 
 EMBEDDING = "embedding"
@@ -40,14 +42,15 @@ class Weights:
 
     def matrix(self, name: str) -> Quantized | None:
         """A layer's or table's integers, unless it stays in floating point."""
-        for bits in (4, 5, 6, 8):
-            path = self.folder / f"{name}.int{bits}.safetensors"
-            if path.exists():
-                return Quantized(**_load(path), bits=bits)
-        return None
+        path = self.folder / f"{name}.integers.safetensors"
+        if not path.exists():
+            return None
+        with safe_open(path, "pt") as file:
+            layout = Layout.model_validate_json(file.metadata()["layout"])
+        return Quantized(layout=layout, **_load(path))
 
     def put_matrix(self, name: str, matrix: Quantized) -> None:
-        self._save(f"{name}.int{matrix.bits}", {"values": matrix.values, "scales": matrix.scales})
+        self._save(f"{name}.integers", matrix.tensors(), layout=matrix.layout.model_dump_json())
 
     def gain(self, name: str) -> Tensor | None:
         """[width], if the layer's matrix takes `rotate(x * gain)` in place of `x`."""
@@ -86,7 +89,8 @@ class Weights:
             if not path.is_symlink():
                 path.replace(self.folder / path.name)
 
-    def _save(self, stem: str, tensors: dict[str, Tensor]) -> None:
+    def _save(self, stem: str, tensors: dict[str, Tensor], **metadata: str) -> None:
         path = self.folder / f"{stem}.safetensors"
         path.unlink(missing_ok=True)  # A tensor that is still in use may be mapped from it.
-        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
+        on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(on_cpu, path, metadata or None)

@@ -7,13 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from edgeproof.process.count import OnCount
+from edgeproof.process.count import counted
 from edgeproof.quantize.backward import frozen_linear, scaled_linear
 from edgeproof.quantize.calibration import CalibrationRows
 from edgeproof.quantize.inventory import Matrix, Unit
 from edgeproof.quantize.network import Kernels, Network
 from edgeproof.quantize.rotation import rotate
-from edgeproof.quantize.rounding import Quantized, storable
+from edgeproof.quantize.rounding import Quantized
+from edgeproof.quantize.scales import storable
 from edgeproof.quantize.simulate import QuantizedKernels, measure_distance
 from edgeproof.quantize.size import Choice
 from edgeproof.quantize.store import Weights
@@ -84,14 +85,14 @@ class TunedKernels(QuantizedKernels):
             return scaled_linear(x, scales, integers) * factor[:, 0]
         return scaled_linear(x, scales * factor, integers)
 
-    def store(self, into: Weights, choice: Choice) -> None:
+    def store(self, into: Weights) -> None:
         """Write the tuned numbers, as the file will hold them."""
         dtype = getattr(torch, self.scheme.float_type)
         for name in self.norm_offsets:
             into.put_tensor(name, self.tensor(name).to(dtype).float())
         for name, factor in self.scale_factors.items():
             integers = self.integers[name]
-            scales = storable(integers.scales.float() * factor, choice[name])
+            scales = storable(integers.scales.float() * factor, integers.layout)
             into.put_matrix(name, replace(integers, scales=scales))
             gain = self._gain(name)
             if gain is not None:
@@ -117,15 +118,14 @@ def tune(
     rows: CalibrationRows,
     kl_before: float,
     minutes: float,
-    count: OnCount,
 ) -> Tuning:
     """One pass over the training rows. Its result is kept only if the held-out KL falls."""
     kernels = TunedKernels(network, units)
     batches = rows.training.split(BATCH)
     bits = min(choice[name].bits for name in kernels.scale_factors)
-    steps = _train(network, kernels, batches, RATE * 2.0 ** (4 - bits), minutes, count)
+    steps = _train(network, kernels, batches, RATE * 2.0 ** (4 - bits), minutes)
     with network.weights.draft() as draft:
-        kernels.store(draft, choice)
+        kernels.store(draft)
         kl_after = measure_distance(network, draft, rows.held_out).kl
         if kl_after < kl_before:
             network.weights.adopt(draft)
@@ -138,15 +138,13 @@ def _train(
     batches: Sequence[Tensor],
     rate: float,
     minutes: float,
-    count: OnCount,
 ) -> int:
     """Descend on the KL from the original. Returns how many steps were made in the time."""
     deadline = time.monotonic() + 60 * minutes
     original = Kernels(network.weights)
     factors = [factor.requires_grad_() for factor in kernels.factors()]
     optimizer = torch.optim.Adam(factors, betas=(0.8, 0.98), eps=1e-12, foreach=True)
-    for step, batch in enumerate(batches):
-        count(step, len(batches))
+    for step, batch in enumerate(counted(batches)):
         if time.monotonic() > deadline:
             return step
         schedule = min((step + 1) / WARMUP_STEPS, 1 - step / len(batches))

@@ -8,7 +8,7 @@ from edgeproof.data.labelled_task import task_examples
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.locate import encoding_beside
 from edgeproof.process.children import Children
-from edgeproof.process.count import OnCount, counter
+from edgeproof.process.count import OnCount, counting_into
 from edgeproof.records.base import Record
 from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.workspace import Workspace
@@ -38,26 +38,25 @@ def perform(argument: str, folder: Path) -> None:
     request = AnswerRequest.model_validate_json(argument)
     answers = _of_encoder if encoding_beside(request.artifact) else _of_decoder
     try:
-        answers(request, counter(folder)).write(folder / ANSWERS)
+        with counting_into(folder):
+            answers(request).write(folder / ANSWERS)
     except RunnerError as error:
         raise InputError(f"{request.artifact} does not run: {error}") from None
 
 
-def _of_decoder(request: AnswerRequest, count: OnCount) -> Answers:
+def _of_decoder(request: AnswerRequest) -> Answers:
     from edgeproof.checks.answering import answer
     from edgeproof.data.questions import questions
     from edgeproof.formats.loaded import open_artifact
 
     runner, tokenizer = open_artifact(request.artifact)
     asked = list(questions(request.task, tokenizer, runner.context, request.calibration))
-    return answer(runner, tokenizer, asked, count)
+    return answer(runner, tokenizer, asked)
 
 
-def _of_encoder(request: AnswerRequest, count: OnCount) -> Answers:
+def _of_encoder(request: AnswerRequest) -> Answers:
     from edgeproof.encoders.task import answer
     from edgeproof.formats.loaded_encoder import open_encoder
 
     model, reader = open_encoder(request.artifact)
-    return answer(
-        model, reader, task_examples(request.task, model.encoding, request.calibration), count
-    )
+    return answer(model, reader, task_examples(request.task, model.encoding, request.calibration))

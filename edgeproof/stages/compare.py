@@ -52,9 +52,9 @@ def compare_artifacts(
     if isinstance(scoring, Function):
         call_function(scoring)
 
-    def count(path: Path, name: str, done: int, total: int) -> None:
+    def count(path: Path, name: str, share: float) -> None:
         if progress:
-            progress(str(path), name, Counted("task", done, total))
+            progress(str(path), name, Counted("task", share))
 
     answers = [
         answers_of(AnswerRequest(artifact=file, task=task), partial(count, path, traits.name))

@@ -1,6 +1,8 @@
 """The child process that runs one stage."""
 
 import os
+import shutil
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -11,9 +13,10 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 # Loaded before the fork, since every model's own module starts by importing what this one does.
 from transformers.models.llama import modeling_llama  # noqa: F401
 
-from edgeproof.checkpoint.device import check_device
+from edgeproof.checkpoint.device import check_device, keep_fp32, or_on_cpu
 from edgeproof.errors import UnmetLimit
 from edgeproof.kinds import KINDS
+from edgeproof.process.count import counting_into
 from edgeproof.stages.limits import with_command
 from edgeproof.stages.records import StageInput
 from edgeproof.stages.table import STAGES
@@ -34,8 +37,18 @@ def perform(argument: str, folder: Path) -> None:
     threads = max(1, torch.get_num_threads() // given.sharers)
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    keep_fp32()
     try:
-        with torch.no_grad():
-            (FOR_ENCODERS if given.plan.encoding else FUNCTIONS)[given.stage](given, folder)
+        or_on_cpu(partial(_run, given, folder), given.plan.job.device)
     except UnmetLimit as unmet:
         raise with_command(given.plan, unmet) from None
+
+
+def _run(given: StageInput, folder: Path, device: str) -> None:
+    plan = given.plan
+    if device != plan.job.device:  # A first try has left its files.
+        shutil.rmtree(folder)
+        folder.mkdir()
+        given = given.but(plan=plan.but(job=plan.job.but(device=device)))
+    with torch.no_grad(), counting_into(folder):
+        (FOR_ENCODERS if plan.encoding else FUNCTIONS)[given.stage](given, folder)

@@ -43,9 +43,9 @@ class Machine:
         if self.progress:
             self.progress(job.model, job.recipe.name, step)
 
-    def count(self, job: Job, step: str, done: int, total: int) -> None:
+    def count(self, job: Job, step: str, share: float) -> None:
         if self.progress:
-            self.progress(job.model, job.recipe.name, Counted(step, done, total))
+            self.progress(job.model, job.recipe.name, Counted(step, share))
 
     def run_stage(self, stage: str, plan: JobPlan) -> Entry:
         count = partial(self.count, plan.job, stage)

@@ -48,10 +48,10 @@ def test_a_thought_gets_the_whole_context_and_what_is_cut_off_is_marked(
     def answered(context):
         asked = list(asking.questions(task, tokenizer, context))
         if in_batches:
-            found = answer_in_batches(model, tokenizer, asked, lambda *_: None)
+            found = answer_in_batches(model, tokenizer, asked)
         else:
             runner = TransformersRunner(model, context, tokenizer.stop_ids)
-            found = answer(runner, tokenizer, asked, lambda *_: None)
+            found = answer(runner, tokenizer, asked)
         return [row.answer for row in found.rows]
 
     thought, ramble, plain = answered(128)

@@ -38,6 +38,8 @@ KEYS = [
     "sweep_report",
 ]
 
+STARTING = "    0 s  starting\n"
+
 
 def edgeproof(*args, program=(sys.executable, "-m", "edgeproof"), **options):
     done = subprocess.run([*program, *map(str, args)], capture_output=True, text=True, **options)
@@ -89,14 +91,15 @@ def test_bad_input_is_one_message_and_exit_2(tmp_path, monkeypatch, capfd, args,
     with pytest.raises(SystemExit) as ended:
         cli.main()
     output, errors = capfd.readouterr()
-    assert (ended.value.code, output, errors.count("\n")) == (2, "", 1)
+    assert (ended.value.code, output, errors.removeprefix(STARTING).count("\n")) == (2, "", 1)
     assert message in errors
 
 
 def test_a_new_process_adds_nothing_to_that_message(tmp_path):
     done = edgeproof("convert", "./absent", cwd=tmp_path)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert "is not a folder" in done.stderr
+    first, error = done.stderr.splitlines()
+    assert (done.returncode, done.stdout, first.split()[-1]) == (2, "", "starting")
+    assert "is not a folder" in error
 
 
 def test_a_warning_is_one_line_on_stderr(tiny, tmp_path):

@@ -204,7 +204,7 @@ def test_a_recipe_that_changes_its_bases_format_inherits_no_rotation():
 def test_every_format_has_a_recipe_with_only_its_own_keys():
     assert RECIPES.keys() == FORMATS.keys()
     own = {name: Recipe.model_validate(name).model_dump().keys() for name in built_in()}
-    assert own["gguf-q4"] - own["awq"] == {"head_bits"}
+    assert own["gguf-q4"] - own["awq"] == {"head_bits", "mixture"}
     assert own["onnx-q4"] - own["awq"] == {"half"}
 
 

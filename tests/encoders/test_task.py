@@ -168,7 +168,7 @@ def test_a_search_is_scored_by_what_comes_first(tmp_path, kind, rows, measure, r
         tmp_path / "rows.jsonl", [{"query": text, column: value} for text, column, value in rows]
     )
     model = Overlap(kind)
-    answers = answer(model, None, task_examples(RowFile(file), model.encoding), lambda *_: None)
+    answers = answer(model, None, task_examples(RowFile(file), model.encoding))
     assert (answers.measure, [row.answer == row.expected for row in answers.rows]) == (
         measure,
         right,

@@ -11,6 +11,7 @@ import pytest
 
 from edgeproof.errors import EdgeproofError
 from edgeproof.kinds import TEXT_GENERATION
+from edgeproof.process.count import Counted
 from edgeproof.service import embedded
 from edgeproof.workspace import Workspace
 from tests.flows.watch import eventually, mlflow_runs, prefect_rows, stages_among, task_states
@@ -32,7 +33,7 @@ def first(run, tiny, tmp_path_factory):
     with ThreadPoolExecutor() as pool:
 
         def progress(model, recipe, step):
-            if (model, step) == (str(models[0]), "reference"):
+            if (model, step) == (str(models[0]), "reference") and not isinstance(step, Counted):
                 pool.submit(kill_the_next_stage)
 
         return run("first", progress, models=models, targets=target, parallel=1)

@@ -3,7 +3,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from edgeproof.checkpoint.device import check_device, choose_device, on_device
+from edgeproof.checkpoint.device import check_device, choose_device, on_device, or_on_cpu
 from edgeproof.checkpoint.sampling import continue_texts
 from edgeproof.checkpoint.widen import widen_on_use
 from edgeproof.checks.decoding import greedy
@@ -12,7 +12,9 @@ from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError
 from edgeproof.quantize import coupling
 from edgeproof.quantize.model import quantize_model
-from tests.jobs import random_tokens
+from edgeproof.stages import compute
+from edgeproof.stages.execute import run_stage
+from tests.jobs import planned, random_tokens
 from tests.models import tiny_model
 from tests.quantize import other_device
 from tests.quantize.networks import network_of
@@ -83,3 +85,35 @@ def test_auto_takes_the_freest_gpu_if_the_model_fits(monkeypatch, free_gb, chose
     assert choose_device("auto", 8 * 10**9) == chosen
     with pytest.raises(InputError, match="device: cuda:3 was asked for, and torch finds"):
         check_device("cuda:3")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("full"), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+)
+def test_only_auto_returns_to_the_cpu_when_the_gpu_is_full(error):
+    tried = []
+
+    def work(device):
+        tried.append(device)
+        if device != "cpu":
+            raise error
+
+    or_on_cpu(work, "auto")
+    assert tried == ["auto", "cpu"]
+    with pytest.raises(InputError, match="cuda:1 ran out of memory"):
+        or_on_cpu(work, "cuda:1")
+
+
+@pytest.mark.in_process
+def test_a_stage_that_fills_the_gpu_starts_again_in_an_empty_folder(tiny, workspace, monkeypatch):
+    def export(given, folder):
+        (folder / given.plan.job.device).touch()
+        assert not torch.backends.cudnn.allow_tf32
+        if given.plan.job.device == "auto":
+            raise torch.OutOfMemoryError("full")
+
+    monkeypatch.setitem(compute.FUNCTIONS, "export", export)
+    entry = run_stage("export", planned(tiny()), workspace)
+    assert [path.name for path in entry.folder.iterdir()] == ["cpu"]
+    workspace.discard("export", entry.folder.name)

@@ -25,7 +25,8 @@ from edgeproof.quantize.gptq import ExpertFactors, Factor, expert_hessians, gptq
 from edgeproof.quantize.graph_inventory import inventory_of
 from edgeproof.quantize.graph_network import Simulation
 from edgeproof.quantize.layout import Layout
-from edgeproof.quantize.rounding import round_to, two_levels
+from edgeproof.quantize.rounding import round_to
+from edgeproof.quantize.scales import two_levels
 from edgeproof.quantize.simulate import measure_distance
 from edgeproof.quantize.size import SizeLimit, SizeModel
 from edgeproof.quantize.store import Weights
@@ -102,7 +103,7 @@ def test_folding_scales_without_rounding_leaves_the_logits_unchanged(tmp_path, f
     for unit, fold in folds:
         if fold:
             scale = fold.pooled(torch.rand(unit.width) * 3 + 0.3)[fold.channels]
-            fold.apply(scale, weights, {})
+            fold.apply(scale, weights)
             for matrix in unit.matrices:
                 weights.put_tensor(matrix.weight, weights.tensor(matrix.weight) * scale)
     assert sum(bool(fold) for _, fold in folds) >= len(folds) // 4 > 0

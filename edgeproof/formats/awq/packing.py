@@ -53,7 +53,12 @@ def gemm(matrix: Quantized) -> dict[str, Tensor]:
 
     def words(values: Tensor) -> Tensor:  # [inputs, outputs] -> [inputs, outputs / 8]
         ordered = values.unflatten(1, (-1, 8))[..., GEMM_ORDER].flatten(1)
-        return Quantized(ordered, matrix.scales, 4).nibbles().contiguous().view(torch.int32)
+        return (
+            Quantized(ordered, matrix.scales, matrix.layout)
+            .nibbles()
+            .contiguous()
+            .view(torch.int32)
+        )
 
     scales = matrix.scales.T.contiguous()
     zeros = torch.zeros(scales.shape, dtype=torch.int8)

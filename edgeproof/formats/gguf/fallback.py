@@ -19,9 +19,9 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from edgeproof.formats.fallback.network import ModuleNetwork
+from edgeproof.formats.gguf.block_types import Q4_0
 from edgeproof.formats.gguf.converter import Tensors, converting
 from edgeproof.formats.gguf.placement import RowFinder
-from edgeproof.formats.gguf.scheme import Q4_0
 from edgeproof.formats.gguf.writer import add_matrix, write_file
 from edgeproof.formats.interface import Export
 from edgeproof.quantize.inventory import Inventory, Matrix, Part, Unit, layer_in

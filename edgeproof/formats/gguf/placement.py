@@ -26,9 +26,7 @@ class Placement:
     def take(self, integers: Quantized) -> Quantized:
         """The tensor's integers, from the matrix's."""
         count = self.matrix.rows * self.matrix.experts
-        values = integers.values.reshape(count, -1)
-        scales = integers.scales.reshape(count, -1)
-        return Quantized(values, scales, integers.bits).rows(self.rows)
+        return integers.moved(lambda tensor: tensor.reshape(count, -1)).rows(self.rows)
 
 
 class RowFinder:

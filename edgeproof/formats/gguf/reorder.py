@@ -53,4 +53,4 @@ def _gathered(matrix: Quantized, rows: Tensor, columns: Tensor) -> Quantized | N
         matrix = matrix.rows(rows[:, 0])
     if torch.equal(columns[0], torch.arange(matrix.values.shape[1], dtype=columns.dtype)):
         return matrix
-    return Quantized(matrix.values[:, columns[0]], matrix.scales[:, groups[:, 0]], matrix.bits)
+    return matrix.columns(columns[0], groups[:, 0])

@@ -1,24 +1,24 @@
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from glob import escape
 from pathlib import Path
 from typing import Any
 
 from edgeproof.checkpoint.record import Checkpoint
-from edgeproof.config.recipe import GgufRecipe, Recipe
+from edgeproof.config.recipe import DEFAULT_MIXTURE, GgufRecipe, Recipe
 from edgeproof.formats.gguf.encoder_refusals import refusal_of
 from edgeproof.formats.programs import Program
 from edgeproof.formats.remedies import half_head
 from edgeproof.formats.traits import Traits, with_default_bits
 from edgeproof.quantize.inventory import Inventory
 from edgeproof.quantize.layout import Scheme
-from edgeproof.records.manifest import DIRECT, Route
+from edgeproof.records.manifest import DIRECT, Manifest, Route
 
 MODELFILE = "Modelfile"
-TYPES = {4: "Q4_0", 8: "Q8_0", 16: "F16"}
-"""As in llama.cpp's own mixtures, a file is named for the narrowest type that it may hold."""
+SLOTS = {4: "Q4_0", 8: "Q8_0", 16: "F16"}
+"""By a recipe's bits. Published places keep each one's history under these keys."""
 SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
@@ -71,7 +71,9 @@ class Gguf(Traits):
             tokenizer_mb = scheme.bytes_per_token * inventory.vocabulary / 1e6
             return with_default_bits(inventory, half_head) + tokenizer_mb
 
-        return scheme.but(half_head=False, head_mend=None, default_mb=default_mb)
+        if recipe.of(GgufRecipe).mixture == DEFAULT_MIXTURE:
+            scheme = scheme.but(default_mb=default_mb)
+        return scheme.but(half_head=False, head_mend=None, pace=None)
 
     def model_files(self, folder: Path) -> list[Path]:
         """Without vision towers and importance matrices, which repos keep beside their models."""
@@ -90,4 +92,9 @@ class Gguf(Traits):
         return super().files_read(file) + ([modelfile] if modelfile.is_file() else [])
 
     def variant(self, recipe: Mapping[str, Any]) -> str:
-        return TYPES[recipe["bits"]]
+        mixture = recipe.get("mixture", DEFAULT_MIXTURE)
+        return SLOTS[recipe["bits"]] if mixture == DEFAULT_MIXTURE else str(mixture)
+
+    def tag(self, manifest: Manifest, files: Iterable[str]) -> str:
+        file = next(name for name in files if name.endswith(".gguf"))
+        return file.removesuffix(".gguf").removeprefix(f"{manifest.name}-")

@@ -14,7 +14,6 @@ from edgeproof.errors import InputError
 from edgeproof.formats.fallback.refusal import Unexportable
 from edgeproof.formats.interface import About, Export
 from edgeproof.graph.nodes import Graph
-from edgeproof.process.count import counter
 from edgeproof.quantize.goal import Goal
 from edgeproof.quantize.head import mend_head, sample_tokens
 from edgeproof.quantize.model import quantize_model
@@ -50,7 +49,7 @@ def quantize(given: StageInput, folder: Path) -> None:
     with on_device(export.model, given.plan.job.device):
         sample = sample_tokens(export.tokenizer, export.context)
         head_note = mend_head(network, export.recipe, goal, sample)
-        record = quantize_model(network, export.recipe, rows, counter(folder), goal)
+        record = quantize_model(network, export.recipe, rows, goal)
     note = " ".join(filter(None, (head_note, record.note)))
     record.but(note=note or None).write(folder / QUANTIZATION)
 

@@ -17,7 +17,6 @@ from edgeproof.encoders.sidecars import load_program
 from edgeproof.encoders.smoothing import read_gains, smooth, write_gains
 from edgeproof.errors import InputError
 from edgeproof.formats.encoder_interface import EncoderExport
-from edgeproof.process.count import counter
 from edgeproof.quantize.goal import Goal
 from edgeproof.quantize.layout import Scheme
 from edgeproof.quantize.model import quantize_model
@@ -73,7 +72,7 @@ def quantize(given: StageInput, folder: Path) -> None:
         if network.scheme.smoothed:
             smooth(network, network.scheme.blocks[0])
         goal = Goal.of_encoder(given.plan.kind, job.gates)
-        record = quantize_model(network, recipe, rows, counter(folder), goal)
+        record = quantize_model(network, recipe, rows, goal)
     write_gains(network)
     source = record.calibration and record.calibration.replace("the model's own samples", OUR_TEXT)
     record.but(calibration=source).write(folder / QUANTIZATION)

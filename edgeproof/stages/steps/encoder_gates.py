@@ -15,7 +15,6 @@ from edgeproof.encoders.reference import Reference, write_reference
 from edgeproof.encoders.sidecars import load_program
 from edgeproof.encoders.task import answer
 from edgeproof.formats.encoder_interface import EncoderFile, EncoderSubject, shipped_with
-from edgeproof.process.count import counter
 from edgeproof.records.encoding import Encoding
 from edgeproof.records.evidence import Evidence
 from edgeproof.records.task import ANSWERS
@@ -49,7 +48,7 @@ def answers(given: StageInput, folder: Path) -> None:
     program = load_program(plan.checkpoint, plan.context, folder / SIDECARS)
     original = original_of(plan.checkpoint, program.encoder, job.device)
     examples = task_examples(job.task_file, _encoding(given), job.calibration_file)
-    answer(original, program.reader, examples, counter(folder)).write(folder / ANSWERS)
+    answer(original, program.reader, examples).write(folder / ANSWERS)
 
 
 def compare(given: StageInput, folder: Path) -> None:
@@ -79,7 +78,7 @@ def task(given: StageInput, folder: Path) -> None:
 
     def write_answers() -> Evidence:
         model = Served(_open(given, file), file.encoding)
-        answer(model, file.reader, examples, counter(folder)).write(folder / ANSWERS)
+        answer(model, file.reader, examples).write(folder / ANSWERS)
         return Evidence()
 
     measured(given, write_answers).write(folder / EVIDENCE)

@@ -15,7 +15,6 @@ from edgeproof.checks.tokenizer import check_tokenizer
 from edgeproof.data.questions import Question, questions
 from edgeproof.errors import RunnerError
 from edgeproof.formats.interface import Subject
-from edgeproof.process.count import counter
 from edgeproof.records.evidence import Evidence, confirm
 from edgeproof.records.task import ANSWERS, Answers
 from edgeproof.stages.records import DECLARED_CONTEXT, EVIDENCE, SIDECARS, StageInput
@@ -62,7 +61,7 @@ def task(given: StageInput, folder: Path) -> None:
     asked = _questions(given, tokenizer)
 
     def write_answers() -> Evidence:
-        answer(_open(given), tokenizer, asked, counter(folder)).write(folder / ANSWERS)
+        answer(_open(given), tokenizer, asked).write(folder / ANSWERS)
         return Evidence()
 
     measured(given, write_answers).write(folder / EVIDENCE)

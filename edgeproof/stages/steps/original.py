@@ -7,7 +7,6 @@ from edgeproof.checkpoint.load import window_of
 from edgeproof.checkpoint.sidecars import write_sidecars
 from edgeproof.checks.answering import answer_in_batches
 from edgeproof.data.questions import questions
-from edgeproof.process.count import counter
 from edgeproof.records.task import ANSWERS
 from edgeproof.stages.records import SIDECARS, StageInput
 from edgeproof.stages.steps.source import checkpoint_of, function_of_kind, load, load_checked
@@ -31,4 +30,4 @@ def answers(given: StageInput, folder: Path) -> None:
     tokenizer = write_sidecars(plan.checkpoint, model, folder / SIDECARS)
     asked = list(questions(plan.job.task_file, tokenizer, plan.context))
     with on_device(model, plan.job.device):
-        answer_in_batches(model, tokenizer, asked, counter(folder)).write(folder / ANSWERS)
+        answer_in_batches(model, tokenizer, asked).write(folder / ANSWERS)

@@ -12,13 +12,12 @@ from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.gguf import format as target
-from edgeproof.formats.gguf.blocks import pack
+from edgeproof.formats.gguf.block_types import NAMES, Q5_0
 from edgeproof.formats.gguf.refusals import refuse_lost_window
 from edgeproof.formats.gguf.reorder import reordered
 from edgeproof.formats.gguf.runner import GgufRunner
-from edgeproof.formats.gguf.scheme import Q4_0, Q5_0, Q6_K, Q8_0, TYPE_NAMES, q4_k_m_mb
 from edgeproof.formats.interface import Export
-from edgeproof.quantize.inventory import Inventory, Matrix, Part, Unit
+from edgeproof.quantize.goal import Goal
 from edgeproof.quantize.model import quantize_model
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.simulate import QuantizedKernels
@@ -51,16 +50,6 @@ def test_fp16_gives_the_originals_logits_and_goes_back(family, tmp_path):
     runner = GgufRunner(written(export), CONTEXT)
     assert largest_kl(runner, export.model, random_tokens(CONTEXT), [1, 7, 40]) < 1e-3
     assert largest_kl_with_returns(runner, export.model, [1, 7, 20]) < 1e-3
-
-
-@pytest.mark.parametrize("layout", [Q4_0, Q5_0, Q6_K, Q8_0], ids=TYPE_NAMES.values())
-def test_blocks_hold_the_integers_exactly(layout):
-    weight = torch.randn(5, 512, generator=torch.Generator().manual_seed(0))
-    weight[1] = 0
-    matrix = round_to(weight, layout, torch.ones(512))
-    kind = gguf.GGMLQuantizationType[TYPE_NAMES[layout.bits]]
-    read = gguf.dequantize(pack(matrix).numpy(), kind)
-    assert torch.equal(torch.from_numpy(read), matrix.dequantize())
 
 
 class Moving:
@@ -100,7 +89,6 @@ def test_a_calibrated_file_is_the_quantisers_model_within_max_size(family, tmp_p
     weights = export.weights
     found = quantize_model(target.network(export), export.recipe, rows)
     file = written(export)
-    assert file.name == f"tiny-{family}-Q4_0.gguf"
     assert file.stat().st_size <= recipe["max_size"] * 1e6
     assert len({layer.bits for layer in found.layers}) > 1
 
@@ -109,7 +97,7 @@ def test_a_calibrated_file_is_the_quantisers_model_within_max_size(family, tmp_p
     for layer in found.layers:
         tensor = stored.get(f"{names.get_name(layer.name)}.weight", stored["token_embd.weight"])
         read = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
-        assert tensor.tensor_type.name == TYPE_NAMES[layer.bits]
+        assert tensor.tensor_type.name == NAMES[weights.matrix(layer.name).layout]
         assert sorted(read.tolist()) == sorted(weights.matrix(layer.name).dequantize().tolist())
     model = export.model
     matrices = {node.weight: weights.matrix(node.name) for node in export.graph.linears}
@@ -117,6 +105,31 @@ def test_a_calibrated_file_is_the_quantisers_model_within_max_size(family, tmp_p
     for name, parameter in model.named_parameters():
         parameter.data = matrices[name].dequantize() if name in matrices else weights.tensor(name)
     assert largest_kl(GgufRunner(file, CONTEXT), model, random_tokens(40), [1, 9]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("keys", "name"),
+    [
+        ({"base": "gguf-q3", "bits_per_weight": 3.5}, "q3-Q3_K_M"),
+        ({"base": "gguf-q4", "bits_per_weight": 4.25}, "IQ4_XS"),
+        ({"base": "gguf-q4"}, "Q4_K_M"),
+    ],
+)
+def test_wide_rows_take_large_blocks_and_the_file_is_named_for_them(keys, name, tmp_path):
+    """AWQ divides the offsets of a matrix that is stored already, and the converter permutes it."""
+    shape = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
+    source = source_of("llama", tmp_path, **shape, initializer_range=0.05)
+    export = exported(source, tmp_path / "work", keys)
+    network = target.network(export)
+    rows = torch.tensor([random_tokens(32, seed) for seed in range(16)])
+    found = quantize_model(network, export.recipe, rows, Goal(max_kl=10, min_top1=0))
+    file = written(export)
+    assert file.name == f"tiny-llama-{name}.gguf"
+    assert file.stat().st_size / 1e6 <= sum(found.sizes_mb.values())
+    simulated = network.logits(TEXT, QuantizedKernels(network.weights, network.scheme))
+    original = export.model(TEXT).logits.flatten(0, 1)
+    actual = logits_in(file)
+    assert kl_between(simulated.flatten(0, 1), actual) < 0.1 * kl_between(original, actual)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_5", "gemma3n"])
@@ -148,22 +161,6 @@ def test_an_fp16_head_is_not_spoiled_by_an_outlier_in_its_input(family, base, tm
     assert [name for name, kind in types.items() if kind == "F16"] == [head]
     assert file.stat().st_size / 1e6 == pytest.approx(sum(found.sizes_mb.values()), abs=0.025)
     assert kls[16] < kls[8] / 2
-
-
-def test_the_default_size_is_that_of_llama_quantizes_mixture():
-    """SmolLM2-135M's Q4_K_M has 103.5 MB of matrices."""
-    shapes = {"self_attn.q_proj": (576, 576), "self_attn.o_proj": (576, 576)}
-    shapes |= {"self_attn.k_proj": (192, 576), "self_attn.v_proj": (192, 576)}
-    shapes |= {"mlp.gate_proj": (1536, 576), "mlp.up_proj": (1536, 576)}
-    shapes |= {"mlp.down_proj": (576, 1536)}
-    units = tuple(
-        Unit((Matrix(f"model.layers.{at}.{name}", "", *shape),))
-        for at in range(30)
-        for name, shape in shapes.items()
-    )
-    table = Matrix("lm_head", "", 49152, 576, Part.TIED)
-    size = q4_k_m_mb(Inventory(units, (table,), (), 0, 0, vocabulary=0), half_head=False)
-    assert size == pytest.approx(103.5, abs=0.05)
 
 
 def test_what_llama_cpp_would_run_wrongly_is_refused(tiny, tmp_path):

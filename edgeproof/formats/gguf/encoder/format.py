@@ -18,9 +18,9 @@ from edgeproof.formats.gguf.encoder.runner import EncoderServer
 from edgeproof.formats.gguf.encoder.vocabulary import add_vocabulary, is_cased_wordpiece
 from edgeproof.formats.gguf.encoder_refusals import ARCHITECTURES
 from edgeproof.formats.gguf.library import Llama
-from edgeproof.formats.gguf.traits import MODELFILE, TYPES
+from edgeproof.formats.gguf.traits import MODELFILE
 from edgeproof.formats.gguf.vocabulary import tokenizer_name, vocabulary_file
-from edgeproof.formats.gguf.writer import add_matrix
+from edgeproof.formats.gguf.writer import add_matrix, finish
 from edgeproof.quantize.rounding import Quantized
 from edgeproof.quantize.waiting import CallRecorder
 from edgeproof.records.encoding import EMBEDDER
@@ -71,11 +71,7 @@ def write(export: EncoderExport, folder: Path) -> None:
             add_matrix(writer, f"{name}.weight", weight)
         else:
             _add_floats(writer, f"{name}.weight", weight, half=is_matrix and part not in in_fp32)
-    file = folder / f"{export.name}-{TYPES[export.recipe.bits]}.gguf"
-    writer.write_header_to_file(path=file)
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    file = finish(writer, folder, export.name, export.recipe)
     if export.encoding.kind == EMBEDDER and not is_cased_wordpiece(export.program.reader):
         limit = export.encoding.limit
         lines = [
@@ -91,7 +87,6 @@ def _writer(export: EncoderExport) -> Any:
     program = export.program
     writer = gguf.GGUFWriter(None, ARCHITECTURES[program.encoder.config.model_type])
     writer.add_name(tokenizer_name(export.name, program.reader.tokenizer))
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{TYPES[export.recipe.bits]}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     if isinstance(export.credits.get("license"), str):
         writer.add_license(export.credits["license"])

@@ -49,8 +49,7 @@ def spans(rows: int, width: int) -> Iterator[slice]:
 def columns(matrix: Quantized | Tensor, span: slice) -> Quantized | Tensor:
     if isinstance(matrix, Tensor):
         return matrix[:, span]
-    scales = matrix.scales[:, span.start // matrix.group : span.stop // matrix.group]
-    return Quantized(matrix.values[:, span].contiguous(), scales, matrix.bits)
+    return matrix.columns(span, slice(span.start // matrix.group, span.stop // matrix.group))
 
 
 def block_of(matrix: Quantized) -> int:
