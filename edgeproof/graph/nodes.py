@@ -216,7 +216,7 @@ class Graph(Record):
 
     @property
     def head(self) -> Linear:
-        return self.linears[-1]
+        return next(node for node in reversed(self.nodes) if isinstance(node, Linear))
 
     @property
     def attentions(self) -> list[Attention]:

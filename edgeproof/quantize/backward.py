@@ -19,7 +19,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         parts = zip(gradient.split(ROWS, -1), ctx.weight.split(ROWS), strict=True)
-        return sum(part @ rows.float() for part, rows in parts), None
+        return sum(linear(part, rows.float().T) for part, rows in parts), None
 
 
 class _ScaledLinear(torch.autograd.Function):

@@ -8,6 +8,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import linear
 from edgeproof.process.count import counted
 from edgeproof.quantize.allocation import Costs
 from edgeproof.quantize.awq import SAMPLE
@@ -93,7 +94,7 @@ def _hessian(x: Tensor, unit: Unit) -> Tensor:
     if unit.first.experts > 1:
         return expert_hessians(x, unit.first.experts) / len(x)
     parts = x.chunk(math.ceil(TOKENS_PER_COLUMN * unit.width / len(x)), 1)
-    hessian: Tensor = torch.block_diag(*(part.T @ part / len(x) for part in parts))
+    hessian: Tensor = torch.block_diag(*(linear(part.T, part.T) / len(x) for part in parts))
     return hessian
 
 

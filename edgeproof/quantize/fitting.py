@@ -107,11 +107,13 @@ class UnitFitter:
         hessian = torch.zeros(unit.width, unit.width)
         input_drift = torch.zeros(unit.width, unit.width)
         for batch in batches:
-            columns = batch.quantized.T.contiguous()
+            columns = batch.quantized.T
             hessian.add_(linear(columns, columns), alpha=1 / tokens)
             if corrects:
-                input_drift.add_(linear(batch.original.T - columns, columns), alpha=1 / tokens)
-        return hessian, weight.float() @ input_drift if corrects else None
+                input_drift.add_(
+                    linear((batch.original - batch.quantized).T, columns), alpha=1 / tokens
+                )
+        return hessian, linear(weight.float(), input_drift.T) if corrects else None
 
     def _useful_share(self, unit: Unit, weight: Tensor, basis: Basis, correction: Tensor) -> float:
         """The share of a correction that does most good on held-out tokens. The rest is overfit."""

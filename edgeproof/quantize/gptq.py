@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.matmul import ROWS
+from edgeproof.checkpoint.matmul import ROWS, linear
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import Quantized, concatenate, round_to, rows_at_once
 from edgeproof.quantize.scales import choose_scales, nearest_
@@ -57,7 +57,8 @@ class Factor:
 
     def solve(self, rows: Tensor) -> Tensor:
         """`rows` times the inverse Hessian, [rows, width]."""
-        return (rows[:, self.order] @ self.upper.T @ self.upper)[:, self.order.argsort()]
+        solved = linear(linear(rows[:, self.order], self.upper), self.upper.T)
+        return solved[:, self.order.argsort()]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from edgeproof.checkpoint.matmul import linear
 from edgeproof.quantize.layout import ROTATION_BLOCK
 
 INPUT_POWER = 0.15
@@ -27,7 +28,8 @@ def hadamard(width: int) -> Tensor:
 def rotate(x: Tensor) -> Tensor:
     """`x` with each block of its last axis mixed."""
     matrix = hadamard(x.shape[-1])
-    return (x.reshape(-1, len(matrix)) @ matrix).view(x.shape)
+    multiply = torch.matmul if x.requires_grad else linear
+    return multiply(x.reshape(-1, len(matrix)), matrix).view(x.shape)
 
 
 def balance(weight: Tensor, energy: Tensor, max_log: float) -> Tensor:
