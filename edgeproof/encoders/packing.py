@@ -52,7 +52,10 @@ def in_rows(texts: Iterable[tokenizers.Encoding], length: int) -> Iterator[list[
         tokens = packed(text)
         room = length - len(row)
         if 0 < room - len(tokens) < SHORTEST:  # The next would have too little room.
-            tokens = tokens[:-1] + tokens[1:SHORTEST][: room - len(tokens)] + tokens[-1:]
+            if room >= 2 * SHORTEST:  # This one may be at the limit already, and must not grow.
+                tokens = tokens[: room - SHORTEST - 1] + tokens[-1:]
+            else:
+                tokens = tokens[:-1] + tokens[1:SHORTEST][: room - len(tokens)] + tokens[-1:]
         row += tokens if len(tokens) <= room else tokens[: room - 1] + tokens[-1:]
         if len(row) == length:
             yield row

@@ -1,9 +1,11 @@
 """What the quantiser is shown of an encoder."""
 
+import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from edgeproof.encoders.calibration import LONG_ROW, calibration_rows
-from edgeproof.encoders.packing import Unpacked
+from edgeproof.encoders.packing import Unpacked, in_rows
 from edgeproof.encoders.sidecars import load_program
 from edgeproof.encoders.smoothing import _sample
 from tests.encoders import sources
@@ -28,3 +30,12 @@ def test_smoothing_is_judged_on_a_row_with_an_outlier_wherever_it_is():
     assert len(sample) < len(weight) / 3
     assert (sample == weight[99]).all(1).any()
     assert 0.8 < sample.square().sum() / weight.square().sum() < 1.2
+
+
+@pytest.mark.parametrize("limit", [31, 50, 51, 85, 127, 128, 254, 255, 256])
+def test_no_packed_text_grows_past_the_limit(limit):
+    tokenizer = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    rows = Unpacked.of(torch.tensor(list(in_rows([tokenizer.encode("a " * limit)] * 20, 256))))
+    assert rows.positions.shape[1] == 256
+    assert rows.positions.max() < limit

@@ -16,6 +16,7 @@ HOSTILE = "<img src=x> **b** [l](http://x.test) `c` | d\n\n# h\n---\nlicense: mi
 
 
 def card_of(folder, described):
+    (folder / "tiny-Q8_0.gguf").touch()
     write_card(folder, described)
     return ModelCard((folder / "README.md").read_text(encoding="utf-8"))
 

@@ -53,7 +53,7 @@ def test_a_key_covers_the_code_that_its_stage_reaches(
 def test_the_table_is_whole_and_in_order():
     earlier = set()
     for stage in ROWS:
-        assert callable(resolve_name(stage.path))
+        assert all(callable(resolve_name(stage.path(encodes))) for encodes in (False, True))
         assert set(stage.needs) <= earlier
         earlier.add(stage.name)
     assert {stage.gate for stage in ROWS if stage.name in GATES} == set(get_args(Gate))

@@ -153,6 +153,7 @@ def test_servers_that_run_other_weights_than_the_checked_ones_fail(caller, tmp_p
 def test_the_cards_request_gets_a_reply_from_the_server(caller, tmp_path):
     file, export, _ = caller
     example = answered_example(GgufRunner(file, CONTEXT), export.tokenizer)
+    (tmp_path / "tiny-Q8_0.gguf").touch()
     write_card(tmp_path, artifacts.manifest("gguf-q8", serving=Serving(), example=example))
     card = (tmp_path / "README.md").read_text()
     (command,) = (line for line in card.splitlines() if line.startswith("curl"))
@@ -243,6 +244,7 @@ def test_the_cards_flags_are_those_that_give_the_trainings_prompts(tmp_path, nam
     assert status(serving) == "passed"
     assert not flags or status(Serving()) == "failed"
     assert edgeproof.load(file).encode("a") == tokenizer.chat([user("a")])
+    (tmp_path / "tiny-Q8_0.gguf").touch()
     write_card(tmp_path, artifacts.manifest("gguf-q8", serving=serving))
     command = shlex.join(["llama-server", "-m", "tiny-Q8_0.gguf", "-c", "2048", *serving.flags])
     assert f"\n{command}\n" in (tmp_path / "README.md").read_text()

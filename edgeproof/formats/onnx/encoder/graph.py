@@ -26,7 +26,6 @@ class EncoderGraph(Ops[str]):
         self.export = export
         self.ids = b.input("input_ids", torch.int64, "batch_size", "sequence_length")
         self.mask = b.input("attention_mask", torch.int64, "batch_size", "sequence_length")
-        self._padding = b.cast(self.mask, torch.int32)
         self.products = Products(b)
         # Each of these is made once, however many layers share it.
         self._product = cache(self._new_product)
@@ -97,9 +96,9 @@ class EncoderGraph(Ops[str]):
         if relative:
             bias = self._relative(q, k, attention, relative)
         settings = {"num_heads": attention.heads, "scale": attention.scale}
+        inputs = (q, k, v, "", self._padding, bias)
 
         def masked() -> list[str]:
-            inputs = (q, k, v, "", self._padding, bias)
             return [b.op("MultiHeadAttention", *inputs, mask_filter_value=BLOCKED, **settings)]
 
         def unmasked() -> list[str]:
@@ -165,6 +164,10 @@ class EncoderGraph(Ops[str]):
     def _positions(self) -> str:
         """[texts, tokens]. Padding has that of the token beside it."""
         return self.b.op("Max", self.b.op("Sub", self.b.op("CumSum", self.mask, 1), 1), 0)
+
+    @cached_property
+    def _padding(self) -> str:
+        return self.b.cast(self.mask, torch.int32)
 
     @cached_property
     def _has_no_padding(self) -> str:
