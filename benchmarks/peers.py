@@ -71,6 +71,17 @@ def llm_compressor(checkpoint: Path, calibration: Path, work: Path) -> tuple[Pat
     )
 
 
+def auto_round(checkpoint: Path, calibration: Path, work: Path) -> tuple[Path, Timing]:
+    needed = ("auto-round==0.16.1", "compressed-tensors", "torch==2.13.0")
+    tools = environment(work.parent / "auto-round", *needed)
+    script = Path(__file__).with_name("auto_round_light.py")
+    out = work / "auto-round"
+    work.mkdir(exist_ok=True)
+    command = (tools / "python", "-P", script, checkpoint, calibration, out)
+    timing = timed_once(work / "auto-round.json", *command)
+    return next(out.rglob("config.json")).parent, timing
+
+
 def litert_torch(checkpoint: Path, recipe: str, context: int, work: Path) -> tuple[Path, Timing]:
     """`recipe` is the name that its quantiser has for one. All else is left at its default."""
     # It imports tensorflow without declaring it, and cannot be imported beside transformers 5.26.

@@ -1,6 +1,7 @@
 """Published shapes, converted and timed: `python -m benchmarks.published SHAPE... --work DIR`.
 
-The weights are random, so they are rotated and plainly rounded, with no calibration and no gates.
+The weights are random, so they are rotated and plainly rounded, with no gates. The group size
+`default` has the default's mix of layouts, allocated on a few tokens. The others have 4 bits alone.
 Each is set beside ExecuTorch's own export of the same shape.
 """
 
@@ -28,14 +29,20 @@ PROMPT, NEW_TOKENS = "the sea " * 16, 32
 """A token for each of its 128 bytes."""
 UNSTOCKED = "gemma4-e2b"
 """The peer's file of this shape is not for the stock runner, so both are called directly."""
+DEFAULT = "default"
 Speeds = tuple[float, float]
 
 
 def convert(checkpoint: Path, group_size: str, base: str = "xnnpack-8da4w") -> tuple[Path, Timing]:
-    """Every layer has 4 bits. A cached file reports the run that made it."""
-    plan = plan_of(str(checkpoint), {"base": base, "methods": ["rotate"], "group_size": group_size})
-    keys = {stage: fingerprint(key, "uncalibrated") for stage, key in plan.stage_keys.items()}
-    del keys["calibrate"]
+    """A cached file reports the run that made it."""
+    recipe = {"base": base, "methods": ["rotate"]}
+    if group_size == DEFAULT:
+        plan = plan_of(str(checkpoint), recipe | {"calibration_tokens": 512})
+        keys = plan.stage_keys
+    else:
+        plan = plan_of(str(checkpoint), recipe | {"group_size": group_size})
+        keys = {stage: fingerprint(key, "uncalibrated") for stage, key in plan.stage_keys.items()}
+        del keys["calibrate"]
     before, entries = _cpu_seconds(), build(plan.but(stage_keys=keys), checks=False)
     seconds, peak = _cpu_seconds() - before, max(e.usage.peak_mb for e in entries.values())
     if not (record := checkpoint.with_name(f"{keys['lower']}.json")).exists():
@@ -90,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--work", type=Path, required=True, help="keeps the weights and the peers")
-    parser.add_argument("--group-sizes", nargs="+", default=["32", "row"])
+    parser.add_argument("--group-sizes", nargs="+", default=[DEFAULT, "32", "row"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--litertlm", action="store_true", help="that format, with no peer")
     args = parser.parse_args()

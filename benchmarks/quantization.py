@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.building import build, plan_of
-from benchmarks.peers import llm_compressor
+from benchmarks.peers import auto_round, llm_compressor
 from benchmarks.quality import KINDS, figures, print_head, print_row
 from edgeproof import formats
 from edgeproof.config.recipe import built_in
 
 PLAIN = ("rounding", "awq", "search+gptq", "search+awq+gptq")
 """These keep every layer at 4 bits."""
+PEERS = {"llm-compressor": llm_compressor, "auto-round": auto_round}
 
 
 def recipe_of(base: str, label: str) -> dict[str, Any]:
@@ -21,9 +22,10 @@ def recipe_of(base: str, label: str) -> dict[str, Any]:
     usual = built_in()[base].get("methods", [])
     changes: dict[str, dict[str, Any]] = {
         "default": {},
+        "4-bit": {"bits_per_weight": 4.5},
+        "groups": {"group_size": 32},
         "rows": {"group_size": "row"},
         "unrotated": {"methods": [method for method in usual if method != "rotate"]},
-        "tune": {"methods": [*usual, "tune"]},
     }
     return {"base": base, **changes[label]}
 
@@ -32,12 +34,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--recipe", default="xnnpack-8da4w")
-    labels = (*PLAIN, "default", "rows", "unrotated", "tune")
+    labels = (*PLAIN, "default", "4-bit", "groups", "rows", "unrotated")
     parser.add_argument("--methods", nargs="*", choices=labels, default=[*PLAIN, "default"])
     parser.add_argument("--text", type=Path, help="another text to score on")
-    parser.add_argument(
-        "--peer", type=Path, metavar="WORK", help="add llm-compressor's AWQ, built in this folder"
-    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[])
+    parser.add_argument("--work", type=Path, default=Path("work"), help="keeps the peers")
     args = parser.parse_args()
     texts = KINDS | ({args.text.stem: args.text} if args.text else {})
     kinds = [kind for kind in texts if kind != "prose"]
@@ -55,10 +56,10 @@ def main() -> None:
         entries = build(plan, checks=False)
         seconds = sum(entries[stage].usage.seconds for stage in ("calibrate", "quantize"))
         report(label, entries["lower"].folder, plan.job.recipe.format, seconds)
-    if args.peer:
+    for peer in args.peers:
         rows = entries["calibrate"].folder / "rows.safetensors"
-        folder, timing = llm_compressor(plan.checkpoint.folder, rows, args.peer / plan.job.name)
-        report("llm-compressor AWQ", folder, "awq", timing.seconds)
+        folder, timing = PEERS[peer](plan.checkpoint.folder, rows, args.work / plan.job.name)
+        report(peer, folder, "awq", timing.seconds)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class Resources(BaseModel):
     )
     parallel: int | None = Field(default=None, ge=1, description="Jobs at once.")
     device: str | None = Field(
-        default=None, description="For the original and tuning: auto, cpu, mps, cuda or cuda:N."
+        default=None, description="For the original and quantising: auto, cpu, mps, cuda or cuda:N."
     )
     ray: Ray | None = Field(default=None, title="Ray", description="Run the jobs on a Ray cluster.")
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ROWS = 4096
+STRIP = 192
 CACHED_WEIGHTS = 2**19
 FEW_TOKENS = 16
 """With few tokens the widening is most of the work, and is quickest within the CPU's cache."""
@@ -16,6 +17,21 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
     y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return y
+
+
+def add_gram_(total: Tensor, columns: Tensor) -> None:
+    """Add `columns @ columns.T` to the lower triangle, in half the time of the whole product.
+
+    `mirror_` makes the sum whole.
+    """
+    for start in range(0, len(columns), STRIP):
+        strip = slice(start, start + STRIP)
+        total[start:, strip] += linear(columns[start:], columns[strip])
+
+
+def mirror_(square: Tensor) -> Tensor:
+    """Copy the lower triangle to the upper."""
+    return square.tril_().add_(square.tril(-1).T)
 
 
 def widened_matmul(x: Tensor, weight: Tensor) -> Tensor:

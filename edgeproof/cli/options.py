@@ -24,7 +24,7 @@ TemplateKwargs = Annotated[
 Device = Annotated[
     str | None,
     Option(
-        help="Where to calibrate, tune and run the original: auto, cpu, mps, cuda or cuda:N. "
+        help="Where to calibrate, quantise and run the original: auto, cpu, mps, cuda or cuda:N. "
         "Files are checked in their own runtime. [default: auto]"
     ),
 ]
@@ -70,10 +70,6 @@ def _job_options(
         float | None, Option(metavar="MB", help="The lowest KL within this download.")
     ] = None,
     calibration: Annotated[Path | None, Option(help=f"{DATA_HELP} to calibrate on.")] = None,
-    tune_minutes: Annotated[
-        float | None,
-        Option(metavar="M", help="The most time for tuning; 0 for none. [default: 10]"),
-    ] = None,
     vocabulary: Annotated[
         str | None,
         Option(metavar="N|auto", help="Keep this many tokens, or what pays. Their ids change."),

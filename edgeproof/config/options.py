@@ -24,7 +24,6 @@ RECIPE_OPTIONS = (
     "vocabulary",
     "languages",
     "calibration",
-    "tune_minutes",
 )
 """The keys of a recipe that have options of their own."""
 MODEL_OPTIONS = ("name", "base")
@@ -41,7 +40,6 @@ class Options(TypedDict, total=False):
     max_kl: float | None
     max_size: float | None
     calibration: Location | None
-    tune_minutes: float | None
     vocabulary: int | str | None
     languages: str | Sequence[str] | None
     settings: Assignments | None
@@ -82,10 +80,6 @@ def pipeline_of(
 
 def with_keys(recipes: Sequence[Recipe], keys: Mapping[str, Any]) -> tuple[Recipe, ...]:
     """The recipes, each with the keys that it takes. If none takes a key, the first says why."""
-    keys = dict(keys)
-    if keys.get("tune_minutes") == 0:
-        del keys["tune_minutes"]
-        recipes = [_untuned(recipe) for recipe in recipes]
     untaken = {key for key in keys if not any(_takes(recipe, key, keys) for recipe in recipes)}
     changed = []
     for recipe in recipes:
@@ -110,11 +104,6 @@ def _changed(recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:
     if keys.get("methods") == [] and not recipe.mixes_bits:
         del kept["calibration_tokens"]
     return document.validate(Recipe, kept | dict(keys))
-
-
-def _untuned(recipe: Recipe) -> Recipe:
-    methods = [method for method in recipe.methods if method != "tune"]
-    return _changed(recipe, {"methods": methods, "tune_minutes": None})
 
 
 def _settings(given: Assignments) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Overrides(Settings):
     device: Annotated[str | None, AnyCase] = Field(
         default=None, pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,3})?)$"
     )
-    """Where to calibrate, tune and run the original. By default, on a GPU if there is one."""
+    """Where to calibrate, quantise and run the original. By default, on a GPU if there is one."""
     chat_template_kwargs: TemplateKwargs | None = None
     """What the chat template was given in training, such as `enable_thinking: false`."""
     evaluation: LocalPath | None = None

@@ -27,7 +27,7 @@ from edgeproof.text.names import safe_name
 DEFAULT_BITS_PER_WEIGHT = 5.25
 DEFAULT_MIXTURE: Final = "Q4_K_M"
 FEWEST_TOKENS = 256
-Method = Literal["search", "awq", "rotate", "gptq", "tune"]
+Method = Literal["search", "awq", "rotate", "gptq"]
 R = TypeVar("R", bound="Recipe")
 
 
@@ -56,8 +56,6 @@ class Recipe(Settings):
     gates: Gates = Gates()
     methods: Annotated[tuple[Annotated[Method, AnyCase], ...], OneOrMany] = ()
     """With none, weights are rounded to nearest."""
-    tune_minutes: float = Field(10, gt=0)
-    """The longest that `tune` may take. It then keeps what it has."""
     group_size: int | Literal["row"] | None = None
     """How many weights share a scale."""
     bits_per_weight: float | None = Field(default=None, ge=3, le=9)
@@ -132,8 +130,6 @@ class Recipe(Settings):
             idle["min_size"] = f"it is for 4-bit recipes, not {self.name}"
         if not self.calibrated:
             idle["own_samples"] = f"{self.name} has no methods, so it is not calibrated"
-        if "tune" not in self.methods:
-            idle["tune_minutes"] = f"{self.name} has no tune among its methods"
         return idle
 
     @field_validator("format")

@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.matmul import linear
+from edgeproof.checkpoint.matmul import add_gram_, mirror_
 from edgeproof.process.count import counted
 from edgeproof.quantize.allocation import Costs
 from edgeproof.quantize.awq import SAMPLE
@@ -94,8 +94,13 @@ def _hessian(x: Tensor, unit: Unit) -> Tensor:
     if unit.first.experts > 1:
         return expert_hessians(x, unit.first.experts) / len(x)
     parts = x.chunk(math.ceil(TOKENS_PER_COLUMN * unit.width / len(x)), 1)
-    hessian: Tensor = torch.block_diag(*(linear(part.T, part.T) / len(x) for part in parts))
-    return hessian
+    hessian = torch.zeros(unit.width, unit.width)
+    start = 0
+    for part in parts:
+        block = slice(start, start + part.shape[1])
+        add_gram_(hessian[block, block], part.T.contiguous())
+        start = block.stop
+    return mirror_(hessian.div_(len(x)))
 
 
 def _unobserved_costs(sizes: SizeModel, measured: Costs) -> Costs:

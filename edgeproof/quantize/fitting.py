@@ -1,6 +1,7 @@
 """Fit one unit's integers to give the original's output from the quantised stream's input.
 
-So each unit also makes up for the error of those before it.
+So each unit also makes up for the error of those before it: in its input, and in the residual
+stream if it adds to that.
 """
 
 from collections.abc import Collection, Mapping
@@ -10,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.matmul import ROWS, linear
+from edgeproof.checkpoint.matmul import ROWS, add_gram_, linear, mirror_
 from edgeproof.quantize.awq import SAMPLE
 from edgeproof.quantize.basis import Basis, BasisSearch
 from edgeproof.quantize.coupling import Coupling
@@ -60,7 +61,7 @@ class UnitFitter:
 
     def _calibrated(self, unit: Unit, layouts: list[Layout]) -> Fit:
         weight = joined_weight(unit, self.weights)
-        moments, output_drift = self._moments(unit, weight)
+        moments, drift = self._moments(unit, weight)
         sample = next(self.streams.training(unit)).quantized[:SAMPLE]
         narrowest = min(layouts, key=lambda layout: layout.bits)
         basis, factor = self.bases.choose(unit, weight, moments, sample, narrowest)
@@ -73,8 +74,10 @@ class UnitFitter:
             return Fit([head], basis, self._method_name(basis), factor)
 
         target = basis.weights(weight)
-        if isinstance(factor, Factor) and output_drift is not None:
-            correction = factor.solve(basis.inputs(output_drift))
+        if isinstance(factor, Factor) and drift is not None:
+            correction = factor.solve(basis.inputs(drift))
+            if _widens(weight):
+                correction = linear(weight.float(), correction.T)
             target = target + self._useful_share(unit, weight, basis, correction) * correction
         targets = target.split([matrix.rows for matrix in unit.matrices])
         integers = []
@@ -90,7 +93,8 @@ class UnitFitter:
     def _moments(self, unit: Unit, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The quantised input's moments, as `BasisSearch.choose` takes them, and the drift.
 
-        The drift, [rows, width], is how the output's inherited error goes with each input.
+        The drift is how the inherited error goes with each input. It is of the output's error,
+        [rows, width], or of the input's, [width, width], where that is less work.
         """
         batches = self.streams.training(unit)
         tokens = self.streams.tokens
@@ -105,21 +109,21 @@ class UnitFitter:
         # Weights with another use must stay near the source's. A head may be the embedding too.
         corrects = self.bases.network.corrects_drift and not (unit.first.is_head or unit.reused)
         hessian = torch.zeros(unit.width, unit.width)
-        input_drift = torch.zeros(unit.width, unit.width)
+        drift = torch.zeros(min(weight.shape), unit.width)
         for batch in batches:
-            columns = batch.quantized.T
-            hessian.add_(linear(columns, columns), alpha=1 / tokens)
-            if corrects:
-                input_drift.add_(
-                    linear((batch.original - batch.quantized).T, columns), alpha=1 / tokens
-                )
-        return hessian, linear(weight.float(), input_drift.T) if corrects else None
+            columns = batch.quantized.T.contiguous()
+            add_gram_(hessian, columns)
+            if corrects and _widens(weight):
+                drift += linear((batch.original - batch.quantized).T.contiguous(), columns)
+            elif corrects:
+                drift += linear(batch.shortfall(weight).T.contiguous(), columns)
+        return mirror_(hessian.div_(tokens)), drift.div_(tokens) if corrects else None
 
     def _useful_share(self, unit: Unit, weight: Tensor, basis: Basis, correction: Tensor) -> float:
         """The share of a correction that does most good on held-out tokens. The rest is overfit."""
         inputs = self.streams.held_out(unit)
         rows = slice(None, None, len(weight) // JUDGED_ROWS + 1)
-        wanted = linear(inputs.original - inputs.quantized, weight[rows].float().contiguous())
+        wanted = inputs.shortfall(weight, rows)
         given = linear(basis.inputs(inputs.quantized), correction[rows].contiguous())
         return float(((wanted * given).sum() / (given.square().sum() + 1e-30)).clamp(0, 1))
 
@@ -140,7 +144,6 @@ class UnitFitter:
     def _method_name(self, basis: Basis) -> str:
         """The methods that took effect, such as `search+gptq+rotate`."""
         used = dict.fromkeys((*self.methods, "rotate"))
-        used.pop("tune", None)
         if not basis.fold:
             used.pop("awq", None)
         if not basis.rotated:
@@ -154,9 +157,14 @@ class UnitFitter:
         for integers, weight in zip(fit.integers, sources, strict=True):
             stride = len(weight) // JUDGED_ROWS + 1
             rows = slice(None, None, stride)
-            expected = linear(inputs.original, weight[rows].float().contiguous())
+            expected = inputs.wanted(weight, rows)
             total += stride * float((multiply(x, integers.rows(rows)) - expected).square().sum())
         return total
+
+
+def _widens(weight: Tensor) -> bool:
+    rows, width = weight.shape
+    return rows > width
 
 
 def joined_weight(unit: Unit, weights: Weights) -> Tensor:

@@ -1,14 +1,16 @@
 """GPTQ: round one input column at a time, and move its error into the columns still to come.
 
-Frantar et al., arXiv 2210.17323.
+Frantar et al., arXiv 2210.17323, in the form of Chee et al., arXiv 2307.13304, which needs no
+inverse of the Hessian.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.matmul import ROWS, linear
+from edgeproof.checkpoint.matmul import ROWS
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import Quantized, concatenate, round_to, rows_at_once
 from edgeproof.quantize.scales import choose_scales, nearest_
@@ -16,17 +18,19 @@ from edgeproof.quantize.scales import choose_scales, nearest_
 DAMPING = 0.3
 """High, since calibration has only a few tokens for each column. Held-out error was least here."""
 BLOCK = 64
-"""So many columns are rounded before their errors reach all the later ones, in one product."""
+"""So many columns take the errors of all the earlier ones in one product."""
 
 
 @dataclass(frozen=True)
 class Factor:
-    """The damped Hessian's inverse as UᵀU, with its columns in the order of rounding."""
+    """The damped Hessian as LᵀDL, with its columns in the order of rounding."""
 
     order: Tensor
     """[width]: the columns, from the most energy to the least."""
-    upper: Tensor
-    """[width, width]."""
+    feedback: Tensor
+    """L, [width, width]: the share of each earlier column's error that a column makes up for."""
+    costs: Tensor
+    """D, [width]: what a column's rounding error costs once later ones have made up for it."""
 
     @classmethod
     def of(cls, hessian: Tensor, damping: float = DAMPING) -> "Factor":
@@ -34,31 +38,35 @@ class Factor:
         order = energy.argsort(descending=True, stable=True)
         # Damping each column by its own energy makes the factor indifferent to AWQ's scales.
         spread = (energy + damping / 3 * energy.median() + 1e-12).sqrt()[order]
-        # Reversed, one Cholesky factor and one inversion give U without forming the inverse.
+        # Cholesky's method gives the factors in the other order, so it gets the columns reversed.
         reversed_order = order.flip(0)
         reversed_spread = spread.flip(0)
         # One name serves for each step, since a large model's squares are 400 MB each.
-        square = hessian[reversed_order[:, None], reversed_order]
+        square = hessian[reversed_order].gather(1, reversed_order.expand_as(hessian))
         square.div_(reversed_spread).div_(reversed_spread[:, None])
         square.diagonal().fill_(1 + damping)
-        square = torch.linalg.cholesky(square)
-        identity = torch.eye(len(order)).T  # By columns, as LAPACK needs it to work in place.
-        square = torch.linalg.solve_triangular(square, identity, upper=False, out=identity)
-        return cls(order, square.flip(0, 1).div_(spread))
+        square = torch.linalg.cholesky(square.T).T.flip(0, 1).mul_(spread)
+        roots = square.diagonal().clone()
+        return cls(order, square.div_(roots[:, None]), roots.square())
 
     def scaled(self, scale: Tensor) -> "Factor":
         """The factor for inputs divided by `scale`, [width]."""
-        return Factor(self.order, self.upper * scale[self.order])
+        scale = scale[self.order]
+        feedback = (self.feedback / scale).mul_(scale[:, None])
+        return Factor(self.order, feedback, self.costs / scale.square())
 
     @property
     def importance(self) -> Tensor:
-        """What each column's rounding error costs once later ones have made up for it, [width]."""
-        return self.upper.diagonal().pow(-2)[self.order.argsort()]
+        """The costs in the columns' own order, [width]."""
+        return self.costs[self.order.argsort()]
 
     def solve(self, rows: Tensor) -> Tensor:
         """`rows` times the inverse Hessian, [rows, width]."""
-        solved = linear(linear(rows[:, self.order], self.upper), self.upper.T)
-        return solved[:, self.order.argsort()]
+        divide = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
+        solved = divide(self.feedback, rows[:, self.order], upper=False)
+        solved = divide(self.feedback.T, solved.div_(self.costs), upper=True)
+        inverse: Tensor = solved[:, self.order.argsort()]
+        return inverse
 
 
 @dataclass(frozen=True)
@@ -123,19 +131,19 @@ def _round_rows(weight: Tensor, factor: Factor, layout: Layout, search: bool) ->
     offsets = torch.cat(shifts) if shifts else None
     if offsets is not None:
         weight = (weight.unflatten(1, (-1, group)) - offsets[..., None]).flatten(1)
-    steps = scales.float().T.contiguous()  # [groups, rows]
+    steps = scales.float().T.contiguous().unbind()  # [rows], for each group
     group_of = (factor.order // group).tolist()
-    feedback = factor.upper / factor.upper.diagonal()[:, None]
     columns = weight.T[factor.order].contiguous()  # [width, rows]; each becomes its own error.
     values = torch.empty_like(columns)
     for start in range(0, width, BLOCK):
-        stop = min(start + BLOCK, width)
-        for index in range(start, stop):
-            column = columns[index]
-            step = steps[group_of[index]]
-            column.addmv_(columns[start:index].T, feedback[start:index, index], alpha=-1)
-            rounded = nearest_(torch.div(column, step, out=values[index]), layout)
-            column.addcmul_(rounded, step, value=-1)
-        columns[stop:].addmm_(feedback[start:stop, stop:].T, columns[start:stop], alpha=-1)
+        block = slice(start, start + BLOCK)
+        errors = columns[block]
+        targets = torch.addmm(errors, factor.feedback[block, :start], columns[:start])
+        within = factor.feedback[block, block]
+        by_column = zip(errors, targets, values[block], group_of[block], strict=True)
+        for done, (error, target, value, group) in enumerate(by_column):
+            target.addmv_(errors[:done].T, within[done, :done])
+            rounded = nearest_(torch.div(target, steps[group], out=value), layout)
+            error.addcmul_(rounded, steps[group], value=-1)
     integers = values.to(torch.int8)[factor.order.argsort()].T.contiguous()
     return Quantized(integers, scales, layout, offsets)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from edgeproof.graph.evaluate import Evaluator
-from edgeproof.graph.nodes import Embed, EmbedPosition, Graph, Linear, Norm
-from edgeproof.quantize.awq import Fold, find_fold, shared_weights
+from edgeproof.graph.nodes import Add, Embed, EmbedPosition, Graph, Linear
+from edgeproof.quantize.awq import Fold, find_fold
 from edgeproof.quantize.graph_inventory import inventory_of, matrices_of
 from edgeproof.quantize.inventory import Unit
 from edgeproof.quantize.layout import Scheme
@@ -53,6 +53,14 @@ class GraphPass(ForwardPass):
         self.next_node = stop
         return self.values[layer.inputs[0]]
 
+    def residual_of(self, unit: Unit) -> Tensor | None:
+        if len(unit.matrices) > 1 or unit.first.rows > unit.width:
+            return None
+        match self.evaluator.graph.readers(unit.first.name):
+            case [Add(inputs=names)]:
+                return next((self.values[name] for name in names if name in self.values), None)
+        return None
+
     def close(self) -> None:
         self.values.clear()
 
@@ -76,14 +84,6 @@ class GraphNetwork(Network):
 
     def fold_for(self, unit: Unit) -> Fold | None:
         return find_fold(self.graph, unit)
-
-    def norm_offsets(self) -> dict[str, float]:
-        shared = shared_weights(self.graph)
-        return {
-            node.weight: node.offset
-            for node in self.graph.nodes
-            if isinstance(node, Norm) and node.weight and node.weight not in shared
-        }
 
 
 def spread_positions(graph: Graph) -> Graph:

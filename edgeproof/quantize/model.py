@@ -23,7 +23,6 @@ from edgeproof.quantize.sensitivity import measure_sensitivity
 from edgeproof.quantize.sequential import Sequential
 from edgeproof.quantize.simulate import measure_distance
 from edgeproof.quantize.size import Choice, SizeModel
-from edgeproof.quantize.tuning import tune
 from edgeproof.records.manifest import Layer, Quantization
 
 SENSITIVITY_ROWS = 16
@@ -64,13 +63,6 @@ def quantize_model(
     with between(MEASURING_SHARE if costs else 0, 1):
         choice, methods, kl = _search(sequential, costs, recipe, goal or Goal.of(recipe))
     network.weights.put_head_columns(network.scheme.head_columns)
-
-    tuning = None
-    tunable = [unit for unit in sizes.units if unit.first.observed and unit.first.name not in kept]
-    if rows and kl is not None and tunable and "tune" in recipe.methods:
-        tuning = tune(network, tunable, choice, rows, kl, recipe.tune_minutes)
-        if tuning.kl_after is not None and tuning.kl_after < kl:
-            kl = tuning.kl_after
     if kl is not None:
         check_kl(recipe, kl, sizes.download_mb(choice))
 
@@ -84,7 +76,6 @@ def quantize_model(
         calibration=None if tokens is None else f"{tokens.numel()} tokens of {source}",
         held_out_kl=kl,
         half_head=network.scheme.half_head,
-        tuning=tuning,
         note=" ".join(filter(None, (note, *sizes.notes(recipe, choice)))) or None,
     )
 

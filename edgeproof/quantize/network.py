@@ -42,6 +42,13 @@ class ForwardPass(ABC):
     def input_of(self, unit: Unit) -> Tensor:
         """Run up to the unit, and return what it reads, [..., width]. It cannot go back."""
 
+    def residual_of(self, unit: Unit) -> Tensor | None:
+        """After `input_of`: what the unit's output is added to, [..., rows], if that is known.
+
+        Only a unit that has no more outputs than inputs has one.
+        """
+        return None
+
     @abstractmethod
     def close(self) -> None:
         """Free the activations that it holds."""
@@ -91,7 +98,3 @@ class Network(ABC):
     def fold_for(self, unit: Unit) -> Fold | None:
         """Where a division of the unit's input can go at no cost, if that is known."""
         return None
-
-    def norm_offsets(self) -> dict[str, float]:
-        """The norms that may be tuned: by its weight's name, what each adds to that weight."""
-        return {}

@@ -1,6 +1,5 @@
 """Allocate bits so that the file is fast too, in a format whose layouts differ in speed."""
 
-import math
 from collections.abc import Mapping
 
 from edgeproof.quantize.allocation import Costs, allocate
@@ -35,7 +34,7 @@ def allocate_at_pace(sizes: SizeModel, costs: Costs, start: Choice, limit: SizeL
     """As `allocate`, with prices on time that keep the scheme's pace for a file of that size."""
     closest = allocate(sizes, costs, start, limit)
     scheme = sizes.scheme
-    if not scheme.pace or not costs or math.isinf(limit.mb):
+    if not scheme.pace or not costs:
         return closest
     pace = scheme.pace(sizes.inventory, scheme.half_head, sizes.total_mb(closest))
 

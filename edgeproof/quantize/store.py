@@ -1,9 +1,7 @@
 """A quantised model on disk, a file to a layer, so that no stage holds all of it."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import safe_open
@@ -74,20 +72,6 @@ class Weights:
         for path in self.folder.glob("*.safetensors"):
             if path.stem.rpartition(".")[0] not in but:
                 path.unlink()
-
-    @contextmanager
-    def draft(self) -> Iterator["Weights"]:
-        """A copy, by links, to try changes on."""
-        with TemporaryDirectory(dir=self.folder) as folder:
-            for path in self.folder.glob("*.safetensors"):
-                (Path(folder) / path.name).symlink_to(path.resolve())
-            yield Weights(self.source, Path(folder))
-
-    def adopt(self, draft: "Weights") -> None:
-        """Take over what was changed in a draft."""
-        for path in draft.folder.glob("*.safetensors"):
-            if not path.is_symlink():
-                path.replace(self.folder / path.name)
 
     def _save(self, stem: str, tensors: dict[str, Tensor], **metadata: str) -> None:
         path = self.folder / f"{stem}.safetensors"

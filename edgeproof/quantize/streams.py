@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from edgeproof.checkpoint.matmul import linear
@@ -16,6 +17,7 @@ from edgeproof.quantize.simulate import QuantizedKernels, runtime_inputs
 from edgeproof.quantize.store import Weights
 
 BATCH = 8
+ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,20 @@ class Inputs:
 
     original: Tensor
     quantized: Tensor
+    residual_error: Tensor | None = None
+    """[tokens, rows]: what the quantised stream lacks in the sum that the output is added to."""
+
+    def shortfall(self, weight: Tensor, rows: slice = ALL) -> Tensor:
+        """What the source's weights would leave the quantised stream short of, [tokens, rows]."""
+        return self._for_residual(self.original - self.quantized, weight, rows)
+
+    def wanted(self, weight: Tensor, rows: slice = ALL) -> Tensor:
+        """The output that would bring the quantised stream to the original's, [tokens, rows]."""
+        return self._for_residual(self.original, weight, rows)
+
+    def _for_residual(self, x: Tensor, weight: Tensor, rows: slice) -> Tensor:
+        y = linear(x, weight[rows].float().contiguous())
+        return y if self.residual_error is None else y.add_(self.residual_error[:, rows])
 
 
 @dataclass
@@ -88,7 +104,13 @@ class Streams:
         if unit.first.is_head:  # No norm follows it, so its large tokens do count for more.
             return Inputs(original, quantized)
         weights = token_weights(original)
-        return Inputs(original * weights, quantized * weights)
+        residual = original_pass.residual_of(unit)
+        quantized_residual = quantized_pass.residual_of(unit)
+        if residual is None or quantized_residual is None:
+            return Inputs(original * weights, quantized * weights)
+        weights = torch.minimum(weights, token_weights(residual.flatten(0, -2)))
+        error = (residual - quantized_residual).flatten(0, -2)
+        return Inputs(original * weights, quantized * weights, error.mul_(weights))
 
 
 def token_weights(x: Tensor) -> Tensor:

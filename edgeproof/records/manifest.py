@@ -62,6 +62,8 @@ class Layer(Record):
 
 
 class Tuning(Record):
+    """Stored manifests have this if their recipe had the method `tune`."""
+
     steps: int
     planned_steps: int
     """More than `steps` if the time ran out."""

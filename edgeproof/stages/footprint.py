@@ -24,7 +24,8 @@ STATE_COPIES = 4
 """A recurrent layer's state, and its snapshots."""
 MIN_TOKENS = 8192
 SMOOTHED_TOKENS = 4096
-TOKENS_PER_COLUMN = 16
+TOKENS_STEP = 4096
+TOKENS_PER_COLUMN = 8
 CALIBRATION_WORK = 2.7e12
 """The most tokens times the blocks' weights: under five minutes of two cores."""
 ESTIMATE_ROOM = 1.03
@@ -76,7 +77,7 @@ def calibration_tokens(checkpoint: Checkpoint, recipe: Recipe) -> int:
         return MIN_TOKENS
     shape = Shape(checkpoint)
     wanted = min(TOKENS_PER_COLUMN * shape.inner, CALIBRATION_WORK / max(shape.block_weights, 1))
-    return MIN_TOKENS * max(1, int(wanted / MIN_TOKENS))
+    return max(MIN_TOKENS, TOKENS_STEP * int(wanted / TOKENS_STEP))
 
 
 def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Route) -> int:

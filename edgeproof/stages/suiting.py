@@ -57,7 +57,6 @@ def _for_writing(job: Job) -> Iterator[str]:
     others = {
         f"budget: {recipe.budget}": recipe.budget == "task",
         "route": recipe.route == FALLBACK,
-        "methods: tune": "tune" in recipe.methods,
         "scoring": job.scoring,
     }
     yield from (key for key, is_set in others.items() if is_set)

@@ -88,7 +88,7 @@ class Workspace:
         """The entry, if it is complete and every file is as it was sealed.
 
         `needs` has the key of each entry that it is made from. If one of those was made again and
-        came out otherwise, as rounding or a time limit can cause, this one is out of date.
+        came out otherwise, as rounding can cause, this one is out of date.
         """
         folder = self.place(stage, key)
         seal = read_seal(folder)

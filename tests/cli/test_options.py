@@ -47,13 +47,9 @@ def test_a_vocabulary_reaches_every_recipe_with_its_languages_and_text(command, 
     assert given == 2 * [(320, ("en", "fr", "hi"), text)]
 
 
-def test_a_device_and_a_time_for_tuning(command, tiny, tmp_path):
-    (tuned := tmp_path / "tuned.yaml").write_text("base: xnnpack-8da4w\nmethods: [gptq, tune]\n")
-    convert = ("convert", tiny(), "--recipe", tuned, "--tune-minutes")
-    (job,) = command(*convert, 2, "--device", "CPU").jobs
-    assert (job.recipe.tune_minutes, job.device) == (2, "cpu")
-    (job,) = command(*convert, 0).jobs
-    assert (job.recipe.methods, job.device) == (("gptq",), "auto")
+def test_a_device(command, tiny, tmp_path):
+    assert command("convert", tiny(), "--device", "CPU").jobs[0].device == "cpu"
+    assert command("convert", tiny()).jobs[0].device == "auto"
     (pipeline := tmp_path / "p.yaml").write_text(f"models: {{model: {tiny()}, device: cuda}}\n")
     assert command("run", pipeline, "--device=cpu").jobs[0].device == "cpu"
 

@@ -230,7 +230,6 @@ def test_a_pipelines_recipes_survive_being_stored(name):
         ("gguf-q8", "calibration_tokens", 512, "not calibrated"),
         ("onnx-q8", "seed", 1, "not calibrated"),
         ("onnx-q8", "half", True, "for 4-bit recipes"),
-        ("onnx-q4", "tune_minutes", 5, "no tune among"),
         ("xnnpack-fp32", "cache_bits", 8, "for quantised recipes"),
         ("xnnpack-8da8w", "head_bits", 4, "for 4-bit recipes"),
     ],

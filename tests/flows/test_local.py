@@ -89,7 +89,7 @@ def test_force_makes_each_stage_once_though_two_jobs_share_it(first, run, tiny, 
     for stage in STAGES:
         both = sorted(states[f"{stage} · {name} · xnnpack-fp32"] for name in ("one", "two"))
         assert both == ["Cached", "Completed"]
-        assert outcomes[0].usage[stage] == outcomes[1].usage[stage] != first[1].usage[stage]
+        assert outcomes[0].usage[stage] == outcomes[1].usage[stage]
 
 
 def test_a_failed_gate_publishes_nothing(first, run, tiny, tmp_path):

@@ -46,11 +46,9 @@ def test_the_other_device_refuses_what_a_gpu_would():
     ("base", "method", "route"),
     [("xnnpack-8da4w", "rotate", "second"), ("gguf-q4", "awq", "direct")],
 )
-def test_another_device_quantises_and_tunes_as_the_cpu_does(
-    tmp_path, monkeypatch, base, method, route
-):
+def test_another_device_quantises_as_the_cpu_does(tmp_path, monkeypatch, base, method, route):
     monkeypatch.setattr(coupling, "TURNS", 2)  # Each operator is slow on the other device.
-    keys = {"base": base, "methods": [method, "gptq", "tune"], "bits_per_weight": 5.25}
+    keys = {"base": base, "methods": [method, "gptq"], "bits_per_weight": 5.25}
     recipe = Recipe.model_validate(keys | {"route": route})
     rows = torch.tensor(random_tokens(96)).view(3, 32)
     here, elsewhere = here_and_elsewhere(
@@ -59,7 +57,6 @@ def test_another_device_quantises_and_tunes_as_the_cpu_does(
         hidden_size=32,
         intermediate_size=32,
     )
-    assert elsewhere.tuning.steps > 0
     assert elsewhere.held_out_kl == pytest.approx(here.held_out_kl, rel=0.25)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from edgeproof.quantize.graph_network import GraphPass
 from tests.quantize.networks import quantized
 from tests.trained import text_rows, trained_model
 
@@ -15,11 +16,10 @@ TOLERANCE = 0.12
     ("keys", "kl"),
     [
         ({"methods": []}, 34.5e-4),
-        ({"methods": ["tune"]}, 27.7e-4),
         ({"methods": ["search", "awq"]}, 28.5e-4),
-        ({"methods": ["search", "gptq"]}, 8.8e-4),
-        ({}, 9.0e-4),
-        ({"bits_per_weight": None}, 4.8e-4),
+        ({"methods": ["search", "gptq"]}, 7.2e-4),
+        ({}, 8.1e-4),
+        ({"bits_per_weight": None}, 4.1e-4),
     ],
 )
 def test_each_method_reaches_its_kl(keys, kl, tmp_path):
@@ -31,8 +31,10 @@ def at_four_bits(record):
     return [layer for layer in record.layers if layer.bits == 4]
 
 
-def test_both_routes_make_the_same_choices_and_come_as_close(tmp_path):
-    keys = {"base": "xnnpack-8da4w", "head_bits": 8}
+def test_both_routes_make_the_same_choices_and_come_as_close(tmp_path, monkeypatch):
+    """But for the residual stream, which only a graph shows."""
+    monkeypatch.setattr(GraphPass, "residual_of", lambda self, unit: None)
+    keys = {"base": "xnnpack-8da4w", "head_bits": 8, "group_size": 32}
     direct = quantized(trained_model(), keys, ROWS, tmp_path)
     fallback = quantized(trained_model(), keys | {"route": "second"}, ROWS, tmp_path)
     assert fallback.bits_per_weight == direct.bits_per_weight

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from edgeproof.checkpoint.matmul import add_gram_, mirror_
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.divergence import kl_between
 from edgeproof.checks.probes import passage
@@ -15,24 +16,22 @@ from edgeproof.errors import InputError
 from edgeproof.formats.executorch.writing.lower import write_pte
 from edgeproof.graph.evaluate import Evaluator
 from edgeproof.graph.trace import trace
-from edgeproof.quantize import fitting, graph_network, tuning
+from edgeproof.quantize import fitting, graph_network
 from edgeproof.quantize.allocation import allocate
 from edgeproof.quantize.awq import find_fold
-from edgeproof.quantize.backward import scaled_linear
-from edgeproof.quantize.calibration import CalibrationRows, calibration_rows
+from edgeproof.quantize.calibration import calibration_rows
 from edgeproof.quantize.coupling import Coupling
-from edgeproof.quantize.gptq import ExpertFactors, Factor, expert_hessians, gptq
+from edgeproof.quantize.gptq import ExpertFactors, Factor, damp, expert_hessians, gptq
 from edgeproof.quantize.graph_inventory import inventory_of
 from edgeproof.quantize.graph_network import Simulation
 from edgeproof.quantize.layout import Layout
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.scales import two_levels
-from edgeproof.quantize.simulate import measure_distance
 from edgeproof.quantize.size import SizeLimit, SizeModel
 from edgeproof.quantize.store import Weights
 from tests.jobs import build, random_tokens
 from tests.models import BOS, FAMILIES, tiny_model
-from tests.quantize.networks import network_of, quantized, scheme
+from tests.quantize.networks import quantized, scheme
 from tests.trained import text_rows, trained_model
 
 pytestmark = pytest.mark.in_process
@@ -123,14 +122,13 @@ def test_folding_scales_without_rounding_leaves_the_logits_unchanged(tmp_path, f
         ("gpt2", "onnx-q4"),
     ],
 )
-def test_each_kind_of_layer_is_fitted_and_tuned_in_some_scheme(tmp_path, monkeypatch, family, base):
+def test_each_kind_of_layer_is_fitted_in_some_scheme(tmp_path, family, base):
     """A random model has nothing to learn for other text, so one row is trained on and held out."""
-    monkeypatch.setattr(tuning, "RATE", 4e-3)  # So that four steps can move a scale in bf16.
     model = tiny_model(family)
-    methods = [method for method in Recipe.model_validate(base).methods if method != "gptq"]
-    keys = {"base": base, "bits_per_weight": 4.5, "methods": [*methods, "tune"]}
-    report = quantize(tmp_path, model, FEW[:1].repeat(8, 1), **keys)
-    assert report.tuning.kl_after < 0.8 * report.tuning.kl_before
+    rows = FEW[:1].repeat(8, 1)
+    plain = quantize(tmp_path, model, rows, base=base, bits_per_weight=4.5, methods=[])
+    fitted = quantize(tmp_path, model, rows, base=base, bits_per_weight=4.5)
+    assert fitted.held_out_kl < 0.8 * plain.held_out_kl
     graph, weights = trace("tiny", model, 128), Weights(model.get_parameter, tmp_path)
     floats = {x.name.split(".")[-1] for x in graph.linears[:-1] if not weights.matrix(x.name)}
     routers = {"modality_router", "modality_router#2", "prediction_coefs", "correction_coefs"}
@@ -186,44 +184,28 @@ def test_rows_make_up_for_each_other_where_their_outputs_act_together():
     assert Coupling.of(torch.eye(64)[None]) is None
 
 
-def test_tunings_gradients_are_torchs_own():
+def test_the_factor_is_of_the_damped_hessian():
     torch.manual_seed(0)
-    for layout in (FOUR, Layout(bits=4)):
-        matrix, x = round_to(torch.randn(8, 64), layout), torch.randn(2, 3, 64, requires_grad=True)
-        scales = matrix.scales.float().requires_grad_()
-        with torch.enable_grad():
-            weight = matrix.values * scales.repeat_interleave(matrix.group, 1)
-            ours, theirs = (
-                torch.autograd.grad(y.square().sum(), (x, scales))
-                for y in (scaled_linear(x, scales, matrix), x @ weight.T)
-            )
-        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-2)
+    x = torch.randn(300, 200) * torch.rand(200)
+    hessian = torch.zeros(200, 200)
+    for batch in x.split(100):
+        add_gram_(hessian, batch.T.contiguous())
+    torch.testing.assert_close(mirror_(hessian), x.T @ x, atol=1e-3, rtol=1e-4)
+
+    scale = torch.rand(200) + 0.5
+    factor = Factor.of(hessian).scaled(scale)
+    damped = damp(hessian) / scale / scale[:, None]
+    product = factor.feedback.T @ (factor.costs[:, None] * factor.feedback)
+    torch.testing.assert_close(product, damped[factor.order][:, factor.order], atol=1e-2, rtol=1e-3)
+    torch.testing.assert_close(factor.solve(x[:4]) @ damped, x[:4], atol=1e-3, rtol=1e-3)
 
 
-def test_tuning_is_kept_only_if_it_helps(tmp_path, monkeypatch):
-    model = trained_model()
-    rows = text_rows(16, seed=1)
-    keys = {"methods": ["tune"], "bits_per_weight": 4.5}
-    tuned = quantize(tmp_path, model, rows, **keys)
-    assert tuned.held_out_kl == tuned.tuning.kl_after < tuned.tuning.kl_before
-    assert stored_kl(tmp_path, model, rows) == tuned.held_out_kl
-
-    monkeypatch.setattr(tuning, "RATE", 0.3)
-    spoiled = quantize(tmp_path, model, rows, **keys)
-    assert spoiled.tuning.kl_after > spoiled.held_out_kl == stored_kl(tmp_path, model, rows)
-
-
-def test_tuning_that_has_no_time_changes_nothing(tmp_path):
-    """The source is in fp32 and the file's norms in bf16, which both figures must count."""
-    keys = {"base": "awq", "methods": ["tune"], "tune_minutes": 1e-9}
-    hurried = quantize(tmp_path, tiny_model("qwen2"), FEW, **keys).tuning
-    assert hurried.steps == 0 < hurried.planned_steps
-    assert hurried.kl_after == hurried.kl_before
-
-
-def stored_kl(folder, model, rows):
-    network = network_of(model, Recipe.model_validate(GROUPED), folder)
-    return measure_distance(network, network.weights, CalibrationRows.split(rows).held_out).kl
+def test_a_layer_makes_up_for_the_error_in_the_residual_stream(tmp_path, monkeypatch):
+    rows = text_rows(32, seed=1)
+    aware = quantize(tmp_path, trained_model(), rows, bits_per_weight=4.5)
+    monkeypatch.setattr(graph_network.GraphPass, "residual_of", lambda self, unit: None)
+    unaware = quantize(tmp_path, trained_model(), rows, bits_per_weight=4.5)
+    assert aware.held_out_kl < 0.95 * unaware.held_out_kl
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_weights_are_counted_when_the_config_names_no_type(family, dtype, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("inner", "layers", "tokens"), [(128, 2, 8192), (1536, 30, 24_576), (1536, 90, 8192)]
+    ("inner", "layers", "tokens"), [(128, 2, 8192), (1536, 30, 12_288), (1536, 90, 8192)]
 )
 def test_a_model_takes_the_tokens_that_its_width_needs_and_its_size_allows(
     tiny, monkeypatch, inner, layers, tokens

@@ -73,7 +73,7 @@ def test_planning_imports_no_torch(tiny):
 
 
 def test_a_stage_that_comes_out_otherwise_outdates_what_was_made_from_it(tiny, workspace):
-    """As when a time limit ends tuning at another step, after `gc` or `--force`."""
+    """As when other threads round a weight otherwise, after `gc` or `--force`."""
     plan = planned(tiny(), "xnnpack-8da8w")
 
     def make(stage, text):

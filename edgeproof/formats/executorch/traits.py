@@ -4,13 +4,23 @@ from edgeproof.checkpoint.record import Checkpoint
 from edgeproof.config.recipe import ExecutorchRecipe, Recipe
 from edgeproof.formats.remedies import rotation, whole_head
 from edgeproof.formats.traits import Traits, with_default_bits
-from edgeproof.quantize.layout import Layout, Scheme
+from edgeproof.quantize.inventory import Inventory
+from edgeproof.quantize.layout import Layout, Pace, Scheme, Seconds
+from edgeproof.quantize.pace import seconds_of, total
 from edgeproof.records.manifest import DIRECT, FALLBACK, Manifest, Route
 
 CONSTANTS_CHECK = "its constants outlive loading in ExecuTorch before 1.6"
 ROWS_8 = Layout(bits=8)
 ROWS_4 = Layout(bits=4)
 GROUPS_4 = Layout(bits=4, groups=(32,), scale_type="bfloat16")
+SECONDS = {
+    ROWS_4: Seconds(prefill=1, decode=1),
+    GROUPS_4: Seconds(prefill=2, decode=1.8),
+    ROWS_8: Seconds(prefill=1.2, decode=1.95),
+}
+"""Between what x86 cores take with VNNI and without."""
+TIME_SHARE = 0.84
+"""Of the time of groups throughout, which other exporters write. Less would cost much KL."""
 
 
 class Executorch(Traits):
@@ -37,6 +47,8 @@ class Executorch(Traits):
     def encoder_scheme(self, recipe: Recipe, family: str) -> Scheme:
         scheme = self.scheme(recipe, DIRECT)
         return scheme.but(
+            blocks=scheme.blocks[-2:],
+            pace=None,
             tables=scheme.other_tables,
             two_stage_head=None,
             rotated_head=False,
@@ -62,14 +74,27 @@ class Executorch(Traits):
             size = recipe.group_size or 32
             four = ROWS_4 if size == "row" else GROUPS_4.but(groups=(size,))
             scheme = scheme.but(blocks=(four, ROWS_8), other_tables=(GROUPS_4, ROWS_8))
-            # Once outliers are spread, one scale a row loses little on the text that it is fitted
-            # to, and the bytes of the groups' scales may do more good as tokens.
-            weighs_own_text = recipe.vocabulary == "auto" and recipe.calibration and recipe.max_size
-            if weighs_own_text and rotated and recipe.bits == 4 and not recipe.group_size:
-                scheme = scheme.but(blocks=(ROWS_4, GROUPS_4, ROWS_8))
+        if recipe.bits == 4 and rotated and route == DIRECT and not recipe.group_size:
+            scheme = _with_rows(scheme, recipe)
         if route == FALLBACK:  # A tied table shares its integers with the head, and not its scales.
             return scheme.but(other_tables=(), bytes_per_token=4, bytes_per_node=2000)
         if recipe.of(ExecutorchRecipe).head_bits == 4:
             # One scale a row takes half the time, and is close enough once outliers are spread.
             return scheme.but(two_stage_head=ROWS_4 if rotated else GROUPS_4)
         return scheme
+
+
+def _with_rows(scheme: Scheme, recipe: Recipe) -> Scheme:
+    """Once outliers are spread, a matrix may have one scale a row: faster, smaller and coarser."""
+    mixed = scheme.but(blocks=(ROWS_4, *scheme.blocks))
+    if not (recipe.max_size or recipe.min_size or recipe.max_kl or recipe.bits_per_weight):
+        return mixed.but(pace=pace_of)
+    # It loses little on the text that it is fitted to, and the bytes may do more good as tokens.
+    weighs_own_text = recipe.vocabulary == "auto" and recipe.calibration and recipe.max_size
+    return mixed if weighs_own_text else scheme
+
+
+def pace_of(inventory: Inventory, half_head: bool, mb: float) -> Pace:
+    products = (*inventory.blocks, inventory.head)
+    grouped = total([seconds_of(matrix, SECONDS[GROUPS_4]) for matrix in products])
+    return Pace(SECONDS, Seconds(*(TIME_SHARE * seconds for seconds in grouped)))

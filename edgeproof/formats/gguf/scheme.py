@@ -27,5 +27,5 @@ def scheme_of(recipe: GgufRecipe) -> Scheme:
         bytes_per_node=NODE_BYTES,
         bytes_per_token=TOKEN_BYTES,
         default_mb=partial(mixture_mb, recipe.mixture),
-        pace=pace_at,
+        pace=None if recipe.bits_per_weight else pace_at,
     )

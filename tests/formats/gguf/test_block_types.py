@@ -12,10 +12,10 @@ from edgeproof.formats.gguf.scheme import scheme_of
 from edgeproof.quantize.allocation import allocate
 from edgeproof.quantize.gptq import Factor, gptq
 from edgeproof.quantize.grid import on_grid
-from edgeproof.quantize.inventory import Inventory, Matrix, Part, Unit
 from edgeproof.quantize.pace import allocate_at_pace, seconds_of, total
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.size import SizeModel
+from tests.quantize.shapes import GRANITE, SMOLLM2, random_costs
 
 every_type = pytest.mark.parametrize("layout", types.NAMES, ids=types.NAMES.values())
 
@@ -64,24 +64,6 @@ def test_a_grid_of_two_levels_is_found_again_in_bf16(name):
     assert on_grid(weight, layout) is None
 
 
-def inventory_of(width, keys, inner, layers, vocabulary):
-    shapes = {"self_attn.q_proj": (width, width), "self_attn.o_proj": (width, width)}
-    shapes |= {"self_attn.k_proj": (keys, width), "self_attn.v_proj": (keys, width)}
-    shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width)}
-    shapes |= {"mlp.down_proj": (width, inner)}
-    units = tuple(
-        Unit((Matrix(f"model.layers.{at}.{name}", "", *shape),))
-        for at in range(layers)
-        for name, shape in shapes.items()
-    )
-    table = Matrix("lm_head", "", vocabulary, width, Part.TIED)
-    return Inventory(units, (table,), (), 0, 0, vocabulary=0)
-
-
-SMOLLM2 = inventory_of(576, 192, 1536, 30, 49152)
-GRANITE = inventory_of(1024, 256, 2048, 28, 100352)
-
-
 @pytest.mark.parametrize(
     ("inventory", "mixture", "mb"),
     [
@@ -98,11 +80,7 @@ def test_a_mixture_is_as_large_as_llama_quantizes_matrices(inventory, mixture, m
 def test_the_allocation_gives_up_some_kl_to_be_as_fast_as_the_mixture():
     recipe = Recipe.model_validate("gguf-q4")
     sizes = SizeModel(GRANITE, scheme_of(recipe))
-    generator = torch.Generator().manual_seed(0)
-    costs = {}
-    for name, layouts in sizes.layouts.items():
-        sensitivity = float(torch.randn((), generator=generator).exp()) * sizes.matrices[name].size
-        costs[name] = {each: sensitivity / 4 ** each.bits_per_weight(1024) for each in layouts}
+    costs = random_costs(sizes, lambda layout: 4 ** -layout.bits_per_weight(1024))
     limit = sizes.first_limit(recipe)
     allowed = pace_at(GRANITE, False, limit.mb).limit
 
