@@ -108,7 +108,9 @@ def _search(first: JobPlan, machine: Machine, entries: list[Entry]) -> Made:
             if needed > held_bytes:
                 check_fits(needed, machine.capacity)
                 room.close()
-                room.enter_context(admitted(needed, machine.capacity, workspace, machine.stopping))
+                tell = partial(machine.begin, plan.job, "waiting for other jobs to end")
+                turn = admitted(needed, machine.capacity, workspace, machine.stopping, tell)
+                room.enter_context(turn)
                 held_bytes = needed
             check_disk(plan, workspace)
         if not entries:

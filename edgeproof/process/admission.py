@@ -2,10 +2,10 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from threading import Event
 
@@ -21,6 +21,7 @@ CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
 )
 POLL_SECONDS = 0.2
+SILENT_POLLS = 50
 
 
 class Capacity(Record):
@@ -70,7 +71,11 @@ def check_fits(memory_bytes: int, capacity: Capacity) -> None:
 
 @contextmanager
 def admitted(
-    memory_bytes: int, capacity: Capacity, workspace: Workspace, stopping: Event
+    memory_bytes: int,
+    capacity: Capacity,
+    workspace: Workspace,
+    stopping: Event,
+    on_long_wait: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
     """Wait for room, and hold it until the block ends or this process dies."""
     check_fits(memory_bytes, capacity)
@@ -80,13 +85,15 @@ def admitted(
         held = (queue / f"{number}-{memory_bytes}").open("wb", buffering=0)
         fcntl.flock(held, fcntl.LOCK_EX)
     with held:
-        while True:
+        for polls in count():
             with workspace.lock("admission"):
                 ahead = [t.memory_bytes for t in _tickets(queue) if t.running or t.number < number]
                 fits = sum(ahead) + memory_bytes <= capacity.memory_bytes
                 if fits and len(ahead) < capacity.parallel:
                     held.truncate(1)  # Marks it as running, even on a full disk.
                     break
+            if polls == SILENT_POLLS:
+                on_long_wait()
             if stopping.wait(POLL_SECONDS):
                 raise EdgeproofError("The run was stopped before this job started.")
         yield

@@ -18,6 +18,8 @@ LOGITS_HELD = 400
 """The most positions whose logits a stage holds at once."""
 SAMPLED_AT_ONCE = 12_288
 """The most tokens in the cache while the model writes its calibration text."""
+CACHE_GROWTH = 1.1
+"""It is copied for each new token, which leaves gaps in the heap."""
 TOKEN_BYTES = 700
 """What the runner's tokenizer takes for each token of its vocabulary."""
 STATE_COPIES = 4
@@ -108,7 +110,7 @@ def peak_memory(checkpoint: Checkpoint, recipe: Recipe, context: int, route: Rou
     if recipe.calibrated:
         tokens = calibration_tokens(checkpoint, recipe)
         sampled = shape.cache_bytes_per_token * min(tokens, SAMPLED_AT_ONCE)
-        stages["calibrate"] = generating + sampled
+        stages["calibrate"] = generating + CACHE_GROWTH * sampled + logits
         stages["quantize"] = shape.stored_bytes + _quantizer_bytes(shape, tokens, route) + logits
     return int(LIBRARIES_BYTES + max(stages.values()))
 

@@ -109,3 +109,12 @@ def test_a_container_limit_is_the_machines_memory(tmp_path, monkeypatch):
 )
 def test_the_cores_are_divided_between_the_jobs_that_fit_together(needs, count):
     assert ROOM.at_once(needs) == count
+
+
+def test_a_long_wait_is_told_of_and_none_is_not(workspace, stopping, monkeypatch):
+    monkeypatch.setattr(admission, "SILENT_POLLS", 1)
+    with admitted(8, ROOM, workspace, stopping, stopping.set):
+        assert not stopping.is_set()
+        waiting = admitted(8, ROOM, workspace, stopping, stopping.set)
+        with pytest.raises(EdgeproofError, match="was stopped"), waiting:
+            pass
