@@ -20,6 +20,8 @@ SAMPLED_AT_ONCE = 12_288
 """The most tokens in the cache while the model writes its calibration text."""
 CACHE_GROWTH = 1.1
 """It is copied for each new token, which leaves gaps in the heap."""
+BACKWARD_TOKENS = 320
+"""Two rows at once, and a quarter more for their gradients."""
 TOKEN_BYTES = 700
 """What the runner's tokenizer takes for each token of its vocabulary."""
 STATE_COPIES = 4
@@ -121,14 +123,15 @@ def _attention_bytes(shape: Shape, context: int) -> int:
 
 
 def _quantizer_bytes(shape: Shape, tokens: int, route: Route) -> int:
-    """Both streams' activations, and a few Hessians."""
+    """Both streams' activations, a few Hessians, and the heap that the backward pass leaves."""
     floats_per_token = 3 * shape.inner * shape.experts + 6 * shape.width
     hessians = 20 * max(shape.inner, shape.width) ** 2
+    backward = 4 * min(tokens, BACKWARD_TOKENS) * floats_per_token * len(shape.layers)
     if route != FALLBACK:
-        return 4 * tokens * floats_per_token + hessians
+        return 4 * tokens * floats_per_token + hessians + backward
     # A waiting pass holds all of a block's variables, and experts are joined in a copy.
     joined = shape.block_weights if shape.experts > 1 else 0
-    return 4 * tokens * (floats_per_token + 8 * shape.width) + hessians + 2 * joined
+    return 4 * tokens * (floats_per_token + 8 * shape.width) + hessians + backward + 2 * joined
 
 
 def file_mb(checkpoint: Checkpoint, recipe: Recipe, route: Route) -> float:

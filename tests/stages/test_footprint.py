@@ -121,6 +121,19 @@ def test_a_model_takes_the_tokens_that_its_width_needs_and_its_size_allows(
     assert calibration_tokens(plan.checkpoint, given) == 512
 
 
+@pytest.mark.parametrize("key_heads", [32, 1])
+def test_the_memory_for_smollm2_1_7b_is_not_under_what_it_took(tiny, tmp_path, key_heads):
+    """Its cache made calibration the largest stage. With a small one, that is quantising."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": key_heads, "vocab_size": 49152}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"dtype": "bfloat16"}))
+    weights = {"model.safetensors": 3_422_777_952}
+    checkpoint = planned(tiny()).checkpoint.but(folder=tmp_path, weights=weights)
+    predicted = peak_memory(checkpoint, Recipe.model_validate("gguf-q4"), 2048, "direct")
+    taken = 7.842e9 if key_heads == 32 else 7.734e9
+    assert taken < predicted < 1.15 * taken
+
+
 def test_ram_grows_by_the_cache_unless_that_is_a_ring(tiny):
     def growth(ring_cache):
         plan = planned(tiny("mistral"), {"base": "xnnpack-fp32", "ring_cache": ring_cache})
