@@ -9,11 +9,15 @@ STRIP = 192
 CACHED_WEIGHTS = 2**19
 FEW_TOKENS = 16
 """With few tokens the widening is most of the work, and is quickest within the CPU's cache."""
+BY_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+"""On AMD, torch's default leaves AVX-512 unused, and takes twice the time. Without, it wins."""
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, with no gradient. On AMD, oneDNN takes half the time of torch's default."""
-    if not (x.is_cpu and torch.backends.mkldnn.is_available()):
+    """`x @ weight.T`, with no gradient."""
+    if not (x.is_cpu and BY_ONEDNN):
         return F.linear(x, weight)
     y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return y
