@@ -28,8 +28,7 @@ def hadamard(width: int) -> Tensor:
 def rotate(x: Tensor) -> Tensor:
     """`x` with each block of its last axis mixed."""
     matrix = hadamard(x.shape[-1])
-    multiply = torch.matmul if x.requires_grad else linear
-    return multiply(x.reshape(-1, len(matrix)), matrix).view(x.shape)
+    return linear(x.reshape(-1, len(matrix)), matrix).view(x.shape)
 
 
 def balance(weight: Tensor, energy: Tensor, max_log: float) -> Tensor:
