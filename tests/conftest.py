@@ -94,6 +94,14 @@ def pytest_runtest_setup(item):
         pytest.skip("gptqmodel is installed only on Linux")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that a test's random tensors do not depend on the tests that ran before it."""
+    import torch
+
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
     """An empty one. In the suite's own, a stage that another test has cached does not run."""

@@ -12,6 +12,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors, traine
 from edgeproof.checks.probes import passage
 from edgeproof.encoders.probes import scripts
 from tests.models import randomise
+from tests.pieces import scored_pieces, word_pieces
 
 LIMIT = 48
 LABELS = ("O", "B-PER", "I-PER", "B-LOC")
@@ -81,35 +82,33 @@ PROMPTS = {"query": "Find: ", "document": "Text: "}
 @cache
 def _backend(kind):
     texts = [passage("prose"), passage("code"), *scripts().values()]
-    keys = {"vocab_size": 384 if kind == "pieces" else 600, "special_tokens": SPECIAL}
-    keys["show_progress"] = False
+    made = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained = {"special_tokens": SPECIAL, "show_progress": False}
     if kind in ("wordpiece", "cased"):
-        made = tokenizers.Tokenizer(tokenizers.models.WordPiece(unk_token="<unk>"))
         made.normalizer = normalizers.BertNormalizer(lowercase=kind == "wordpiece")
         made.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         made.decoder = decoders.WordPiece()
         letters = sorted(set(made.normalizer.normalize_str("".join(texts))) - {" ", "\n"})
-        texts = texts[:2]  # As an English model, it has only the letters of other scripts.
-        trainer = trainers.WordPieceTrainer(initial_alphabet=letters, **keys)
+        # As an English model, it has only the letters of other scripts.
+        made.model = word_pieces(made, texts[:2], 600, SPECIAL, letters)
     elif kind == "unigram":
-        made = tokenizers.Tokenizer(tokenizers.models.Unigram())
         made.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(tokenizers.Regex(" +"), "removed"), pre_tokenizers.Metaspace()]
         )
         made.decoder = decoders.Metaspace()
-        trainer = trainers.UnigramTrainer(unk_token="<unk>", **keys)
+        pieces = [*((token, 0) for token in SPECIAL), *scored_pieces(made, texts, 600)]
+        made.model = tokenizers.models.Unigram(pieces, unk_id=SPECIAL.index("<unk>"))
     elif kind == "pieces":
-        made = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+        made.model = tokenizers.models.BPE(unk_token="<unk>")
         made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
-        trainer = trainers.BpeTrainer(**keys)
+        made.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=384, **trained))
+        made = _as_gemma(made)
     else:
-        made = tokenizers.Tokenizer(tokenizers.models.BPE())
         made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         made.decoder = decoders.ByteLevel()
-        trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), **keys)
-    made.train_from_iterator(texts, trainer)
-    if kind == "pieces":
-        made = _as_gemma(made)
+        trained["initial_alphabet"] = pre_tokenizers.ByteLevel.alphabet()
+        made.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=600, **trained))
+    made.add_special_tokens(SPECIAL)
     single, pair = {
         "wordpiece": ("<s> $A </s>", "<s> $A </s> $B:1 </s>:1"),
         "closed": ("$A </s>", "$A $B </s>"),

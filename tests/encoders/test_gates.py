@@ -27,6 +27,8 @@ from tests.jobs import build, lowered, planned
 from tests.vocabularies import edit
 
 pytestmark = pytest.mark.in_process
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+"""A random one scores all documents within 0.02, so that their order at 8 bits is partly chance."""
 
 
 def blocks(folder, language):
@@ -49,13 +51,13 @@ def failed(manifest):
     ("family", "kind", "recipe"),
     [
         ("gemma3_text", "embedder", "onnx-q8"),
-        ("bert", "reranker", "onnx-q8"),
+        ("trained", "reranker", "onnx-q8"),
         ("qwen3", "classifier", "onnx-fp32"),
         ("deberta-v2", "tagger", "onnx-fp32"),
     ],
 )
 def test_transformers_js_gives_the_originals_results(encoder, tmp_path, family, kind, recipe):
-    made = build(encoder(family, kind), recipe)
+    made = build(RERANKER if family == "trained" else encoder(family, kind), recipe)
     assert made.manifest.reason is None
     passed = {check.name for check in made.manifest.checks if check.status == "passed"}
     assert {"node: loads and runs", "browser: loads and runs"} <= passed

@@ -5,27 +5,27 @@ import random
 
 import pytest
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers, trainers
+from tokenizers import normalizers, pre_tokenizers
 
 from edgeproof.checks.probes import passage
 from edgeproof.checks.token_ids import UNUSUAL
 from edgeproof.encoders.probes import scripts
 from edgeproof.formats.executorch.encoder import wordpiece
 from edgeproof.formats.executorch.running.native_tokenizer import framed_ids
+from tests.pieces import word_pieces
 
 pytestmark = pytest.mark.in_process
+SPECIAL = ["[SEP]", "[UNK]"]
 
 
 @pytest.mark.parametrize("lowercase", [True, False])
 def test_it_gives_the_same_ids(tmp_path, monkeypatch, lowercase):
-    source = tokenizers.Tokenizer(tokenizers.models.WordPiece(unk_token="[UNK]"))
+    source = tokenizers.Tokenizer(tokenizers.models.WordPiece())
     source.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     source.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     known = [passage("prose"), passage("code"), *scripts().values()]
-    trainer = trainers.WordPieceTrainer(
-        vocab_size=1500, special_tokens=["[UNK]", "[SEP]"], show_progress=False
-    )
-    source.train_from_iterator(known, trainer)
+    source.model = word_pieces(source, known, 1500, SPECIAL)
+    source.add_special_tokens(SPECIAL)
     monkeypatch.setattr(wordpiece, "PIECES_AT_ONCE", 100)
     restated = wordpiece.as_bpe(json.loads(source.to_str()), source)
     path = tmp_path / "tokenizer.json"

@@ -11,22 +11,24 @@ from edgeproof.checks.probes import passage
 from edgeproof.vocabulary.choice import built_in_text
 from edgeproof.vocabulary.pieces import BYTES
 from tests.models import SPECIAL, TEMPLATE, tiny_model
+from tests.pieces import scored_pieces
 
 SIZE = 700
 TEXT = [passage("filler"), *(text for name in ("fr", "ru") for text in built_in_text(name))]
 UNMADE = "Ġzyzzyva"
 
 
-def _trained(model, trainer, splitter, size=SIZE, **options):
-    tokenizer = Tokenizer(model)
+def _trained(splitter, size=SIZE, **options):
+    tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = splitter
-    tokenizer.train_from_iterator(TEXT, trainer(vocab_size=size, show_progress=False, **options))
+    trainer = trainers.BpeTrainer(vocab_size=size, show_progress=False, **options)
+    tokenizer.train_from_iterator(TEXT, trainer)
     return json.loads(tokenizer.to_str())
 
 
 def _byte_level():
     splitter, alphabet = pre.ByteLevel(add_prefix_space=False), pre.ByteLevel.alphabet()
-    file = _trained(models.BPE(), trainers.BpeTrainer, splitter, initial_alphabet=alphabet)
+    file = _trained(splitter, initial_alphabet=alphabet)
     return file, {"decoder": decoders.ByteLevel()}
 
 
@@ -40,7 +42,7 @@ def _ignoring_merges():
 
 def _falling_back():
     """As Gemma's, with every merge that could make a token, and its characters last."""
-    file = _trained(models.BPE(), trainers.BpeTrainer, pre.Metaspace(), SIZE - 256)
+    file = _trained(pre.Metaspace(), SIZE - 256)
     texts = sorted(file["model"]["vocab"], key=lambda t: (len(t) == 1, file["model"]["vocab"][t]))
     halves = [(text[:at], text[at:]) for text in texts for at in range(1, len(text))]
     vocabulary = {text: at for at, text in enumerate([*BYTES, *texts])}
@@ -52,15 +54,18 @@ def _falling_back():
 
 
 def _characters():
-    file = _trained(models.BPE(), trainers.BpeTrainer, pre.Metaspace())
+    file = _trained(pre.Metaspace())
     file["model"]["vocab"]["<unk>"], file["model"]["unk_token"] = SIZE, "<unk>"
     return file, {"decoder": decoders.Metaspace()}
 
 
 def _unigram():
-    file = _trained(models.Unigram(), trainers.UnigramTrainer, pre.Metaspace(), SIZE - 256)
-    pieces = [*sorted(file["model"]["vocab"]), *([byte, 0] for byte in BYTES), ["<unk>", 0]]
-    file["model"] |= {"vocab": pieces, "unk_id": len(pieces) - 1, "byte_fallback": True}
+    made = Tokenizer(models.Unigram())
+    made.pre_tokenizer = pre.Metaspace()
+    scored = sorted(scored_pieces(made, TEXT, SIZE - 256))
+    pieces = [*scored, *((byte, 0) for byte in BYTES), ("<unk>", 0)]
+    made.model = models.Unigram(pieces, unk_id=len(pieces) - 1, byte_fallback=True)
+    file = json.loads(made.to_str())
     return file, {"decoder": decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])}
 
 
