@@ -94,13 +94,10 @@ def _hessian(x: Tensor, unit: Unit) -> Tensor:
     if unit.first.experts > 1:
         return expert_hessians(x, unit.first.experts) / len(x)
     parts = x.chunk(math.ceil(TOKENS_PER_COLUMN * unit.width / len(x)), 1)
-    hessian = torch.zeros(unit.width, unit.width)
-    start = 0
-    for part in parts:
-        block = slice(start, start + part.shape[1])
-        add_gram_(hessian[block, block], part.T.contiguous())
-        start = block.stop
-    return mirror_(hessian.div_(len(x)))
+    blocks = [torch.zeros(part.shape[1], part.shape[1]) for part in parts]
+    for block, part in zip(blocks, parts, strict=True):
+        add_gram_(block, part.T.contiguous())
+    return mirror_(torch.block_diag(*blocks).div_(len(x)))
 
 
 def _unobserved_costs(sizes: SizeModel, measured: Costs) -> Costs:

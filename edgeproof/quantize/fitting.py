@@ -76,7 +76,7 @@ class UnitFitter:
         target = basis.weights(weight)
         if isinstance(factor, Factor) and drift is not None:
             correction = factor.solve(basis.inputs(drift))
-            if _widens(weight):
+            if unit.widens:
                 correction = linear(weight.float(), correction.T)
             target = target + self._useful_share(unit, weight, basis, correction) * correction
         targets = target.split([matrix.rows for matrix in unit.matrices])
@@ -113,7 +113,7 @@ class UnitFitter:
         for batch in batches:
             columns = batch.quantized.T.contiguous()
             add_gram_(hessian, columns)
-            if corrects and _widens(weight):
+            if corrects and unit.widens:
                 drift += linear((batch.original - batch.quantized).T.contiguous(), columns)
             elif corrects:
                 drift += linear(batch.shortfall(weight).T.contiguous(), columns)
@@ -160,11 +160,6 @@ class UnitFitter:
             expected = inputs.wanted(weight, rows)
             total += stride * float((multiply(x, integers.rows(rows)) - expected).square().sum())
         return total
-
-
-def _widens(weight: Tensor) -> bool:
-    rows, width = weight.shape
-    return rows > width
 
 
 def joined_weight(unit: Unit, weights: Weights) -> Tensor:

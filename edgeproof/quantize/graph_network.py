@@ -54,7 +54,7 @@ class GraphPass(ForwardPass):
         return self.values[layer.inputs[0]]
 
     def residual_of(self, unit: Unit) -> Tensor | None:
-        if len(unit.matrices) > 1 or unit.first.rows > unit.width:
+        if len(unit.matrices) > 1 or unit.widens:
             return None
         match self.evaluator.graph.readers(unit.first.name):
             case [Add(inputs=names)]:

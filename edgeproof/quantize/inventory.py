@@ -81,6 +81,11 @@ class Unit:
     def width(self) -> int:
         return self.first.width
 
+    @property
+    def widens(self) -> bool:
+        """Whether its matrices together have more outputs than inputs."""
+        return sum(matrix.rows for matrix in self.matrices) > self.width
+
 
 @dataclass(frozen=True)
 class Inventory:

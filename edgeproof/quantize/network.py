@@ -45,7 +45,7 @@ class ForwardPass(ABC):
     def residual_of(self, unit: Unit) -> Tensor | None:
         """After `input_of`: what the unit's output is added to, [..., rows], if that is known.
 
-        Only a unit that has no more outputs than inputs has one.
+        A unit that `widens` has none.
         """
         return None
 

@@ -7,7 +7,7 @@ from edgeproof.formats.traits import Traits, with_default_bits
 from edgeproof.quantize.inventory import Inventory
 from edgeproof.quantize.layout import Layout, Pace, Scheme, Seconds
 from edgeproof.quantize.pace import seconds_of, total
-from edgeproof.records.manifest import DIRECT, FALLBACK, Manifest, Route
+from edgeproof.records.manifest import FALLBACK, Manifest, Route
 
 CONSTANTS_CHECK = "its constants outlive loading in ExecuTorch before 1.6"
 ROWS_8 = Layout(bits=8)
@@ -45,43 +45,43 @@ class Executorch(Traits):
         return None
 
     def encoder_scheme(self, recipe: Recipe, family: str) -> Scheme:
-        scheme = self.scheme(recipe, DIRECT)
+        scheme = _of_any_model(recipe)
         return scheme.but(
-            blocks=scheme.blocks[-2:],
-            pace=None,
             tables=scheme.other_tables,
-            two_stage_head=None,
-            rotated_head=False,
             smoothed="awq" in recipe.methods and not scheme.rotated,
             default_mb=with_default_bits,
         )
 
     def scheme(self, recipe: Recipe, route: Route) -> Scheme:
-        rotated = "rotate" in recipe.methods
-        scheme = Scheme(
-            blocks=(ROWS_8,),
-            tables=(ROWS_8,),
-            other_tables=(ROWS_8,),
-            allocates_other_tables=recipe.bits == 8,
-            for_grids=(GROUPS_4,),
-            fused=False,
-            rotated=rotated,
-            rotated_head=rotated or "awq" in recipe.methods,
-            int8_activations=True,
-            bytes_per_node=1500,
-        )
-        if recipe.mixes_bits:
-            size = recipe.group_size or 32
-            four = ROWS_4 if size == "row" else GROUPS_4.but(groups=(size,))
-            scheme = scheme.but(blocks=(four, ROWS_8), other_tables=(GROUPS_4, ROWS_8))
-        if recipe.bits == 4 and rotated and route == DIRECT and not recipe.group_size:
-            scheme = _with_rows(scheme, recipe)
+        scheme = _of_any_model(recipe)
+        scheme = scheme.but(rotated_head=scheme.rotated or "awq" in recipe.methods)
         if route == FALLBACK:  # A tied table shares its integers with the head, and not its scales.
             return scheme.but(other_tables=(), bytes_per_token=4, bytes_per_node=2000)
+        if recipe.bits == 4 and scheme.rotated and not recipe.group_size:
+            scheme = _with_rows(scheme, recipe)
         if recipe.of(ExecutorchRecipe).head_bits == 4:
             # One scale a row takes half the time, and is close enough once outliers are spread.
-            return scheme.but(two_stage_head=ROWS_4 if rotated else GROUPS_4)
+            return scheme.but(two_stage_head=ROWS_4 if scheme.rotated else GROUPS_4)
         return scheme
+
+
+def _of_any_model(recipe: Recipe) -> Scheme:
+    scheme = Scheme(
+        blocks=(ROWS_8,),
+        tables=(ROWS_8,),
+        other_tables=(ROWS_8,),
+        allocates_other_tables=recipe.bits == 8,
+        for_grids=(GROUPS_4,),
+        fused=False,
+        rotated="rotate" in recipe.methods,
+        int8_activations=True,
+        bytes_per_node=1500,
+    )
+    if not recipe.mixes_bits:
+        return scheme
+    size = recipe.group_size or 32
+    four = ROWS_4 if size == "row" else GROUPS_4.but(groups=(size,))
+    return scheme.but(blocks=(four, ROWS_8), other_tables=(GROUPS_4, ROWS_8))
 
 
 def _with_rows(scheme: Scheme, recipe: Recipe) -> Scheme:
