@@ -66,7 +66,7 @@ def _best_gain(x: Tensor, weight: Tensor, layout: Layout, scheme: Scheme) -> Ten
     def error(gain: Tensor | None) -> float:
         factor = 1 if gain is None else gain
         rounded = round_to(weight / factor, layout).dequantize()
-        actual = linear(runtime_inputs(judged * factor, scheme), rounded)
+        actual = linear(runtime_inputs(judged * factor, scheme, layout), rounded)
         return float(((actual - expected).square() / size).mean())
 
     gains = (columns ** (1 - share) / peaks**share for share in SHARES)

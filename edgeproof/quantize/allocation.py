@@ -49,15 +49,19 @@ def allocate(
 
 
 def _upgrades(sizes: SizeModel, costs: Costs) -> list[Upgrade]:
-    """Every move from a layout to any wider one, for the matrices that have costs."""
+    """Every move from a layout to any wider one, for the matrices that have costs.
+
+    A later layout comes first, and so wins a tie.
+    """
     upgrades = []
     for names in _sharing_a_layout(sizes):
         if names[0] not in costs:
             continue
-        for old, new in combinations(sizes.layouts[names[0]], 2):
+        for new, old in combinations(reversed(sizes.layouts[names[0]]), 2):
             gain = sum(costs[name][old] - costs[name][new] for name in names)
             bits = sum(sizes.bits(name, new) - sizes.bits(name, old) for name in names)
-            upgrades.append(Upgrade(names, old, new, gain, bits))
+            if bits:
+                upgrades.append(Upgrade(names, old, new, gain, bits))
     return upgrades
 
 

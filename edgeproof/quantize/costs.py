@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from edgeproof.checkpoint.matmul import add_gram_, mirror_
+from edgeproof.checkpoint.matmul import add_gram_, linear, mirror_
 from edgeproof.process.count import counted
 from edgeproof.quantize.allocation import Costs
 from edgeproof.quantize.awq import SAMPLE
@@ -16,11 +16,12 @@ from edgeproof.quantize.basis import BasisSearch
 from edgeproof.quantize.coupling import Coupling
 from edgeproof.quantize.fitting import joined_weight
 from edgeproof.quantize.gptq import expert_hessians
-from edgeproof.quantize.inventory import Part, Unit
-from edgeproof.quantize.layout import Layout
+from edgeproof.quantize.inventory import Matrix, Part, Unit
+from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.network import Kernels
 from edgeproof.quantize.rounding import round_to
 from edgeproof.quantize.sensitivity import Sensitivity
+from edgeproof.quantize.simulate import runtime_inputs
 from edgeproof.quantize.size import SizeModel
 from edgeproof.quantize.streams import token_weights
 
@@ -63,25 +64,40 @@ def _unit_costs(
 ) -> Costs:
     """From the unit's inputs, [tokens, width], and a sample of each matrix's rows."""
     weights = bases.network.weights
+    scheme = bases.network.scheme
     if not unit.first.is_head:
         x = x * token_weights(x)
     moments = _hessian(x, unit) if "gptq" in bases.methods else x.square().mean(0)
     weight = joined_weight(unit, weights)
     basis, factor = bases.choose(unit, weight, moments, x[:SAMPLE], layouts[0])
     importance = factor.importance if factor else basis.energy(moments)  # [width]
+    inputs = basis.inputs(x[:SAMPLE])
 
     costs: Costs = {}
     for matrix in unit.matrices:
         row_costs = sensitivity.row_costs[matrix.name].expand(matrix.rows)
         sample = basis.weights(weights.source(matrix.weight)[_typical_rows(row_costs)].float())
         coupling = couplings.get(matrix.name)
-        output_cost = row_costs.sum() * (coupling.cost_share if coupling else 1)
+        share = coupling.cost_share if coupling else 1
         costs[matrix.name] = {}
         for layout in layouts:
             rounded = round_to(sample, layout, importance if bases.methods else None)
             error = (rounded.dequantize() - sample).square().mean(0)  # [width]
-            costs[matrix.name][layout] = float(output_cost * (error @ importance))
+            output_error = share * (error @ importance)
+            if scheme.activation_group:
+                output_error += _error_from_inputs(inputs, sample, matrix, scheme, layout)
+            costs[matrix.name][layout] = float(row_costs.sum() * output_error)
     return costs
+
+
+def _error_from_inputs(
+    x: Tensor, rows: Tensor, matrix: Matrix, scheme: Scheme, layout: Layout
+) -> Tensor:
+    """The squared error that rounding the inputs leaves in an output of these rows."""
+    error = linear(runtime_inputs(x, scheme, layout) - x, rows)  # [tokens, rows]
+    if matrix.is_head:  # What all logits share changes no probability.
+        error -= error.mean(-1, keepdim=True)
+    return error.square().mean()
 
 
 def _typical_rows(row_costs: Tensor) -> Tensor:
@@ -107,6 +123,7 @@ def _unobserved_costs(sizes: SizeModel, measured: Costs) -> Costs:
         for name, by_layout in measured.items()
         if sizes.matrices[name].part == Part.BLOCKS
         for layout, cost in by_layout.items()
+        if layout == sizes.layouts[name][0]  # In wider ones, the inputs' error may be the most.
     ]
     typical = fmean(at_zero_bits or [1.0])
     costs: Costs = {}

@@ -152,9 +152,10 @@ class UnitFitter:
 
     def _error(self, fit: Fit, sources: list[Tensor], inputs: Inputs) -> float:
         """The squared error of the unit's outputs."""
-        x = runtime_inputs(fit.basis.inputs(inputs.quantized), self.bases.network.scheme)
+        in_basis = fit.basis.inputs(inputs.quantized)
         total = 0.0
         for integers, weight in zip(fit.integers, sources, strict=True):
+            x = runtime_inputs(in_basis, self.bases.network.scheme, integers.layout)
             stride = len(weight) // JUDGED_ROWS + 1
             rows = slice(None, None, stride)
             expected = inputs.wanted(weight, rows)

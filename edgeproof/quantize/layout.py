@@ -118,7 +118,10 @@ class Scheme(Record):
     one_range: bool = False
     """They are rounded in one range for a whole batch."""
     activation_group: int | None = None
-    """They are rounded symmetrically in groups of this many. Unset, in one range for a token."""
+    """They are rounded symmetrically in groups of this many, or of a matrix's `Layout.block`.
+
+    Unset, in one range for a token.
+    """
     half_activations: bool = False
     """The runtime keeps every activation in fp16, so a model that overflows it is refused."""
     float_type: FloatType = "float32"

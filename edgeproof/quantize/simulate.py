@@ -6,7 +6,7 @@ from torch import Tensor
 from edgeproof.checkpoint.matmul import ROWS, linear
 from edgeproof.quantize.goal import Distance
 from edgeproof.quantize.inventory import Matrix
-from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.network import Kernels, Network
 from edgeproof.quantize.rotation import rotate
 from edgeproof.quantize.rounding import Quantized, round_activations
@@ -46,7 +46,7 @@ class QuantizedKernels(Kernels):
         gain = self.weights.gain(matrix.name)
         if gain is not None:
             x = rotate(x * gain)
-        y = multiply(runtime_inputs(x, self.scheme), stored)
+        y = multiply(runtime_inputs(x, self.scheme, stored.layout), stored)
         remainder = self._remainder(matrix)
         if remainder:
             best = y.topk(min(RESCORED, y.shape[-1])).indices  # [batch, tokens, RESCORED]
@@ -58,11 +58,13 @@ class QuantizedKernels(Kernels):
         return self.weights.matrix(REMAINDER) if matrix.is_head else None
 
 
-def runtime_inputs(x: Tensor, scheme: Scheme) -> Tensor:
-    """`x` as the runtime multiplies it: rounded to 8 bits, if it does that."""
+def runtime_inputs(x: Tensor, scheme: Scheme, layout: Layout) -> Tensor:
+    """`x` as the runtime multiplies a matrix in `layout` by it: at 8 bits, if it rounds it."""
     if scheme.one_range:
         return round_activations(x.flatten()).view_as(x)
-    return round_activations(x, scheme.activation_group) if scheme.int8_activations else x
+    if scheme.activation_group:
+        return round_activations(x, layout.block or scheme.activation_group)
+    return round_activations(x) if scheme.int8_activations else x
 
 
 def multiply(x: Tensor, matrix: Quantized) -> Tensor:

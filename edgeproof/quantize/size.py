@@ -27,10 +27,20 @@ def rounded_up(figure: float) -> float:
 
 
 def _growing(layouts: tuple[Layout, ...], width: int) -> tuple[Layout, ...]:
-    """Those that are smaller than all later ones. In a short row, one fp32 scale is not."""
-    sizes = [layout.bits_per_weight(width) for layout in layouts]
-    later = [min(sizes[at + 1 :], default=math.inf) for at in range(len(sizes))]
-    return tuple(each for at, each in enumerate(layouts) if sizes[at] < later[at])
+    """Those that are smaller than all later ones. In a short row, one fp32 scale is not.
+
+    Two of one size both stay if their blocks differ, since their inputs are rounded differently.
+    """
+
+    def is_needless(layout: Layout, later: Layout) -> bool:
+        saved = later.bits_per_weight(width) - layout.bits_per_weight(width)
+        return saved < 0 or (saved == 0 and layout.block == later.block)
+
+    return tuple(
+        layout
+        for at, layout in enumerate(layouts)
+        if not any(is_needless(layout, later) for later in layouts[at + 1 :])
+    )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from edgeproof.checkpoint.matmul import linear
 from edgeproof.quantize.basis import Basis
 from edgeproof.quantize.calibration import CalibrationRows
 from edgeproof.quantize.inventory import Matrix, Unit
-from edgeproof.quantize.layout import Scheme
+from edgeproof.quantize.layout import Layout, Scheme
 from edgeproof.quantize.network import Kernels, Network
 from edgeproof.quantize.rounding import Quantized
 from edgeproof.quantize.simulate import QuantizedKernels, runtime_inputs
@@ -45,6 +45,7 @@ class Inputs:
 @dataclass
 class _Fitted:
     basis: Basis
+    layout: Layout
     weight: Tensor
     """Dequantised once for all batches."""
     uses_left: int
@@ -67,7 +68,8 @@ class _UnfoldedKernels(QuantizedKernels):
         fitted.uses_left -= 1
         if not fitted.uses_left:
             del self.fitted[matrix.name]
-        return linear(runtime_inputs(fitted.basis.inputs(x), self.scheme), fitted.weight)
+        x = runtime_inputs(fitted.basis.inputs(x), self.scheme, fitted.layout)
+        return linear(x, fitted.weight)
 
 
 class Streams:
@@ -90,7 +92,8 @@ class Streams:
 
     def add(self, matrix: Matrix, basis: Basis, integers: Quantized) -> None:
         """Give the quantised stream a matrix that has just been fitted."""
-        self._kernels.fitted[matrix.name] = _Fitted(basis, integers.dequantize(), len(self._passes))
+        fitted = _Fitted(basis, integers.layout, integers.dequantize(), len(self._passes))
+        self._kernels.fitted[matrix.name] = fitted
 
     def close(self) -> None:
         for original, quantized in self._passes:

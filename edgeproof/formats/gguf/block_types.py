@@ -25,7 +25,7 @@ NAMES = {
     Q6_K: "Q6_K",
     Q8_0: "Q8_0",
 }
-"""Narrowest first. Of those of one size, the allocation takes the last that fits."""
+"""Narrowest first. llama.cpp rounds a matrix's input in its type's blocks, of 32 or 256."""
 
 WITHOUT_KERNEL = 2.45
 """A prompt's time in a type that has no kernel for whole matrices. On ARM, three have none."""

@@ -12,7 +12,7 @@ from edgeproof.checks.divergence import kl_between
 from edgeproof.config.recipe import Recipe
 from edgeproof.errors import InputError, RunnerError
 from edgeproof.formats.gguf import format as target
-from edgeproof.formats.gguf.block_types import NAMES, Q5_0
+from edgeproof.formats.gguf.block_types import IQ4_NL, IQ4_XS, NAMES, Q4_K, Q5_0
 from edgeproof.formats.gguf.refusals import refuse_lost_window
 from edgeproof.formats.gguf.reorder import reordered
 from edgeproof.formats.gguf.runner import GgufRunner
@@ -36,6 +36,8 @@ AS_LLAMA_CPP_HAS_THEM = {
     | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen3_5": {"linear_value_head_dim": 32},
 }
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
+WIDE |= {"initializer_range": 0.05}
 
 
 def source_of(family, tmp_path, **changes):
@@ -117,8 +119,7 @@ def test_a_calibrated_file_is_the_quantisers_model_within_max_size(family, tmp_p
 )
 def test_wide_rows_take_large_blocks_and_the_file_is_named_for_them(keys, name, tmp_path):
     """AWQ divides the offsets of a matrix that is stored already, and the converter permutes it."""
-    shape = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
-    source = source_of("llama", tmp_path, **shape, initializer_range=0.05)
+    source = source_of("llama", tmp_path, **WIDE)
     export = exported(source, tmp_path / "work", keys)
     network = target.network(export)
     rows = torch.tensor([random_tokens(32, seed) for seed in range(16)])
@@ -130,6 +131,29 @@ def test_wide_rows_take_large_blocks_and_the_file_is_named_for_them(keys, name, 
     original = export.model(TEXT).logits.flatten(0, 1)
     actual = logits_in(file)
     assert kl_between(simulated.flatten(0, 1), actual) < 0.1 * kl_between(original, actual)
+
+
+def test_an_outlier_spoils_a_large_blocks_input_so_its_matrix_takes_small_blocks(tmp_path):
+    model = tiny_model("llama", **WIDE)
+    model.model.norm.weight.data[0], model.lm_head.weight.data[:, 0] = 200, 0
+    source = save(model, tmp_path / "tiny")
+    rows = torch.tensor([random_tokens(32, seed) for seed in range(16)])
+    original = model(TEXT).logits.detach().flatten(0, 1)
+
+    def head_and_kl(*tables):
+        export = exported(source, tmp_path / str(len(tables)), {"base": "gguf-q4", "max_size": 9})
+        network = target.network(export)
+        network.scheme = network.scheme.but(tables=tables)
+        quantize_model(network, export.recipe, rows, Goal(max_kl=10, min_top1=0))
+        simulated = network.logits(TEXT, QuantizedKernels(network.weights, network.scheme))
+        kl = kl_between(original, logits_in(written(export)))
+        assert kl_between(original, simulated.flatten(0, 1)) == pytest.approx(kl, rel=0.2)
+        return network.weights.matrix("lm_head").layout, kl
+
+    _, in_large_blocks = head_and_kl(Q4_K)
+    head, kl = head_and_kl(IQ4_XS, IQ4_NL, Q4_K)
+    assert head == IQ4_NL
+    assert kl < in_large_blocks / 2
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_5", "gemma3n"])
