@@ -15,6 +15,7 @@ from edgeproof.checks.runner import Runner
 from edgeproof.checks.scoring import everywhere, expected_for, score, stepwise
 from edgeproof.data.questions import Question
 from edgeproof.data.sampling import spread_rank
+from edgeproof.process.count import counted
 from edgeproof.records.evidence import ON_TASK_ROWS, Evidence
 from edgeproof.records.task import Answers
 
@@ -29,7 +30,7 @@ def score_rounds(
     """Every position of every passage, by its kind."""
     lead = choose_lead(model, tokenizer)
     by_kind: dict[str, list[Score]] = {}
-    for texts in rounds:
+    for texts in counted(rounds):
         passages, starts = passages_of(texts, tokenizer, lead, context)
         for kind, tokens in passages.items():
             scores = score(everywhere(runner, tokens), expected_for(model, tokens), tokens)

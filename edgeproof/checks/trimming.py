@@ -16,6 +16,7 @@ from edgeproof.checkpoint.lead import Lead, choose_lead, first_scored
 from edgeproof.checkpoint.tokenizer import Tokenizer
 from edgeproof.checks.original import final_states, logits_of
 from edgeproof.checks.scoring import BLOCK
+from edgeproof.process.count import reached
 
 WINDOW = 256
 TOKENS = 2048
@@ -52,16 +53,18 @@ class Side:
 
 def predictions(side: Side, texts: Sequence[str], tokens: int) -> Iterator[Tensor]:
     """Logits at the first positions of each text, up to `tokens` in all: [positions, rows]."""
+    left = tokens
     for text in texts:
+        reached(tokens - left, tokens)
         own = side.tokenizer.opening(text)[len(side.tokenizer.prefix) :]
         lead = side.lead.before(own, side.tokenizer)
         start = first_scored(lead)
         fed = [token for token in lead + own if token < side.readable]
-        fed = fed[: min(side.window, start + tokens)]
+        fed = fed[: min(side.window, start + left)]
         if len(fed) > start:
-            tokens -= len(fed) - start
+            left -= len(fed) - start
             yield from side.logits(fed, start)
-        if not tokens:
+        if not left:
             return
 
 
@@ -89,6 +92,7 @@ def cost_of(whole: Side, trimmed: Side, kept: Tensor, texts: Sequence[str]) -> C
     kept_probability = 0.0
     positions = 0
     for text in texts:
+        reached(positions, TOKENS)
         start = _start_of(text, min(room, TOKENS - positions), room, whole, trimmed)
         tokens = whole.encode(start)
         if not tokens:

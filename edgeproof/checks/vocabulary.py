@@ -18,6 +18,7 @@ from edgeproof.checks.token_ids import Texts, contrast, encoded, rendered
 from edgeproof.checks.trimming import Side, cost_of
 from edgeproof.config.gates import BUDGETS
 from edgeproof.config.languages import LANGUAGES
+from edgeproof.process.count import parts
 from edgeproof.records.evidence import Evidence, Measurement, confirm
 
 GATE: Final = "vocabulary"
@@ -49,7 +50,7 @@ def check_vocabulary(whole: Side, trimmed: Side, judged: Mapping[str, Sequence[s
     }
     probes = {name: [passage(name)] for name in PROBES}
     losses = []
-    for kind, texts in (probes | dict(judged)).items():
+    for kind, texts in parts((probes | dict(judged)).items()):
         cost = cost_of(whole, trimmed, rows, texts)
         if not cost:
             continue

@@ -4,7 +4,7 @@ A child does one thing, so its loops report here and need no argument for it.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +43,7 @@ _work = _Work()
 def counting_into(folder: Path) -> Iterator[None]:
     """For the child, which is writing into `folder`."""
     _work.file = folder / COUNT
-    _work.written = 0
+    _work.start, _work.size, _work.written = 0, 1, 0
     try:
         yield
     finally:
@@ -80,6 +80,13 @@ def counted(items: Iterable[T], total: int | None = None) -> Iterator[T]:
     for done, item in enumerate(items):
         reached(done, total)
         yield item
+
+
+def parts(items: Collection[T]) -> Iterator[T]:
+    """As `counted`, for a loop whose body counts too. It must run to its end."""
+    for done, item in enumerate(items):
+        with between(done / len(items), (done + 1) / len(items)):
+            yield item
 
 
 class Watcher:

@@ -23,6 +23,9 @@ from edgeproof.quantize.size import Choice, SizeModel
 from edgeproof.quantize.store import REMAINDER, Weights
 from edgeproof.quantize.streams import Streams
 
+HEAD_WORK = 0.2
+"""What a head's weight takes beside a block's, since no tokens pass through it."""
+
 
 @dataclass(frozen=True)
 class Sequential:
@@ -49,7 +52,7 @@ class Sequential:
         if self.rows and units:
             with closing(Streams(self.bases.network, self.rows)) as streams:
                 fitter = UnitFitter(self.bases, self.couplings, streams)
-                work = [sum(matrix.size for matrix in unit.matrices) for unit in units]
+                work = list(map(_work_of, units))
                 for unit, done in zip(units, accumulate(work, initial=0), strict=False):
                     reached(done, sum(work))
                     fit = fitter.fit(unit, [choice[matrix.name] for matrix in unit.matrices])
@@ -109,3 +112,8 @@ class Sequential:
             else:
                 remainder.place(start, round_to(left_out, layout))
         self.weights.put_matrix(REMAINDER, remainder)
+
+
+def _work_of(unit: Unit) -> float:
+    """For the progress bar."""
+    return sum(matrix.size for matrix in unit.matrices) * (HEAD_WORK if unit.first.is_head else 1)

@@ -10,6 +10,7 @@ import torch
 from edgeproof.checks.token_ids import rendered
 from edgeproof.checks.trimming import Side, predictions
 from edgeproof.errors import InputError
+from edgeproof.process.count import parts
 from edgeproof.vocabulary.pieces import Pieces
 
 PREDICTED = 2048
@@ -52,7 +53,7 @@ def _likeliest(whole: Side, pieces: Pieces, sources: Sequence[Sequence[str]]) ->
     """
     rows = whole.model.config.vocab_size
     expected = torch.zeros(rows)
-    for texts in sources:
+    for texts in parts(sources):
         total = torch.zeros(rows)
         positions = 0
         for logits in predictions(whole, texts, PREDICTED):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from edgeproof.checks.scoring import BLOCK
 from edgeproof.checks.trimming import Side, predictions
+from edgeproof.process.count import between, reached
 from edgeproof.vocabulary.pieces import Pieces
 
 READ = 1024
@@ -84,14 +85,16 @@ def trimming_losses(
     counts = is_cut[:, tokens].sum(1)
     if not counts[0]:  # Not even the smallest size cuts any.
         return Losses(torch.zeros(len(sizes)), torch.zeros(len(sizes)))
-    expected = _mean_probabilities(whole, texts)
+    with between(0, 0.3):
+        expected = _mean_probabilities(whole, texts)
     probability = is_cut[:, : len(expected)].float() @ expected
     rates = (counts + PRIOR_TOKENS * probability) / (len(tokens) + PRIOR_TOKENS)
 
     size = sizes[max(0, int((counts >= ENOUGH_CUT).sum()) - 1)]
     cut = entries > size
     affected = [text for text, ids in zip(texts, encoded, strict=True) if cut[ids].any()]
-    reading = read_both_ways(whole, pieces, entries, size, affected)
+    with between(0.3, 1):
+        reading = read_both_ways(whole, pieces, entries, size, affected)
     added = reading.trimmed_loss - reading.whole_loss
     nats = rates * max(added / max(reading.cut_tokens, 1), LEAST_COST)
     return Losses(nats, nats * reading.tokens / max(reading.whole_loss, 1e-9))
@@ -116,6 +119,7 @@ def read_both_ways(
     room = whole.window - len(lead)
     reading = Reading()
     for text in texts:
+        reached(reading.tokens, READ)
         while len(smaller.encode(text, add_special_tokens=False)) > room:
             text = text[: len(text) * 7 // 8]
         before = whole.encode(text)[:room]

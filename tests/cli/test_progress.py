@@ -1,7 +1,7 @@
 """From a loop in a stage to a line in a log."""
 
 from edgeproof.cli import progress
-from edgeproof.process.count import Counted, Watcher, between, counted, counting_into
+from edgeproof.process.count import Counted, Watcher, between, counted, counting_into, parts
 
 
 def test_nested_work_is_counted_as_shares_of_the_whole(tmp_path):
@@ -13,6 +13,16 @@ def test_nested_work_is_counted_as_shares_of_the_whole(tmp_path):
             watcher.look()
     assert shares == [0.2, 0.3, 0.4, 0.5]
     assert not list(tmp_path.iterdir())
+
+
+def test_each_part_has_room_for_a_count_of_its_own(tmp_path):
+    shares = []
+    watcher = Watcher(tmp_path, shares.append)
+    with counting_into(tmp_path):
+        for part in parts(["ab", "cdef"]):
+            for _ in counted(part):
+                watcher.look()
+    assert shares == [0.25, 0.5, 0.625, 0.75, 0.875]
 
 
 def test_a_log_gets_the_share_and_the_time_left_now_and_then(monkeypatch, capsys):

@@ -30,6 +30,7 @@ from edgeproof.data.windows import calibration_windows
 from edgeproof.errors import UnmetLimit
 from edgeproof.formats.interface import Export
 from edgeproof.graph.trace import Inexpressible, trace
+from edgeproof.process.count import between, parts
 from edgeproof.quantize.allocation import Costs
 from edgeproof.quantize.balance import rounding_kl, with_vocabulary
 from edgeproof.quantize.basis import BasisSearch
@@ -57,6 +58,8 @@ NEGLIGIBLE_SHARE = 0.1
 """Of the same limit. With no `max_size`, no more than this is given up."""
 TOKENIZER_ROOM = 1.05
 """The tokens that are finally kept are not quite those whose file was measured."""
+COSTS_SHARE = 0.5
+"""Of the time, for the progress bar."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +83,15 @@ def balance(given: StageInput, folder: Path) -> None:
         texts = _texts(plan.job, whole)
         required = required_tokens(whole, pieces, scratch / SIDECARS)
         wanted = ranked(whole, pieces, [texts.own] if texts.own else [], texts.built_in)
-        entries = entry_sizes(pieces, required, wanted, model.config.vocab_size)
-        candidates, own_shares = _trimmed(whole, pieces, entries, texts)
+        for_tokens = 1 - COSTS_SHARE if recipe.max_size else 1
+        with between(0, for_tokens / 2):
+            entries = entry_sizes(pieces, required, wanted, model.config.vocab_size)
+        with between(for_tokens / 2, for_tokens):
+            candidates, own_shares = _trimmed(whole, pieces, entries, texts)
         if recipe.max_size:
             export = _export(given, whole, scratch)
-            sizes, costs = _costs(export, _rows(plan.job, whole), plan.job.device)
+            with between(for_tokens, 1):
+                sizes, costs = _costs(export, _rows(plan.job, whole), plan.job.device)
             candidates = _rounded(candidates, export, sizes, costs, pieces, entries)
 
     def gate_share(tokens: int) -> float:
@@ -180,7 +187,7 @@ def _trimmed(
     sizes = sorted({min(size, most) for size in spaced} | {most})
     losses = {
         name: trimming_losses(whole, pieces, entries, sizes, passages)
-        for name, passages in texts.held_out.items()
+        for name, passages in parts(texts.held_out.items())
     }
     mean_nats = torch.stack([each.nats for each in losses.values()]).mean(0).tolist()
     worst_shares = torch.stack([each.share for each in losses.values()]).amax(0).tolist()
