@@ -53,7 +53,8 @@ def on_task_rows(
     """At each token of the original's own answers, and where each of those stops."""
     said = {row.index: row.answer.text for row in original.rows}
     scores: list[Score] = []
-    for asked in heapq.nsmallest(TASK_ROWS, questions, key=lambda each: spread_rank(each.index)):
+    chosen = heapq.nsmallest(TASK_ROWS, questions, key=lambda each: spread_rank(each.index))
+    for asked in counted(chosen):
         answer = tokenizer.encode(said[asked.index])[: TASK_TOKENS - len(scores)]
         tokens = (asked.prompt + answer)[: runner.context]
         steps = stepwise(runner, tokens, range(len(asked.prompt) - 1, len(tokens)))
