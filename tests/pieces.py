@@ -1,6 +1,6 @@
 """WordPiece and Unigram models that are the same in every run.
 
-Their own trainers number the pieces in a hash table's order, and so gave a random model other
+Their own trainers number the pieces in a hash table's order, and so give a random model other
 embeddings each time. BPE's does not, so these take its pieces.
 """
 

@@ -88,12 +88,17 @@ def more_bits(found: Shortfall) -> Remedy | None:
 
 
 def wider_calibration(found: Shortfall) -> Remedy | None:
-    """A fit to a user's narrow text moves its error to other text, such as the probes."""
+    """A fit to a user's narrow text moves its error to other text, such as the probes.
+
+    The samples are added to that text: in place of half of it, they cost a task a third more KL.
+    """
     recipe = found.recipe
     is_narrow = recipe.calibration and recipe.calibrated and not recipe.own_samples
     if not is_narrow or recipe.budget == "task":
         return None
-    return Remedy("the model's own samples beside your text", {"own_samples": True}, 0.7)
+    more = more_calibration(found)
+    changes = {"own_samples": True} | (more.changes if more else {})
+    return Remedy("the model's own samples beside your text", changes, 0.7)
 
 
 def more_calibration(found: Shortfall) -> Remedy | None:

@@ -42,7 +42,9 @@ def keep_grids(sizes: SizeModel, weights: Weights, limit: SizeLimit) -> tuple[Ch
         layouts = list(sizes.layouts.get(table.name, ()))
         if table.is_head and scheme.two_stage_head:
             layouts += scheme.for_grids
-        elif len(layouts) > 1:  # Of two layouts of one size, the allocation is offered only one.
+        elif (
+            len(layouts) > 1
+        ):  # Of two layouts of one size, the allocation may be offered only one.
             layouts = list(
                 scheme.other_tables if table.part == Part.OTHER_TABLES else scheme.tables
             )

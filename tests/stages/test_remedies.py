@@ -86,6 +86,14 @@ def test_the_remedy_fits_the_format_the_room_and_the_distance(keys, share, expec
     assert (remedy and remedy.what) == expected
 
 
+@pytest.mark.parametrize(("before", "after"), [(8192, 16_384), (65_536, 65_536)])
+def test_the_models_samples_are_added_to_the_users_rows_up_to_the_most(before, after):
+    recipe = Recipe.model_validate({"base": "awq", "calibration": "a.txt"})
+    recipe = recipe.but(calibration_tokens=before)
+    wider = changed(recipe, next_remedy(recipe, manifest("awq"), 0.9, []).changes)
+    assert (wider.own_samples, wider.calibration_tokens) == (True, after)
+
+
 def test_only_distance_is_mended():
     def mendable(*checks, **metrics):
         return can_be_mended(outcome_of(job_of("awq"), *checks, **metrics).manifest)
